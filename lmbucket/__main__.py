@@ -1,0 +1,3 @@
+from lmbucket.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,82 @@
+"""MXNet start-up. Other modules take `mx` from here, so that it loads on all cores."""
+
+import ctypes
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+
+from lmbucket.errors import LmbucketError
+from lmbucket.threads import use_threads
+
+use_threads()  # left alone, MXNet takes half the cores
+try:
+    import mxnet as mx
+except OSError as error:
+    raise LmbucketError(
+        f"MXNet cannot load: {error}. On Debian and Ubuntu, install the system packages "
+        "libgomp1 and libquadmath0"
+    ) from error
+
+__all__ = ["gluonnlp", "mx", "numpy_view", "parse_contexts"]
+
+
+def gluonnlp() -> ModuleType:
+    """GluonNLP, imported on demand: most commands do without it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import gluonnlp as module
+    return module
+
+
+def parse_contexts(ctx: "str | mx.Context | Sequence[mx.Context] | None") -> list[mx.Context]:
+    """Contexts from text such as "cpu" or "gpu:0,gpu:1", or from MXNet's own objects."""
+    if ctx is None:
+        return [mx.cpu()]
+    if isinstance(ctx, str):
+        contexts = [_parse_context(name.strip()) for name in ctx.split(",")]
+    else:
+        contexts = [ctx] if isinstance(ctx, mx.Context) else list(ctx)
+    if not contexts or len(set(contexts)) != len(contexts):
+        raise LmbucketError(f"ctx {ctx!r} must name at least one context, and each only once")
+    for context in contexts:
+        if context.device_type == "gpu" and context.device_id >= mx.context.num_gpus():
+            raise LmbucketError(
+                f"ctx gpu:{context.device_id} is not available: MXNet sees "
+                f"{mx.context.num_gpus()} GPUs. Use --ctx cpu, or install MXNet's CUDA build "
+                "(docs/parallel.md)"
+            )
+    return contexts
+
+
+def _parse_context(name: str) -> mx.Context:
+    device, _, number = name.partition(":")
+    if device not in ("cpu", "gpu") or not (number or "0").isdecimal():
+        raise LmbucketError(f"ctx {name!r} is not a context; write cpu, gpu:0 or gpu:0,gpu:1")
+    return mx.Context(device, int(number or "0"))
+
+
+class _Memory:
+    """Describes an NDArray's memory to NumPy, and keeps it alive as the view's base."""
+
+    def __init__(self, array: mx.nd.NDArray, address: int | None) -> None:
+        self.array = array
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": array.shape,
+            "typestr": np.dtype(array.dtype).str,
+            "version": 3,
+        }
+
+
+def numpy_view(array: mx.nd.NDArray) -> np.ndarray:
+    """A CPU NDArray's memory, without a copy, once pending operators are done with it.
+
+    Take a new view after any operator has used the array: MKLDNN may have changed its layout,
+    and asking for the address changes it back.
+    """
+    address = ctypes.c_void_p()
+    mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(array.handle))
+    mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return np.asarray(_Memory(array, address.value))

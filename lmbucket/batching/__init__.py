@@ -1,0 +1,1 @@
+"""Buckets, plans, collators, samplers and streams. NumPy only."""

@@ -1,0 +1,73 @@
+"""Finds the command, runs it, and turns a user's mistake into a line or two."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from lmbucket import __version__
+from lmbucket.errors import LmbucketError, unknown_choice
+
+# Each has a module of its name in this package, with `main(argv)`.
+COMMANDS = {
+    "prepare": "tokenize text into a memory-mapped store",
+    "inspect": "show a corpus's lengths, buckets, padding and unknown words",
+    "train": "train a language model, or resume one",
+    "eval": "measure a model's perplexity on a text",
+    "score": "give each line's log-probability, or filter lines by perplexity",
+    "rescore": "rerank n-best lists",
+    "generate": "write sentences",
+    "speed": "time the model and the iterator, and say which limits a run",
+    "pretrain": "train BERT on masked words and sentence pairs",
+    "fill-mask": "predict the masked words of a text",
+    "relevance": "score query-passage pairs with a trained BERT",
+    "export": "write a model as ONNX, a symbol file or GluonNLP parameters",
+    "zoo": "list GluonNLP's models",
+    "data": "download a public corpus",
+}
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return f"usage: lmbucket COMMAND [--help]\n\n{rows}"
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_usage())
+    elif argv[0] == "--version":
+        print(f"lmbucket {__version__}")
+    elif argv[0] in COMMANDS:
+        import_module(f"lmbucket.cli.{argv[0].replace('-', '_')}").main(argv[1:])
+    else:
+        raise unknown_choice("command", argv[0], COMMANDS)
+    sys.stdout.flush()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # text is UTF-8 whatever the locale
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    log = logging.getLogger("lmbucket")
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except BrokenPipeError:
+        # The reader has what it wanted; keep Python from failing on its own last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (LmbucketError, OSError) as error:
+        print(f"lmbucket: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("lmbucket: out of memory; use a smaller batch, model or input", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    finally:
+        log.removeHandler(handler)
+    return 0

@@ -1,0 +1,1 @@
+"""Reading text, tokenizers, vocabularies, stores and downloads. NumPy only."""

@@ -1,0 +1,1 @@
+"""Evaluating, scoring, rescoring, generating and exporting."""

@@ -1,0 +1,1 @@
+"""The MXNet faces of streams: iterators, loaders, datasets and minibatches."""

@@ -1,0 +1,1 @@
+"""The C kernels, each wrapped beside its twin in stock operators."""

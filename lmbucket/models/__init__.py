@@ -1,0 +1,1 @@
+"""Gluon blocks, their losses, the zoo and the model folder."""

@@ -1,0 +1,54 @@
+"""What the one training loop needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import mx
+from lmbucket.batching.batch import Batch
+
+
+class Task(ABC):
+    """A Gluon block with its losses, each a sum over a count.
+
+    The loop takes the counts from a step's whole batches before any are split, so gradients add
+    up to the same mean over any number of accumulated batches, contexts and workers.
+    """
+
+    block: mx.gluon.Block
+
+    @abstractmethod
+    def tokens(self, batch: Batch) -> int:
+        """The real tokens in a batch, for speed and progress."""
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> dict[str, float]:
+        """For each loss that this batch feeds, how many terms its sum will have."""
+
+    @abstractmethod
+    def accumulate(
+        self, batch: Batch, ctx: mx.Context, scales: Mapping[str, float], seed: int
+    ) -> Mapping[str, Any]:
+        """Add the gradient of each loss's sum times its scale to the parameters on `ctx`.
+
+        Returns the unscaled sums, as floats or as NDArrays that may still be in the making. The
+        batch may be a shard of filler alone. MXNet's generator is already seeded from `seed`.
+        """
+
+    @abstractmethod
+    def measure(self, batch: Batch, ctx: mx.Context) -> Mapping[str, float | np.ndarray]:
+        """Validation statistics that add up over batches and shards, filler shards included."""
+
+    @abstractmethod
+    def metrics(self, source: str, sums: Mapping[str, Any]) -> dict[str, float]:
+        """One source's metrics from its summed statistics; the lowest "loss" is the best."""
+
+    def take_touched_rows(self) -> dict[str, np.ndarray]:
+        """By parameter name, the only rows with a gradient since the last call, where known."""
+        return {}
+
+    def carried_state(self) -> dict[str, list[np.ndarray]]:
+        """By "source/context", arrays with a row for each row of the shard, kept between steps."""
+        return {}

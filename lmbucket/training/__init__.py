@@ -1,0 +1,1 @@
+"""Settings, the training loop, checkpoints, parallel runs and reports."""
