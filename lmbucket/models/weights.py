@@ -1,6 +1,6 @@
 """A block's parameters as named NumPy arrays, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -8,10 +8,18 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 
 
+def _walk(block: mx.gluon.Block, prefix: str) -> Iterator[tuple[str, mx.gluon.Parameter]]:
+    # Not Gluon's own walk, which renames the parameters of recurrent layers.
+    for name, parameter in block._reg_params.items():
+        yield prefix + name, parameter
+    for name, child in block._children.items():
+        yield from _walk(child, f"{prefix}{name}.")
+
+
 def named_parameters(block: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
     """Parameters by their place in the block. A tied one stands once, under its first name."""
     first_names: dict[mx.gluon.Parameter, str] = {}
-    for name, parameter in block._collect_params_with_prefix().items():
+    for name, parameter in _walk(block, ""):
         first_names.setdefault(parameter, name)
     return {name: parameter for parameter, name in first_names.items()}
 
