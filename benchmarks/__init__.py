@@ -1,0 +1,1 @@
+"""lmbucket beside its peers. Not installed; run `python -m benchmarks.NAME --help`."""
