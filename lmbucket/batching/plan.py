@@ -1,0 +1,101 @@
+"""One epoch's batches of indices and their bucket keys, worked out from lengths alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmbucket.batching.batch import FILLER
+from lmbucket.errors import LmbucketError, require_integer
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`plan[n]` is batch n's examples, filled up with FILLER, and its bucket key."""
+
+    order: np.ndarray  # every example once; a batch is a run of it
+    table: np.ndarray  # a line for each batch: the run's start and stop, the rows, the key
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        start, stop, rows, key = self.table[number].tolist()
+        if stop - start == rows:
+            return self.order[start:stop].copy(), key
+        return np.append(self.order[start:stop], np.full(rows - (stop - start), FILLER)), key
+
+    @property
+    def slots(self) -> int:
+        """The places in all batches, padding and filler included."""
+        return int(self.table[:, 2] @ self.table[:, 3])
+
+
+def assign_buckets(lengths: np.ndarray, buckets: Sequence[int]) -> np.ndarray:
+    """For each length, the number of the smallest of the ascending `buckets` that fits it."""
+    if len(lengths) and lengths.max() > buckets[-1]:
+        raise LmbucketError(
+            f"example {lengths.argmax()} has length {lengths.max()}, and the largest bucket is "
+            f"{buckets[-1]}; add a larger one"
+        )
+    return np.searchsorted(buckets, lengths).astype(np.uint16)  # 16 bits get a radix sort
+
+
+def bucketed_plan(
+    lengths: np.ndarray,
+    buckets: Sequence[int],
+    batch_size: int | Sequence[int],
+    generator: np.random.Generator | None = None,
+) -> Plan:
+    """Batches within buckets; `batch_size` may be a list with an entry for each bucket.
+
+    A generator regroups each bucket and shuffles all batches together, so that every bucket is
+    spread over the whole epoch. The number of batches does not depend on it.
+    """
+    bucket_of = assign_buckets(np.asarray(lengths), buckets)
+    order = np.argsort(bucket_of, kind="stable")
+    stops = np.cumsum(np.bincount(bucket_of, minlength=len(buckets)))
+    tables, start = [], 0
+    sizes = np.broadcast_to(batch_size, len(buckets))
+    for key, rows, stop in zip(buckets, sizes, stops, strict=True):
+        if generator is not None:
+            generator.shuffle(order[start:stop])
+        tables.append(_cut(start, stop, rows, key))
+        start = stop
+    return _shuffled(order, np.concatenate(tables), generator)
+
+
+def sorted_plan(
+    lengths: np.ndarray, batch_size: int, generator: np.random.Generator | None = None
+) -> Plan:
+    """Batches of neighbours in length, each keyed by its longest. Only the last gets filler.
+
+    A generator breaks ties and shuffles the batches. Their number does not depend on the lengths.
+    """
+    lengths = np.asarray(lengths)
+    order = np.arange(len(lengths)) if generator is None else generator.permutation(len(lengths))
+    order = order[np.argsort(lengths[order], kind="stable")]
+    table = _cut(0, len(order), batch_size, 0)
+    table[:, 3] = lengths[order[table[:, 1] - 1]]
+    return _shuffled(order, table, generator)
+
+
+def bounded_plan(lengths: np.ndarray, batch_size: int, slots: int) -> Plan:
+    """Length-sorted batches without filler, each within `slots` unless it is a single row."""
+    order = np.argsort(lengths, kind="stable")
+    lines, stop = [], len(order)
+    while stop:
+        key = int(lengths[order[stop - 1]])
+        rows = min(stop, batch_size, max(1, slots // max(key, 1)))
+        lines.append((stop - rows, stop, rows, key))
+        stop -= rows
+    return Plan(order, np.array(lines[::-1], np.int64).reshape(-1, 4))
+
+
+def _cut(start: int, stop: int, rows: int, key: int) -> np.ndarray:
+    starts = np.arange(start, stop, require_integer("batch_size", rows))
+    return np.column_stack(np.broadcast_arrays(starts, np.minimum(starts + rows, stop), rows, key))
+
+
+def _shuffled(order: np.ndarray, table: np.ndarray, generator: np.random.Generator | None) -> Plan:
+    return Plan(order, table if generator is None else table[generator.permutation(len(table))])

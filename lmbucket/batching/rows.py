@@ -1,0 +1,91 @@
+"""Sentences as rows of inputs, and of labels one step ahead."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lmbucket.batching.batch import FILLER, Batch
+from lmbucket.corpus.store import Store
+from lmbucket.errors import LmbucketError
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The ids around a sentence.
+
+    With `eos`, the inputs are eos and the words, and the labels are the words and eos. Without,
+    the inputs are the words as they stand, and the last word's label is padding.
+    """
+
+    eos: int | None
+    pad: int = 0
+
+    @classmethod
+    def of(cls, store: Store, pad: int = 0) -> "Frame":
+        """The frame that training uses. A store without a tokenizer ends its sentences with 0."""
+        eos = 0 if store.tokenizer is None else store.tokenizer.vocabulary.eos_id
+        if eos is None:
+            raise LmbucketError(
+                "the vocabulary has no end-of-sentence token, which a language model needs; "
+                "add <eos> to it"
+            )
+        return cls(eos, pad)
+
+    def lengths(self, store: Store) -> np.ndarray:
+        """The inputs of each sentence."""
+        return np.asarray(store.lengths, np.int64) + (self.eos is not None)
+
+    def fingerprint(self, store: Store) -> dict[str, Any]:
+        return {"data": store.fingerprint, **asdict(self)}
+
+
+class SentenceRows:
+    """The collator for language models. A row is a sentence, or a piece of at most `limit` inputs.
+
+    A later piece's first input is the last label of the piece before it, so each target stands in
+    exactly one row. Only the `kept` sentences get rows.
+    """
+
+    def __init__(
+        self, store: Store, frame: Frame, limit: int | None = None, kept: np.ndarray | None = None
+    ) -> None:
+        self._frame = frame
+        # Plain views: np.memmap's own indexing costs more than a whole batch.
+        self._tokens = np.asarray(store.tokens) if len(store.tokens) else np.zeros(1, np.int32)
+        lengths = frame.lengths(store)
+        sentences = np.flatnonzero(lengths > 0 if kept is None else kept & (lengths > 0))
+        lengths = lengths[sentences]
+        starts = np.asarray(store.offsets)[sentences] - (frame.eos is not None)
+        opens = closes = np.ones(len(sentences), bool)
+        if limit is not None and lengths.max(initial=0) > limit:
+            pieces = -(-lengths // limit)
+            before = (np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)) * limit
+            left = np.repeat(lengths, pieces) - before
+            sentences, starts = np.repeat(sentences, pieces), np.repeat(starts, pieces) + before
+            lengths, opens, closes = np.minimum(left, limit), before == 0, left <= limit
+        self.lengths = lengths.astype(np.int32)
+        self.targets = int(lengths.sum()) - (int(closes.sum()) if frame.eos is None else 0)
+        self._sentences, self._starts, self._opens, self._closes = sentences, starts, opens, closes
+
+    def collate(self, rows: np.ndarray, key: int) -> Batch:
+        """int32 "inputs" and "labels" (rows, key), and "lengths": each row's real labels."""
+        eos, pad = self._frame.eos, self._frame.pad
+        lengths, index, closes = self.lengths[rows], self._sentences[rows], self._closes[rows]
+        if rows[-1] == FILLER:
+            filler = rows == FILLER
+            lengths[filler], index[filler], closes[filler] = 0, FILLER, False
+        steps = np.arange(key + 1)
+        # (rows, key + 1); it runs on into the neighbouring sentences, which are masked out below.
+        ids = self._tokens.take(self._starts[rows][:, None] + steps, mode="clip").astype(np.int32)
+        real = steps[:-1] < lengths[:, None]
+        ended = closes.nonzero()[0]
+        ids[ended, lengths[ended]] = pad if eos is None else eos
+        if eos is None:
+            lengths -= closes
+        else:
+            ids[:, 0][self._opens[rows]] = eos
+        inputs, labels = ids[:, :-1] * real, ids[:, 1:] * real
+        if pad:
+            inputs[~real] = labels[~real] = pad
+        return Batch({"inputs": inputs, "labels": labels, "lengths": lengths}, index, key)

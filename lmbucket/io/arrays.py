@@ -1,0 +1,50 @@
+"""NumPy arrays as NDArrays, at a fraction of the cost of `mx.nd.array`."""
+
+import ctypes
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import mx
+from lmbucket.errors import LmbucketError
+
+_CREATE, _ADDRESS_OF = mx.base._LIB.MXNDArrayCreateEx, mx.base._LIB.MXNDArrayGetData
+_TYPE_CODES = {
+    np.dtype(name): mx.nd.ndarray._DTYPE_NP_TO_MX[np.dtype(name).type]
+    for name in ("float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool")
+}
+_DIRECT_BYTES = 2**20  # above this the call's overhead is nothing, and a second copy is not
+
+
+@lru_cache(maxsize=4096)
+def _c_shape(shape: tuple[int, ...]) -> Any:
+    return (ctypes.c_uint32 * len(shape))(*shape)
+
+
+def _held_type(dtype: np.dtype) -> np.dtype:
+    """The narrowest type of MXNet's that holds every value of `dtype`."""
+    for held in sorted(_TYPE_CODES, key=lambda candidate: candidate.itemsize):
+        if np.can_cast(dtype, held) and (held.kind == "f") == (dtype.kind == "f"):
+            return held
+    raise LmbucketError(f"an NDArray cannot hold {dtype} values; convert them with astype")
+
+
+def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArray:
+    """A copy of `array` on `ctx`. It keeps its type, or is widened where MXNet lacks that type."""
+    if ctx is None:
+        ctx = mx.cpu()
+    code = _TYPE_CODES.get(array.dtype)
+    if code is None:
+        return to_ndarray(array.astype(_held_type(array.dtype)), ctx)
+    shape, size = array.shape, array.nbytes
+    if ctx.device_typeid != 1 or not shape or not 0 < size <= _DIRECT_BYTES:
+        return mx.nd.array(array, ctx, array.dtype)
+    # No operator can be using a new CPU array, so it is filled without going through the engine.
+    handle, address = ctypes.c_void_p(), ctypes.c_void_p()
+    mx.base.check_call(
+        _CREATE(_c_shape(shape), len(shape), 1, ctx.device_id, 0, code, ctypes.byref(handle))
+        or _ADDRESS_OF(handle, ctypes.byref(address))
+    )
+    ctypes.memmove(address, array.tobytes(), size)
+    return mx.nd.NDArray(handle)
