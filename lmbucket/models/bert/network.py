@@ -1,0 +1,142 @@
+"""GluonNLP's BERTModel, or RoBERTaModel, with heads that score a pair of texts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmbucket.backend import gluonnlp, mx
+from lmbucket.errors import LmbucketError, require_fraction, require_integer, unknown_choice
+from lmbucket.models.weights import named_parameters, set_weights
+from lmbucket.randomness import keyed_generator
+
+NDArray = mx.nd.NDArray
+HEADS = ("masked_words", "next_sentence", "relevance", "ranking")
+ACTIVATIONS = ("gelu", "approx_gelu", "relu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertConfig:
+    vocab_size: int
+    layers: int = 12
+    units: int = 768
+    hidden: int = 3072  # inside the feed-forward layers
+    heads: int = 12
+    max_length: int = 512
+    dropout: float = 0.1
+    roberta: bool = False  # no segments, pooler or next-sentence head
+    segments: int = 2
+    activation: str = "gelu"
+    layer_norm_eps: float = 1e-12
+    trained_heads: tuple[str, ...] = ("masked_words", "next_sentence")
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "layers", "units", "hidden", "heads", "max_length"):
+            require_integer(name, getattr(self, name))
+        require_integer("segments", self.segments, 0 if self.roberta else 2)
+        require_fraction("dropout", self.dropout)
+        if self.units % self.heads:
+            raise LmbucketError(f"units ({self.units}) must be a multiple of heads ({self.heads})")
+        if self.activation not in ACTIVATIONS:
+            raise unknown_choice("activation", self.activation, ACTIVATIONS)
+        for head in self.trained_heads:
+            if head not in HEADS:
+                raise unknown_choice("head", head, HEADS)
+
+
+def _gluonnlp_model(config: BertConfig) -> mx.gluon.HybridBlock:
+    models = gluonnlp().model
+    encoder = models.BERTEncoder(
+        num_layers=config.layers,
+        units=config.units,
+        hidden_size=config.hidden,
+        max_length=config.max_length,
+        num_heads=config.heads,
+        dropout=config.dropout,
+        activation=config.activation,
+        layer_norm_eps=config.layer_norm_eps,
+    )
+    sizes = {"vocab_size": config.vocab_size, "units": config.units, "embed_size": config.units}
+    if config.roberta:
+        return models.RoBERTaModel(encoder, **sizes)
+    return models.BERTModel(encoder, token_type_vocab_size=config.segments, **sizes)
+
+
+class BertNetwork(mx.gluon.Block):
+    """`bert` is GluonNLP's own block; `relevance` and `ranking` each give a pair one score.
+
+    The steps are apart so that the vocabulary projection can run on masked positions alone.
+    """
+
+    kind = "bert"
+    Config = BertConfig
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        with self.name_scope():
+            self.bert = _gluonnlp_model(config)
+            self.relevance = mx.gluon.nn.Dense(1)
+            self.ranking = mx.gluon.nn.Dense(1)
+        # GluonNLP leaves input widths to the first batch; weights are checked before that.
+        for name, parameter in named_parameters(self).items():
+            if 0 in parameter.shape:
+                width = config.hidden if name.endswith("ffn_2.weight") else config.units
+                parameter.shape = (parameter.shape[0], width)
+
+    @property
+    def decoder(self) -> mx.gluon.nn.Dense:
+        """The projection from `word_features` to the vocabulary, tied to the embedding."""
+        return self.bert.decoder[3]
+
+    def forward(self, ids: NDArray, segments: NDArray, lengths: NDArray) -> NDArray:
+        """(batch, time) ids and segments, and (batch,) lengths, to (batch, time, units)."""
+        return self.bert._encode_sequence(ids, segments, lengths.astype("float32"))[0]
+
+    def encode(
+        self, ids: np.ndarray, segments: np.ndarray, lengths: np.ndarray, ctx: mx.Context
+    ) -> NDArray:
+        """`forward` from NumPy arrays."""
+        if ids.shape[1] > self.config.max_length:  # Embedding would clip the positions
+            raise LmbucketError(
+                f"the input has {ids.shape[1]} tokens with its special ones, and the model has "
+                f"{self.config.max_length} positions; shorten it"
+            )
+        # A row of filler attends to its first place, because a softmax over nothing is NaN.
+        arrays = (ids, segments, np.maximum(lengths, 1))
+        return self(*(mx.nd.array(array, ctx, dtype="int32") for array in arrays))
+
+    def word_features(self, sequence: NDArray, rows: np.ndarray, places: np.ndarray) -> NDArray:
+        """(n, units) inputs of `decoder`, for the n given positions of an encoded batch."""
+        flat = mx.nd.array(rows * sequence.shape[1] + places, sequence.context, dtype="int32")
+        features = sequence.reshape(-1, self.config.units).take(flat)
+        for step in range(3):  # dense, GELU and layer norm
+            features = self.bert.decoder[step](features)
+        return features
+
+    def pair_logits(self, sequence: NDArray, head: str) -> NDArray:
+        """(batch,) logits from an encoded batch: not next, for that head; else relevant."""
+        first = sequence.slice_axis(1, 0, 1).reshape(-1, self.config.units)
+        summary = first if self.config.roberta else self.bert.pooler(first)
+        if head != "next_sentence":
+            return getattr(self, head)(summary).reshape(-1)
+        follows, other = self.bert.classifier(summary).split(2, axis=1, squeeze_axis=True)
+        return other - follows
+
+    def fresh_weights(self, seed: int, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        weights = {}
+        # BERT's 0.02 suits its 768 units; narrower models start learning sooner from wider draws.
+        spread = 0.02 * (768 / self.config.units) ** 0.5
+        for number, (name, parameter) in enumerate(named_parameters(self).items()):
+            if names is not None and name not in names:
+                continue
+            if len(parameter.shape) == 1:
+                weights[name] = np.full(parameter.shape, name.endswith("gamma"), np.float32)
+            else:
+                generator = keyed_generator(seed, "weights", index=number)
+                weights[name] = generator.standard_normal(parameter.shape, np.float32) * spread
+        return weights
+
+    def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:
+        """Draw fresh weights: the same on every context and worker, from no global generator."""
+        set_weights(self, self.fresh_weights(seed), "the fresh weights", contexts)
