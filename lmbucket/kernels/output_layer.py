@@ -1,0 +1,91 @@
+"""The output layer and its loss on NDArrays: the C kernel on a CPU, else stock operators."""
+
+import threading
+
+import numpy as np
+
+from lmbucket.backend import mx, numpy_view
+from lmbucket.kernels.candidates import Candidates
+from lmbucket.kernels.fused_softmax import FusedSoftmax, token_blocks
+from lmbucket.kernels.native import check_ids
+
+nd = mx.nd
+NDArray, Parameter = nd.NDArray, mx.gluon.Parameter
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.softmax = FusedSoftmax()
+
+
+_own = _PerThread()
+
+
+def runs_kernels(ctx: mx.Context, tuned: bool) -> bool:
+    return tuned and ctx.device_type == "cpu"
+
+
+def _stock_losses(logits: NDArray, labels: np.ndarray) -> NDArray:
+    return -nd.pick(nd.log_softmax(logits), nd.array(labels, logits.context, "int32"))
+
+
+def score_output(
+    features: NDArray, weight: Parameter, bias: Parameter, labels: np.ndarray, *, tuned: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """For (tokens, width) features: each token's loss, and whether its label came top."""
+    ctx, words = features.context, weight.shape[0]
+    layer = weight.data(ctx), bias.data(ctx)
+    if runs_kernels(ctx, tuned):
+        views = numpy_view(layer[0]), numpy_view(layer[1])
+        return _own.softmax.score(numpy_view(features), views, labels)
+    check_ids(labels, words)
+    losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
+    for part in token_blocks(len(labels), words):
+        logits = nd.FullyConnected(features[part], *layer, num_hidden=words)
+        losses[part] = _stock_losses(logits, labels[part]).asnumpy()
+        hits[part] = logits.argmax(axis=1).asnumpy() == labels[part]
+    return losses, hits
+
+
+def learn_output(
+    features: NDArray,
+    weight: Parameter,
+    bias: Parameter,
+    labels: np.ndarray,
+    scale: float,
+    *,
+    tuned: bool = True,
+    candidates: Candidates | None = None,
+) -> tuple[np.ndarray, NDArray]:
+    """Add the gradient of `scale` times the summed loss to the weight's and the bias's.
+
+    Returns each token's loss and the gradient for the (tokens, width) features. Call it outside
+    `autograd.record`, with grad_req "add" on both parameters.
+    """
+    ctx = features.context
+    if runs_kernels(ctx, tuned):
+        layer = numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx))
+        gradients = numpy_view(weight.grad(ctx)), numpy_view(bias.grad(ctx))
+        losses, d_features = _own.softmax.learn(
+            numpy_view(features), layer, labels, gradients, scale, candidates
+        )
+        return losses, nd.array(d_features, ctx, "float32")
+    check_ids(labels, weight.shape[0])
+    if candidates is not None:
+        labels = np.searchsorted(candidates.ids, labels)
+    parts = []
+    for part in token_blocks(len(labels), weight.shape[0]):
+        block = features.detach()[part].copy()
+        block.attach_grad()
+        with mx.autograd.record():
+            rows, offsets = weight.data(ctx), bias.data(ctx)
+            if candidates is not None:
+                ids = nd.array(candidates.ids, ctx, "int32")
+                rows = rows.take(ids)
+                offsets = offsets.take(ids) + nd.array(candidates.corrections, ctx)
+            logits = nd.FullyConnected(block, rows, offsets, num_hidden=rows.shape[0])
+            block_losses = _stock_losses(logits, labels[part])
+            total = block_losses.sum() * scale
+        total.backward()
+        parts.append((block_losses.asnumpy(), block.grad))
+    return np.concatenate([part[0] for part in parts]), nd.concat(*(p[1] for p in parts), dim=0)

@@ -1,0 +1,27 @@
+"""Builds the C kernels. Everything else is declared in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("lmbucket/kernels/csrc")
+# The same sources once for each instruction set; kernels/native.py picks one at run time.
+VARIANTS = {"portable": []}
+if platform.machine() == "x86_64":
+    VARIANTS["avx2"] = ["-mavx2", "-mfma"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"lmbucket.kernels._{variant}",
+            sources=sorted(map(str, SOURCES.glob("*.c"))),
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            extra_compile_args=["-O3", "-std=gnu11", "-fopenmp", "-fno-math-errno", *flags],
+            extra_link_args=["-fopenmp"],
+            libraries=["m"],
+            py_limited_api=True,  # loaded with ctypes, so one build serves every Python
+        )
+        for variant, flags in VARIANTS.items()
+    ]
+)
