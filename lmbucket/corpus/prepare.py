@@ -1,0 +1,235 @@
+"""From text to stores: in a folder to keep, or in temporary files for one run."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from glob import escape
+from pathlib import Path
+from tempfile import TemporaryFile, gettempdir
+from typing import IO
+
+from lmbucket.atomic import PARTIAL_SUFFIX, atomic_path
+from lmbucket.corpus.encoding import Block, Sentences, WordNumbers, encoded_blocks, write_arrays
+from lmbucket.corpus.merges import learn_subwords
+from lmbucket.corpus.sources import STORE_MANIFEST, data_files, is_store
+from lmbucket.corpus.splitting import TextRules
+from lmbucket.corpus.store import ARRAYS, Store
+from lmbucket.corpus.tokenizer import (
+    KINDS,
+    MANIFEST,
+    SUBWORD_FILE,
+    TextOptions,
+    Tokenizer,
+    load_tokenizer,
+    subword_tokenizer,
+)
+from lmbucket.corpus.vocabulary import BERT_SPECIALS, SPECIALS, VOCABULARY_FILE, Vocabulary
+from lmbucket.errors import LmbucketError, unknown_choice
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = TextOptions()
+_STORE_FILES = {STORE_MANIFEST, MANIFEST, SUBWORD_FILE, VOCABULARY_FILE}
+_STORE_FILES |= {f"{name}.bin" for name in ARRAYS}
+
+Source = str | Path
+
+
+def _rules(options: TextOptions) -> TextRules:
+    return TextRules(options.lowercase, options.split_sentences, options.split_punctuation)
+
+
+def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
+    """The tokenizer that the options point to, or None if it is to be learnt from the text."""
+    if options.tokenizer not in KINDS:
+        if not Path(options.tokenizer).exists():
+            raise unknown_choice("tokenizer", options.tokenizer, [*KINDS, "the path of a file"])
+        tokenizer = load_tokenizer(options.tokenizer, options.lowercase)
+    elif options.vocab is None:
+        return None
+    elif Path(options.vocab).is_dir():
+        tokenizer = Tokenizer.load(options.vocab)
+    else:
+        vocabulary = Vocabulary.load(options.vocab, options.encoding)
+        if vocabulary.eos is None:
+            vocabulary = Vocabulary(vocabulary.tokens, unk=vocabulary.unk, pad=vocabulary.pad)
+        tokenizer = Tokenizer(vocabulary, characters=options.tokenizer == "char")
+    if options.max_vocab is not None or options.min_count > 1:
+        log.warning("--max-vocab and --min-count do not change a vocabulary that is given")
+    return tokenizer.with_rules(_rules(options))
+
+
+def _learn(counts: Mapping[str, int], options: TextOptions, bert_specials: bool) -> Tokenizer:
+    kind, size, min_count = options.tokenizer, options.max_vocab, options.min_count
+    if kind in ("bpe", "wordpiece"):
+        document = learn_subwords(kind, counts, size, min_count, options.lowercase)
+        return subword_tokenizer(document, f"the {kind} tokenizer", _rules(options))
+    specials = BERT_SPECIALS if bert_specials else SPECIALS
+    vocabulary = Vocabulary.from_counts(counts, size, min_count, specials)
+    return Tokenizer(vocabulary, _rules(options), characters=kind == "char")
+
+
+def _encode(
+    corpora: Sequence[Sequence[Source]],
+    options: TextOptions,
+    tokenizer: Tokenizer | None,
+    scratch: Callable[[], IO[bytes]],
+    bert_specials: bool = False,
+) -> tuple[Tokenizer, list[tuple[Iterable[Block], Sentences]]]:
+    """Each corpus as blocks of ids. Text is read once, since it may come from a pipe."""
+    for inputs in corpora:
+        for source in inputs:
+            data_files(source)  # a wrong path fails now, not after hours of reading the others
+    tokenizer = tokenizer or _named_tokenizer(options)
+    rules = tokenizer.rules if tokenizer else _rules(options)
+    texts = [Sentences(inputs, options, rules) for inputs in corpora]
+    if tokenizer:
+        return tokenizer, [(encoded_blocks(text, tokenizer), text) for text in texts]
+    words = WordNumbers(rules.characters if options.tokenizer == "char" else rules.words)
+    spools = [(words.spool(text, scratch()), text) for text in texts]
+    tokenizer = _learn(words.counts(), options, bert_specials)
+    translate = words.translator(tokenizer)
+    return tokenizer, [(map(translate, blocks), text) for blocks, text in spools]
+
+
+def _check_replaceable(out: Path) -> None:
+    if not out.exists():
+        return
+    if out.is_dir():
+        names = {entry.name for entry in out.iterdir()}
+        if not names or (is_store(out) and names - {".DS_Store"} <= _STORE_FILES):
+            return
+    raise LmbucketError(
+        f"{out} exists and holds something other than a store; choose another --out"
+    )
+
+
+def _remove_abandoned(out: Path) -> None:
+    """Free the disk space of earlier runs to this folder that were killed."""
+    for partial in out.parent.glob(f".{escape(out.name)}.*{PARTIAL_SUFFIX}"):
+        process = partial.name.removeprefix(f".{out.name}.").removesuffix(PARTIAL_SUFFIX)
+        try:
+            os.kill(int(process), 0)  # sends nothing: it only asks whether the process exists
+        except ProcessLookupError:
+            shutil.rmtree(partial, ignore_errors=True)
+        except (ValueError, OverflowError, PermissionError):
+            continue
+
+
+@contextmanager
+def _store_folder(out: Path) -> Iterator[Path]:
+    """A folder to fill. An earlier store at `out` stays until the new one is whole."""
+    _check_replaceable(out)
+    out = out.resolve()
+    _remove_abandoned(out)
+    earlier = out.with_name(f".{out.name}.{os.getpid()}.earlier")
+    try:
+        with atomic_path(out) as partial:
+            partial.mkdir()
+            yield partial
+            _check_replaceable(out)
+            if is_store(out):
+                out.rename(earlier)
+    finally:
+        if earlier.exists() and not out.exists():
+            earlier.rename(out)
+        shutil.rmtree(earlier, ignore_errors=True)
+
+
+def prepare(
+    inputs: Source | Sequence[Source], out: Source, options: TextOptions = _DEFAULTS
+) -> Store:
+    """Tokenize files, folders or "-" into the store `out`, which appears whole or not at all."""
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not inputs:
+        raise LmbucketError("there is no input to prepare; name a file, a folder or -")
+    with _store_folder(Path(out)) as folder, ExitStack() as stack:
+        tokenizer, [(blocks, text)] = _encode(
+            [inputs], options, None, lambda: stack.enter_context(TemporaryFile(dir=folder))
+        )
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("w+b")) for name in ARRAYS}
+        contents = write_arrays(blocks, text, tokenizer, files)
+        tokenizer.save(folder)
+        contents.save(folder)
+        return Store.from_files(files, contents, tokenizer)
+
+
+def _shared_tokenizer(
+    stores: Mapping[str, Store], options: TextOptions, given: Tokenizer | None
+) -> Tokenizer | None:
+    tokenizer = given or _named_tokenizer(options)
+    for name, store in stores.items():
+        if store.tokenizer is None:
+            continue
+        if tokenizer is None:
+            tokenizer = store.tokenizer
+            asked = (options.tokenizer, options.max_vocab, options.min_count)
+            if asked != ("word", None, 1) or tokenizer.with_rules(_rules(options)).rules != (
+                tokenizer.rules
+            ):
+                log.warning("%s is prepared already, so tokenizer options do not change it", name)
+        if store.tokenizer.vocabulary != tokenizer.vocabulary:
+            raise LmbucketError(
+                f"the store {name} was made with another vocabulary; give its text instead, or "
+                "prepare it again with --vocab set to the model or the training store"
+            )
+        if store.tokenizer.rules != tokenizer.rules:
+            log.warning("%s was prepared with other lowercasing or splitting options", name)
+    return tokenizer
+
+
+def load_corpora(
+    sources: Sequence[Source | Store],
+    options: TextOptions = _DEFAULTS,
+    tokenizer: Tokenizer | None = None,
+    *,
+    bert_specials: bool = False,
+) -> list[Store]:
+    """A store for each source, be it prepared or text, all with the same vocabulary.
+
+    Without `tokenizer`, that of the prepared stores is used, or else one is built from all the
+    sources. Text goes into unnamed temporary files, which vanish with the process.
+    """
+    stores: dict[int, Store] = {}
+    raw: dict[int, Source] = {}
+    for at, source in enumerate(sources):
+        if isinstance(source, Store):
+            stores[at] = source
+        elif is_store(source):
+            stores[at] = Store.open(source)
+        else:
+            raw[at] = source
+    named = {str(sources[at]): store for at, store in stores.items()}
+    tokenizer = _shared_tokenizer(named, options, tokenizer)
+    if raw:
+        encoded = _temporary_stores(list(raw.values()), options, tokenizer, bert_specials)
+        stores.update(zip(raw, encoded, strict=True))
+    return [stores[at] for at in range(len(sources))]
+
+
+def _temporary_stores(
+    sources: Sequence[Source], options: TextOptions, given: Tokenizer | None, bert_specials: bool
+) -> list[Store]:
+    stores = []
+    try:
+        with ExitStack() as stack:
+
+            def scratch() -> IO[bytes]:
+                return stack.enter_context(TemporaryFile())
+
+            corpora = [[source] for source in sources]
+            tokenizer, encoded = _encode(corpora, options, given, scratch, bert_specials)
+            for blocks, text in encoded:
+                files = {name: scratch() for name in ARRAYS}
+                contents = write_arrays(blocks, text, tokenizer, files)
+                stores.append(Store.from_files(files, contents, tokenizer))
+    except OSError as error:
+        if error.filename:
+            raise
+        raise LmbucketError(
+            f"cannot keep the encoded text in {gettempdir()}: {error.strerror}; free some space, "
+            "set TMPDIR to another folder, or use `lmbucket prepare`"
+        ) from error
+    return stores

@@ -1,0 +1,94 @@
+"""Rows of named columns from TSV, CSV or JSON Lines: pair files and n-best lists."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmbucket.corpus.delimited import read_delimited
+from lmbucket.corpus.json_lines import json_fields, looks_like_json
+from lmbucket.corpus.lines import Line, filled_files, peek
+from lmbucket.corpus.sources import COMPRESSED_SUFFIXES, place
+from lmbucket.corpus.splitting import clean
+from lmbucket.errors import LmbucketError
+
+_FORMAT_OF_SUFFIX = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".csv": "csv",
+}
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+class Row(NamedTuple):
+    values: dict[str, Any]
+    path: Path
+    number: int
+
+
+def named_format(path: Path) -> str | None:
+    """The format that a file's name promises, compressed or not."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return _FORMAT_OF_SUFFIX.get(path.suffix.lower())
+
+
+def _number(value: Any, column: str, line: Line, hint: str) -> float:
+    text = str(value).strip().lower().replace("\u2212", "-")
+    text = {"true": "1", "false": "0"}.get(text, text)
+    if _MAYBE_THOUSANDS.fullmatch(text):
+        raise LmbucketError(
+            f"{place(line.path, line.number)}: {column} {value!r} is ambiguous; write "
+            f"{text.replace(',', '.')} or {text.replace(',', '')}"
+        )
+    if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
+        return number
+    raise LmbucketError(
+        f"{place(line.path, line.number)}: {column} {value!r:.60} is not a finite number; {hint}"
+    )
+
+
+def _text(value: Any, column: str, line: Line) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise LmbucketError(
+            f"{place(line.path, line.number)}: {column} {value!r:.60} is not text; make it a string"
+        )
+    return clean(str(value))
+
+
+def read_rows(
+    source: str | Path,
+    columns: Sequence[str],
+    *,
+    numeric: Collection[str] = (),
+    encoding: str | None = None,
+) -> Iterator[Row]:
+    """Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces.
+
+    A header or JSON keys find the columns by name; without a header they stand in this order.
+    """
+    found = False
+    for path, lines in filled_files(source, encoding):
+        first, lines = peek(lines, 1)
+        records: Iterator[tuple[Line, list[Any]]]
+        if named_format(path) == "jsonl" or (first and looks_like_json(first[0].text)):
+            records = ((line, json_fields(line, columns)) for line in lines if line.text.strip())
+        else:
+            records = read_delimited(lines, columns, tabs=named_format(path) != "csv")
+        hint = f"mend it, or if this is a header, name the columns {', '.join(columns)}"
+        for line, cells in records:
+            values = {
+                name: _number(cell, name, line, hint)
+                if name in numeric
+                else _text(cell, name, line)
+                for name, cell in zip(columns, cells, strict=True)
+            }
+            found, hint = True, "mend the row"
+            yield Row(values, path, line.number)
+    if not found:
+        raise LmbucketError(f"{place(Path(source))} has no rows of {', '.join(columns)}; add some")
