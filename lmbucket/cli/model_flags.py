@@ -1,0 +1,34 @@
+"""The flags of every command that uses a trained model."""
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import tyro
+
+from lmbucket.threads import use_threads
+
+if TYPE_CHECKING:
+    from lmbucket.inference.loaded import LoadedModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: tyro.conf.Positional[str]
+    """A model folder, ZOO_NAME[:DATASET], hf:OWNER/NAME or FILE.params[:VOCABULARY]."""
+    ctx: str = "cpu"
+    """Where to run: cpu or gpu:0."""
+    threads: int | None = None
+    """All cores, if left out."""
+    json: bool = False
+    """Print JSON."""
+
+    def load(self) -> "LoadedModel":
+        use_threads(self.threads)
+        from lmbucket.inference.loaded import load_model  # MXNet reads the threads as it loads
+
+        return load_model(self.model, self.ctx)
+
+
+def values_of(options: type, flags: object) -> dict[str, Any]:
+    """The flags that a base class of options declared."""
+    return {field.name: getattr(flags, field.name) for field in fields(options)}

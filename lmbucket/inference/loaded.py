@@ -1,0 +1,130 @@
+"""One object for everything that a trained model can do."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from lmbucket.backend import parse_contexts
+from lmbucket.corpus.prepare import load_corpora
+from lmbucket.corpus.reader import ReadOptions
+from lmbucket.corpus.tokenizer import TextOptions
+from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.inference import masked
+from lmbucket.inference.evaluation import context_rule, evaluate
+from lmbucket.inference.export import export
+from lmbucket.inference.generate_options import GenerateOptions
+from lmbucket.inference.generation import generate
+from lmbucket.inference.likelihood import Likelihood, is_masked
+from lmbucket.inference.rescoring import RescoreOptions, Rescoring, rescore
+from lmbucket.inference.scoring import Score, Scorer
+from lmbucket.models.folder import Model
+from lmbucket.models.sources import open_model
+
+BATCH_SIZE = 128
+Source = str | os.PathLike[str]
+
+
+def load_model(name: Source, ctx: Any = None) -> "LoadedModel":
+    """Open a model folder, `ZOO_NAME[:DATASET]`, `hf:OWNER/NAME` or `FILE.params[:VOCAB]`."""
+    contexts = parse_contexts(ctx)
+    if len(contexts) > 1:
+        raise LmbucketError(f"a loaded model runs on one context, not on {ctx!r}; name one")
+    return LoadedModel(open_model(name, contexts), contexts[0])
+
+
+class LoadedModel:
+    """`block` is the Gluon block. Buffers are reused between calls: use it from one thread."""
+
+    def __init__(self, model: Model, ctx: Any = None) -> None:
+        self.block, self.tokenizer, self.ctx = model.block, model.tokenizer, parse_contexts(ctx)[0]
+        self._model, self._likelihood = model, Likelihood(model, self.ctx)
+
+    def evaluate(
+        self,
+        source: Any,
+        *,
+        batch_size: int = BATCH_SIZE,
+        context: str | None = None,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """The perplexity of a file, folder or store. `reading` is field, encoding and format.
+
+        `context` is "sentence" or "stream"; left out, it is the rule the model was trained by.
+        """
+        require_integer("batch_size", batch_size)
+        rule = context_rule(self._likelihood, context)
+        (store,) = load_corpora([source], TextOptions(**reading), self.tokenizer)
+        return evaluate(self._likelihood, store, batch_size, rule)
+
+    @overload
+    def score(self, texts: str, *, batch_size: int = ..., per_token: bool = ...) -> Score: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def score(
+        self, texts: Iterable[str], *, batch_size: int = ..., per_token: bool = ...
+    ) -> list[Score]: ...
+
+    def score(
+        self, texts: str | Iterable[str], *, batch_size: int = BATCH_SIZE, per_token: bool = False
+    ) -> Score | list[Score]:
+        """One text's score, or a list with each text's. Each sentence starts from a fresh state."""
+        scorer = Scorer(self._likelihood, batch_size, per_token)
+        if isinstance(texts, os.PathLike):
+            raise LmbucketError("score takes texts; score_stream takes a path")
+        return next(scorer.texts([texts])) if isinstance(texts, str) else list(scorer.texts(texts))
+
+    def score_stream(
+        self,
+        source: Source | Iterable[str],
+        *,
+        batch_size: int = BATCH_SIZE,
+        per_token: bool = False,
+        **reading: Any,
+    ) -> Iterator[Score]:
+        """Scores in input order and bounded memory, for a path, "-" or any iterable of texts."""
+        scorer = Scorer(self._likelihood, batch_size, per_token)
+        if isinstance(source, str | os.PathLike):
+            return scorer.file(source, ReadOptions(**reading))
+        return scorer.texts(source)
+
+    def rescore(
+        self,
+        nbest: Any,
+        *,
+        tune_on: Any = None,
+        tune_nbest: Any = None,
+        references: Any = None,
+        batch_size: int = BATCH_SIZE,
+        **options: Any,
+    ) -> Rescoring:
+        """Rerank a file of n-best lists, or {id: [(text, score), ...]}.
+
+        `options` are lm_weight, length_bonus and encoding. `tune_on` picks the two weights on
+        references for these lists, or for `tune_nbest`; `references` only measures the result.
+        """
+        # An empty hypothesis pays for its end of sentence, or it would beat every other.
+        scorer = Scorer(self._likelihood, batch_size, blank_is_sentence=True)
+        return rescore(scorer, nbest, RescoreOptions(**options), tune_on, tune_nbest, references)
+
+    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
+        """`count` texts for each prompt in turn, each starting with its prompt.
+
+        `options` are count, max_length, beam, temperature, top_k, top_p, unknown and seed.
+        """
+        if is_masked(self._model):
+            raise LmbucketError("a BERT model does not write text left to right; use fill-mask")
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        return generate(self._model, prompts, self.ctx, GenerateOptions(**options))
+
+    def export(self, out: Source, format: str | None = None) -> list[Path]:
+        """Write "onnx", "symbol" or "gluonnlp" with the vocabulary, and return the paths."""
+        return export(self._model, out, format)
+
+    def fill_mask(self, text: str, top_k: int = 5) -> list[list[dict[str, Any]]]:
+        """For each [MASK], a BERT model's likeliest tokens as {"token", "probability"}."""
+        return masked.fill_mask(self._model, text, top_k, self.ctx)
+
+    def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
+        """For each (query, passage), the probability from a BERT's relevance or ranking head."""
+        return masked.relevance(self._model, pairs, self.ctx, head)

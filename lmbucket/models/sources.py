@@ -1,0 +1,46 @@
+"""Every way to name a model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from lmbucket.backend import mx
+from lmbucket.errors import LmbucketError, unknown_choice
+from lmbucket.models.bert.hub import is_hf_folder, load_hf
+from lmbucket.models.folder import MANIFEST, Model, read_model
+from lmbucket.models.zoo.catalog import ZOO
+from lmbucket.models.zoo.models import local_model, pretrained_model
+
+
+def open_model(name: str | os.PathLike[str], contexts: Sequence[mx.Context]) -> Model:
+    """Open one of these, with its weights on `contexts`.
+
+    FOLDER                           a model folder, or a folder in transformers' form
+    hf:OWNER/NAME                    a BERT or RoBERTa from the hub
+    ZOO_NAME[:DATASET]               pretrained weights from GluonNLP's store
+    [ZOO_NAME:]FILE.params[:VOCAB]   GluonNLP's parameters; VOCAB defaults to FILE.vocab
+    """
+    name = os.fspath(name)
+    if name and Path(name).is_dir():
+        if is_hf_folder(name) and not Path(name, MANIFEST).exists():
+            return load_hf(name, contexts)
+        return read_model(Path(name), contexts)
+    if name.startswith("hf:"):
+        return load_hf(name, contexts)
+    zoo_name, _, rest = name.partition(":")
+    files = rest if zoo_name in ZOO else name
+    params, divider, vocabulary = files.partition(".params:")
+    if divider or files.endswith(".params"):
+        return local_model(
+            Path(params + divider[:-1]),
+            Path(vocabulary) if vocabulary else None,
+            zoo_name if zoo_name in ZOO else None,
+            contexts,
+        )
+    if zoo_name in ZOO:
+        return pretrained_model(zoo_name, rest or None, contexts)
+    if Path(name).exists():
+        raise LmbucketError(f"{name} is a file, not a model; give the folder that training wrote")
+    raise LmbucketError(
+        f"there is no model folder {name!r}, and it is an {unknown_choice('zoo model', name, ZOO)}"
+    )
