@@ -83,6 +83,6 @@ def texts_by_file(source: str | Path, options: ReadOptions) -> Iterator[Iterator
         yield _file_texts(path, lines, options)
 
 
-def read_texts(source: str | Path, options: ReadOptions = ReadOptions()) -> Iterator[Line]:  # noqa: B008
+def read_texts(source: str | Path, options: ReadOptions = ReadOptions()) -> Iterator[Line]:
     """One text for each line, JSON record or table row, blank ones included, as they arrive."""
     return chain.from_iterable(texts_by_file(source, options))

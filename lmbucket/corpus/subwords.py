@@ -45,7 +45,7 @@ class Subwords:
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         unk = self.vocabulary.unk
-        if unk in self._matched_whole:
+        if unk is not None and unk in self._matched_whole:
             texts = [text.replace("<unk>", unk) for text in texts]
         return [list(e.ids) for e in self._engine.encode_batch(texts, add_special_tokens=False)]
 

@@ -107,7 +107,7 @@ class Vocabulary:
         min_count: int = 1,
         specials: Sequence[str] = SPECIALS,
     ) -> "Vocabulary":
-        """The specials, then the commonest tokens (ties in alphabetical order), up to `max_size`."""
+        """The specials, then the commonest tokens (ties alphabetically), up to `max_size`."""
         if max_size is not None and max_size <= len(specials):
             raise LmbucketError(
                 f"--max-vocab {max_size} leaves no room beside the special tokens "
@@ -149,7 +149,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: str | Path, encoding: str | None = None) -> "Vocabulary":
-        """From our file or a folder with it, GluonNLP's JSON, a JSON map of ids, or a token a line."""
+        """From our file or its folder, GluonNLP's JSON, a JSON map of ids or a token a line."""
         path = Path(path) / VOCABULARY_FILE if Path(path).is_dir() else Path(path)
         start, lines = peek(file_lines(path, encoding), 2)
         if path.suffix == ".json" or looks_like_json("".join(line.text[:200] for line in start)):
@@ -184,7 +184,7 @@ class Vocabulary:
         except (TypeError, KeyError) as error:
             raise LmbucketError(
                 f"{path} is not a vocabulary; give lmbucket's or GluonNLP's JSON, a map from "
-                "tokens to the ids 0, 1, 2, ..., or a token a line (tokenizer.json is a --tokenizer)"
+                "tokens to ids from 0, or a token a line; tokenizer.json is a --tokenizer"
             ) from error
 
 
