@@ -30,6 +30,10 @@ class Plan:
         """The places in all batches, padding and filler included."""
         return int(self.table[:, 2] @ self.table[:, 3])
 
+    @property
+    def keys(self) -> list[int]:
+        return self.table[:, 3].tolist()
+
 
 def assign_buckets(lengths: np.ndarray, buckets: Sequence[int]) -> np.ndarray:
     """For each length, the number of the smallest of the ascending `buckets` that fits it."""

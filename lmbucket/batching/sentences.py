@@ -44,7 +44,7 @@ class BucketOptions:
     """What happens to a sentence that is longer than the longest bucket."""
 
     def __post_init__(self) -> None:
-        require_integer("batch_size", self.batch_size)
+        require_batch_slots(require_integer("batch_size", self.batch_size), 1)
         require_integer("max_length", self.max_length)
         require_bucket_count(self.num_buckets)
         longest = max(checked_buckets(self.buckets), default=0)

@@ -3,24 +3,24 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lmbucket.backend import mx, parse_contexts
 from lmbucket.batching.batch import Batch
-from lmbucket.batching.epochs import EpochCursor
 from lmbucket.batching.stream import Stream
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
 from lmbucket.io.arrays import to_ndarray
+from lmbucket.io.epoch_iter import EpochIter
 
-DataDesc = mx.io.DataDesc
+DataDesc: TypeAlias = mx.io.DataDesc
 LAYOUTS = ("TN", "NT")
 Names = Mapping[str, str] | Sequence[str]
 
 
-class StreamIter(mx.io.DataIter):
-    """A `Stream[Batch]` as an `mx.io.DataIter`, an epoch at a time (see `EpochCursor`).
+class StreamIter(EpochIter):
+    """A `Stream[Batch]` as an `mx.io.DataIter`, an epoch at a time.
 
     `data` and `label` list the arrays to serve, or map each served name to its array. Under layout
     "TN" arrays of two or more axes are time-major. Zeros for `init_states` follow the data.
@@ -52,12 +52,11 @@ class StreamIter(mx.io.DataIter):
                 f"an iterator serves one context, not {ctx!r}; give the list to the module"
             )
         self.stream, self.layout, self.rank, self.world_size = stream, layout, rank, world_size
-        self._cursor = EpochCursor(stream, prefetch)
+        super().__init__(stream, prefetch)
         self._data, self._label = _named(data), _named(label)
         self._widest_key = default_bucket_key
-        self._given_states = list(init_states or ())
         self._descriptions: dict[tuple[str, tuple[int, ...]], DataDesc] = {}
-        self._current: Any = None
+        self.init_states = [_describe_state(state, self.batch_size) for state in init_states or ()]
 
     def _widest_batch(self) -> Batch:
         """A batch with the shapes of the default bucket."""
@@ -84,23 +83,12 @@ class StreamIter(mx.io.DataIter):
         return self._widest.bucket_key
 
     @cached_property
-    def init_states(self) -> list[DataDesc]:
-        return [_describe_state(state, self.batch_size) for state in self._given_states]
-
-    @cached_property
     def provide_data(self) -> list[DataDesc]:
         return self._serve(self._widest, self._data)[1] + self.init_states
 
     @cached_property
     def provide_label(self) -> list[DataDesc]:
         return self._serve(self._widest, self._label)[1]
-
-    def __len__(self) -> int:
-        return len(self._cursor)
-
-    def __iter__(self) -> "StreamIter":
-        iter(self._cursor)
-        return self
 
     def next(self) -> mx.io.DataBatch:
         return self._present(self._shard(next(self._cursor)))
@@ -109,21 +97,6 @@ class StreamIter(mx.io.DataIter):
         """The current epoch's first batch. The iterator stays where it is."""
         start = self.stream.epoch_start(self.stream.epoch_of(self.stream.position))
         return self._present(self._shard(self.stream.batch_at(start)))
-
-    def reset(self) -> None:
-        """Go to the next epoch, unless the current one has not begun."""
-        self._cursor.reset()
-
-    def close(self) -> None:
-        """End the prefetching thread now, not at the end of the epoch."""
-        self._cursor.close()
-
-    def state_dict(self) -> dict[str, Any]:
-        """JSON-able, and the same on every rank."""
-        return self._cursor.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cursor.load_state_dict(state)
 
     def _shard(self, batch: Batch) -> Batch:
         return batch.shard(self.rank, self.world_size)
@@ -155,24 +128,6 @@ class StreamIter(mx.io.DataIter):
     def _describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> DataDesc:
         layout = "N" if len(shape) == 1 else self.layout + "CHW"[: len(shape) - 2]
         return DataDesc(name, shape, dtype.type, layout)
-
-    # DataIter's older protocol: advance, then ask for the parts.
-
-    def iter_next(self) -> bool:
-        self._current = next(self, None)
-        return self._current is not None
-
-    def getdata(self) -> list[mx.nd.NDArray]:
-        return self._current.data
-
-    def getlabel(self) -> list[mx.nd.NDArray]:
-        return self._current.label
-
-    def getindex(self) -> np.ndarray:
-        return self._current.index
-
-    def getpad(self) -> int:
-        return self._current.pad
 
 
 def _named(names: Names) -> dict[str, str]:

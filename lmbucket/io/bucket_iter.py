@@ -1,0 +1,156 @@
+"""The bucketing iterator of MXNet's examples, over a SentenceStream."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmbucket.batching.batch import FILLER, Batch
+from lmbucket.batching.buckets import checked_buckets
+from lmbucket.batching.rows import Frame
+from lmbucket.batching.sentences import BucketOptions, SentenceStream
+from lmbucket.corpus.store import Store
+from lmbucket.corpus.tokenizer import TextOptions, Tokenizer
+from lmbucket.corpus.vocabulary import Vocabulary
+from lmbucket.errors import LmbucketError
+from lmbucket.io.language_iter import LanguageIter, encoded, framed
+from lmbucket.io.legacy import SEPARATOR, default_read_content, default_text2id
+
+
+class BucketSentenceIter(LanguageIter):
+    """Sentences in the smallest bucket that fits, regrouped and reshuffled each epoch.
+
+    This constructor splits `read_content(path)` at `seperate_char` (so spelled in the original)
+    and encodes by `text2id(sentence, vocab)`. The label is the data moved one step earlier, with 0
+    at the end. Empty `buckets` are found from the lengths.
+
+    All three constructors take these keywords too: `seed`, `shuffle`, `ctx`, `dtype`, `rank`,
+    `world_size`, `prefetch`, and BucketOptions' `batch_tokens`, `num_buckets`, `max_length` and
+    `overlong`.
+    """
+
+    stream: SentenceStream
+
+    def __init__(
+        self,
+        path: str | Path,
+        vocab: Any,
+        buckets: Iterable[int] | None,
+        batch_size: int,
+        init_states: Iterable[Any] | None,
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        seperate_char: str = SEPARATOR,
+        text2id: Callable[[str, Any], Sequence[int]] | None = None,
+        read_content: Callable[[Any], str] | None = None,
+        time_major: bool = True,
+        **options: Any,
+    ) -> None:
+        if not seperate_char:
+            raise LmbucketError("seperate_char is empty; give the text between two sentences")
+        table = vocab.ids if isinstance(vocab, Vocabulary) else vocab
+        sentences = []
+        texts = (read_content or default_read_content)(path).split(seperate_char)
+        for number, text in enumerate(texts, 1):
+            try:
+                ids = text2id(text, vocab) if text2id else default_text2id(text, table)
+            except LmbucketError as error:
+                raise LmbucketError(f"{path}, sentence {number:,}: {error}") from None
+            if len(ids):
+                sentences.append(ids)
+        if not sentences:
+            raise LmbucketError(f"{path} holds no sentences; check the file and seperate_char")
+        self._open(
+            *encoded(sentences, 0),
+            batch_size,
+            buckets,
+            vocab_size=_ids_in(table),
+            init_states=init_states,
+            data_name=data_name,
+            label_name=label_name,
+            layout="TN" if time_major else "NT",
+            **options,
+        )
+
+    @classmethod
+    def from_sentences(
+        cls,
+        sentences: Iterable[Sequence[int]],
+        batch_size: int,
+        buckets: Iterable[int] | None = None,
+        *,
+        invalid_label: int = 0,
+        **options: Any,
+    ) -> "BucketSentenceIter":
+        """From lists of ids, as `mx.rnn.BucketSentenceIter` takes them; nothing is added to them.
+
+        Also takes `data_name`, `label_name`, `layout`, `init_states`, and `vocab_size`, which the
+        ids are checked against.
+        """
+        iterator = cls.__new__(cls)
+        iterator._open(*encoded(sentences, invalid_label), batch_size, buckets, **options)
+        return iterator
+
+    @classmethod
+    def from_corpus(
+        cls,
+        source: str | Path | Store,
+        batch_size: int = BucketOptions.batch_size,
+        buckets: Iterable[int] | None = None,
+        *,
+        tokenizer: Tokenizer | None = None,
+        text_options: TextOptions | None = None,
+        **options: Any,
+    ) -> "BucketSentenceIter":
+        """From text or a prepared store: data is eos and the words, labels the words and eos.
+
+        For held-out text, pass the training iterator's `tokenizer`. Also takes `data_name`,
+        `label_name`, `layout` and `init_states`.
+        """
+        iterator = cls.__new__(cls)
+        iterator._open(*framed(source, tokenizer, text_options), batch_size, buckets, **options)
+        return iterator
+
+    def _open(
+        self,
+        store: Store,
+        frame: Frame,
+        batch_size: int,
+        buckets: Iterable[int] | None,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        **options: Any,
+    ) -> None:
+        names = [field.name for field in fields(BucketOptions) if field.name in options]
+        bucketing = BucketOptions(
+            batch_size=batch_size,
+            buckets=() if buckets is None else tuple(checked_buckets(buckets)),
+            **{name: options.pop(name) for name in names},
+        )
+        if bucketing.batch_tokens and options.get("init_states"):
+            raise LmbucketError(
+                "init_states have a fixed number of rows, and under batch_tokens each bucket has "
+                "its own; leave out one of the two"
+            )
+        stream = SentenceStream(store, bucketing, seed=seed, shuffle=shuffle, frame=frame)
+        super().__init__(stream, **options)
+        self.buckets = list(stream.buckets)
+
+    def _widest_batch(self) -> Batch:
+        # From the sizes alone: the largest bucket may be empty.
+        rows, key = self.stream.batch_sizes[-1], self.stream.buckets[-1]
+        ids = np.zeros((rows, key), np.int32)
+        return Batch({"inputs": ids, "labels": ids}, np.full(rows, FILLER), key)
+
+    def make_data_iter_plan(self) -> list[int]:
+        """The bucket key of each of the current epoch's batches. Iterating needs no such call."""
+        return self.stream.plan(self.stream.epoch_of(self.stream.position)).keys
+
+
+def _ids_in(vocab: Any) -> int | None:
+    if isinstance(vocab, Mapping):  # which may have no entry for padding
+        return max(len(vocab), max(vocab.values(), default=0) + 1)
+    return None if vocab is None else len(vocab)

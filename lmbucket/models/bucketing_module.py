@@ -1,0 +1,267 @@
+"""The Gluon counterpart of `mx.mod.BucketingModule`."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import mx, parse_contexts
+from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.io.arrays import to_ndarray
+from lmbucket.io.dummy import DummyIter
+from lmbucket.models.module_batches import NDArray, Part, batch_axes, check_ids, split_batch
+from lmbucket.randomness import keyed_seed
+
+Carried = dict[mx.Context, list[NDArray]]
+
+log = logging.getLogger(__name__)
+
+
+class BucketingModule:
+    """Fits, scores and predicts with a language model of your own. Padding is never counted.
+
+    `block(ids, *init_states)` returns logits, with the axes of `ids` (or those two flattened) and
+    then the vocabulary. It may return its new states after them, which are carried from one window
+    of a WindowIter to the next. A HybridBlock gets one cached graph a bucket, all over the same
+    parameters; if it has a `bucket_key` attribute, that is set for each, so that it can unroll.
+
+    `invalid_label` marks padding for iterators that do not say what theirs is.
+    """
+
+    def __init__(
+        self,
+        block: mx.gluon.Block,
+        ctx: "str | mx.Context | Sequence[mx.Context] | None" = None,
+        *,
+        hybridize: bool = True,
+        invalid_label: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(block, mx.gluon.Block):
+            raise LmbucketError(f"BucketingModule wraps a Gluon block, not {block!r}")
+        self.block, self.contexts = block, parse_contexts(ctx)
+        self.invalid_label, self.seed = invalid_label, require_integer("seed", seed, 0)
+        self.graphs: dict[Any, mx.gluon.HybridBlock] = {}  # by bucket key
+        self.trainer: mx.gluon.Trainer | None = None
+        self.steps = 0
+        self._hybridize = hybridize and isinstance(block, mx.gluon.HybridBlock)
+        self._optimizer: Any = None
+        self._embedded_ids = max(_embedding_sizes(block), default=0)
+
+    def fit(
+        self,
+        train_data: Any,
+        eval_data: Any = None,
+        *,
+        num_epoch: int = 1,
+        num_batch: int | None = None,
+        optimizer: "str | mx.optimizer.Optimizer" = "adam",
+        optimizer_params: Mapping[str, Any] | None = None,
+        initializer: mx.init.Initializer | None = None,
+        clip: float | None = None,
+        batch_end_callback: Callable[[mx.model.BatchEndParam], None] | None = None,
+    ) -> list[dict[str, float]]:
+        """Minimise the mean loss of each batch's real labels, from where `train_data` stands.
+
+        Returns each epoch's tokens, nll and perplexity, and `score(eval_data)` under "valid_"
+        names. `clip` limits the gradient's global norm. A second call goes on from the first, and
+        keeps the optimizer's state if its settings are the same.
+        """
+        require_integer("num_epoch", num_epoch)
+        if clip is not None and not clip > 0:
+            raise LmbucketError(f"clip must be above 0, or None, not {clip!r}")
+        self._place_parameters(initializer or mx.init.Xavier())
+        if self._optimizer != (optimizer, dict(optimizer_params or {})):
+            self._optimizer = (optimizer, dict(optimizer_params or {}))
+            parameters = self.block.collect_params()
+            self.trainer = mx.gluon.Trainer(parameters, *self._optimizer, update_on_kvstore=False)
+        history = []
+        for epoch in range(num_epoch):
+            tokens, nll = 0, 0.0
+            carried: Carried = {}
+            for number, batch in enumerate(_batches(train_data, num_batch)):
+                parts = self._split(batch, train_data)
+                count = sum(int(part.real.sum()) for part in parts)
+                if count:
+                    tokens, nll = (
+                        tokens + count,
+                        nll + self._step(batch, parts, count, clip, carried),
+                    )
+                if batch_end_callback is not None:
+                    batch_end_callback(mx.model.BatchEndParam(epoch, number, None, locals()))
+            train_data.reset()
+            result = _totals(tokens, nll)
+            if eval_data is not None:
+                scores = self.score(eval_data, num_batch=num_batch if _endless(eval_data) else None)
+                result |= {f"valid_{name}": value for name, value in scores.items()}
+            log.info("epoch %d: %s", epoch + 1, result)
+            history.append(result)
+        return history
+
+    def score(
+        self, eval_data: Any, eval_metric: Any = None, num_batch: int | None = None
+    ) -> dict[str, float]:
+        """Tokens, nll (the sum) and perplexity over a whole epoch's real labels.
+
+        `eval_metric`, anything that `mx.metric.create` takes, sees those labels and their
+        probabilities alone, and adds its values under its own names.
+        """
+        metric = None if eval_metric is None else mx.metric.create(eval_metric)
+        if metric is not None:
+            metric.reset()
+        tokens, nll = 0, 0.0
+        for _, parts, outputs in self._evaluate(eval_data, num_batch):
+            for part, logits in zip(parts, outputs, strict=True):
+                tokens += int(part.real.sum())
+                nll += _summed(_losses(logits, part))
+                if metric is not None and part.real.any():
+                    places = to_ndarray(np.flatnonzero(part.real), part.ctx)
+                    chances = logits.reshape((-1, logits.shape[-1])).take(places).softmax()
+                    metric.update([to_ndarray(part.labels[part.real])], [chances])
+        return {**dict(metric.get_name_value() if metric else ()), **_totals(tokens, nll)}
+
+    def iter_predict(
+        self, eval_data: Any, num_batch: int | None = None
+    ) -> Iterator[tuple[NDArray, Any]]:
+        """Each batch's logits, in its layout and without its filler rows, and the batch."""
+        for batch, parts, outputs in self._evaluate(eval_data, num_batch):
+            axis = batch_axes(batch, eval_data)[0]
+            rows = sum(part.rows for part in parts) - (batch.pad or 0)
+            if rows:
+                whole = mx.nd.concat(*(o.as_in_context(parts[0].ctx) for o in outputs), dim=axis)
+                yield whole.slice_axis(axis, 0, rows), batch
+
+    def predict(self, eval_data: Any, num_batch: int | None = None) -> list[NDArray]:
+        """The logits of `iter_predict`, all held at once."""
+        return [logits for logits, _ in self.iter_predict(eval_data, num_batch)]
+
+    def _place_parameters(self, initializer: mx.init.Initializer | None) -> None:
+        if initializer is not None:
+            mx.random.seed(keyed_seed(self.seed, "weights"))
+        for parameter in self.block.collect_params().values():
+            if parameter._data is not None or parameter._deferred_init:
+                if parameter.list_ctx() != self.contexts:
+                    parameter.reset_ctx(self.contexts)
+            elif initializer is None:
+                raise LmbucketError(
+                    f"{parameter.name} has no values yet; call fit, or load the block's parameters"
+                )
+            else:
+                parameter.initialize(None, self.contexts, initializer)
+
+    def _split(self, batch: Any, iterator: Any) -> list[Part]:
+        given = self.invalid_label
+        invalid_label = getattr(iterator, "invalid_label", None) if given is None else given
+        return split_batch(batch, iterator, self.contexts, invalid_label)
+
+    def _graph(self, key: Any) -> mx.gluon.Block:
+        if self._hybridize and key not in self.graphs:
+            # A shallow copy shares the parameters, and leaves the user's block as it was.
+            graph = self.graphs[key] = copy.copy(self.block)
+            graph._clear_cached_op()
+            graph._active = True
+        graph = self.graphs.get(key, self.block)
+        if hasattr(graph, "bucket_key"):
+            graph.bucket_key = key
+        return graph
+
+    def _forward(self, batch: Any, part: Part, carried: Carried) -> NDArray:
+        ids, *states = part.data
+        if self._embedded_ids:
+            check_ids(ids.asnumpy()[part.real], self._embedded_ids, "id", "embeddings")
+        if np.any(getattr(batch, "continues", 0)) and carried.get(part.ctx):
+            states = carried[part.ctx]
+        logits, *after = _flat(self._graph(batch.bucket_key)(ids, *states))
+        if hasattr(batch, "continues") and len(after) == len(states):
+            carried[part.ctx] = [state.detach() for state in after]
+        if logits.shape[:-1] not in (ids.shape, (ids.size,)):
+            raise LmbucketError(
+                f"the block turned ids of shape {ids.shape} into {logits.shape}; it must return "
+                "logits for each id (use Dense with flatten=False, and the iterator's layout)"
+            )
+        check_ids(part.labels[part.real], logits.shape[-1], "label", "outputs")
+        return logits.reshape((*ids.shape, -1))
+
+    def _step(
+        self, batch: Any, parts: list[Part], count: int, clip: float | None, carried: Carried
+    ) -> float:
+        assert self.trainer is not None
+        mx.random.seed(keyed_seed(self.seed, "dropout", index=self.steps))
+        with mx.autograd.record():
+            losses = [_losses(self._forward(batch, part, carried), part) for part in parts]
+            scaled = [loss / count for loss in losses]
+        mx.autograd.backward(scaled)
+        nll = sum(map(_summed, losses))
+        if not math.isfinite(nll):
+            raise LmbucketError(
+                f"the loss is {nll} at step {self.steps + 1}; lower the learning rate, or set clip"
+            )
+        self.trainer.allreduce_grads()
+        if clip is not None:
+            learned = [p for p in self.block.collect_params().values() if p.grad_req != "null"]
+            for ctx in self.contexts:
+                mx.gluon.utils.clip_global_norm([p.grad(ctx) for p in learned], clip, False)
+        self.trainer.update(1, ignore_stale_grad=True)
+        self.steps += 1
+        return nll
+
+    def _evaluate(
+        self, data: Any, num_batch: int | None
+    ) -> Iterator[tuple[Any, list[Part], list[NDArray]]]:
+        self._place_parameters(None)
+        data.reset()
+        carried: Carried = {}
+        for batch in _batches(data, num_batch):
+            parts = self._split(batch, data)
+            yield batch, parts, [self._forward(batch, part, carried) for part in parts]
+
+
+def _endless(data: Any) -> bool:
+    return isinstance(data, DummyIter) and data.length is None
+
+
+def _batches(data: Any, limit: int | None) -> Iterator[Any]:
+    """The rest of the iterator's epoch, or the next epoch if nothing is left of it."""
+    if limit is not None:
+        require_integer("num_batch", limit)
+    elif _endless(data):
+        raise LmbucketError("this DummyIter is endless; give it a length, or set num_batch")
+    batch = None
+    for batch in islice(data, limit):
+        yield batch
+    if batch is None:
+        data.reset()
+        yield from islice(data, limit)
+
+
+def _embedding_sizes(block: mx.gluon.Block) -> Iterator[int]:
+    if isinstance(block, mx.gluon.nn.Embedding):
+        yield block.weight.shape[0]
+    for child in block._children.values():
+        yield from _embedding_sizes(child)
+
+
+def _flat(outputs: Any) -> list[NDArray]:
+    return [outputs] if isinstance(outputs, NDArray) else [a for o in outputs for a in _flat(o)]
+
+
+def _losses(logits: NDArray, part: Part) -> NDArray:
+    picked = logits.log_softmax().pick(to_ndarray(part.labels, part.ctx))
+    return mx.nd.where(
+        to_ndarray(part.real.astype(np.int32), part.ctx), -picked, picked.zeros_like()
+    )
+
+
+def _summed(losses: NDArray) -> float:
+    return float(losses.asnumpy().sum(dtype=np.float64))
+
+
+def _totals(tokens: int, nll: float) -> dict[str, float]:
+    if not tokens:
+        raise LmbucketError("the iterator gave no real label; check the data and invalid_label")
+    mean = nll / tokens
+    return {"tokens": tokens, "nll": nll, "perplexity": math.inf if mean > 700 else math.exp(mean)}
