@@ -13,11 +13,11 @@ from lmbucket.batching.schedules import (
     Draws,
     Rounds,
     Schedule,
-    checked_weights,
     require_same_tasks,
     require_temperature,
     task_names,
     temperature_weights,
+    tempered,
 )
 from lmbucket.batching.stream import Stream
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
@@ -119,6 +119,7 @@ class _Interleaving(Mix):
     def __init__(
         self, streams: Mapping[str, Stream[Batch]], schedule: Schedule, options: MixOptions
     ) -> None:
+        require_same_tasks(streams, schedule.shares)
         self._schedule, self.shares = schedule, schedule.shares
         self._steps, epoch_task = options.steps_per_epoch, None
         if options.sampler == "round_robin":
@@ -158,23 +159,17 @@ def mix_streams(
     for setting, value in given.items():
         if value is not None and setting not in ("sampler", *_SETTINGS_OF[options.sampler]):
             log.warning("the %s sampler makes no use of %s", options.sampler, setting)
-
-    def tempered(own: Mapping[str, float], what: str) -> dict[str, float]:
-        own = checked_weights(own, what)
-        require_same_tasks(streams, own, what)
-        return temperature_weights(own, options.temperature) if options.temperature else own
-
     if options.sampler == "eval":
         return _Chain(streams)
     if options.sampler == "round_robin":
         return _Interleaving(streams, Rounds(streams), options)
     sizes = {name: len(stream) for name, stream in streams.items()}
-    first = tempered(sizes if weights is None else weights, "the weights")
+    first = tempered(sizes if weights is None else weights, options.temperature)
     if options.sampler == "randomized":
         return _Interleaving(streams, Draws(first, seed), options)
     if second_weights is None:
         raise LmbucketError(
             f"the alternating sampler needs a second weight for each of: {', '.join(streams)}"
         )
-    second = tempered(second_weights, "the second weights")
+    second = tempered(second_weights, options.temperature, "the second weights")
     return _Interleaving(streams, AlternatingDraws(first, second, seed), options)

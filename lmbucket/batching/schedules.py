@@ -27,13 +27,13 @@ def task_names(tasks: object, what: str = "the tasks") -> list[str]:
     return [str(name) for name in tasks]
 
 
-def require_same_tasks(tasks: Iterable[str], weighted: Iterable[str], what: str) -> None:
+def require_same_tasks(tasks: Iterable[str], weighted: Iterable[str]) -> None:
     known, given = set(tasks), set(weighted)
     faults = [f"lack the task {name!r}" for name in sorted(known - given)]
     faults += [f"name the unknown task {name!r}" for name in sorted(given - known)]
     if faults:
         raise LmbucketError(
-            f"{what} {' and '.join(faults)}; give one weight, which may be 0, for each of: "
+            f"the weights {' and '.join(faults)}; give one weight, which may be 0, for each of: "
             f"{', '.join(sorted(known))}"
         )
 
@@ -67,6 +67,13 @@ def temperature_weights(sizes: Mapping[str, float], temperature: float = 1.0) ->
     powers = {name: (size / largest) ** (1 / temperature) for name, size in sizes.items()}
     total = math.fsum(powers.values())
     return {name: power / total for name, power in powers.items()}
+
+
+def tempered(
+    weights: Mapping[str, float], temperature: float | None, what: str = "the weights"
+) -> dict[str, float]:
+    weights = checked_weights(weights, what)
+    return weights if temperature is None else temperature_weights(weights, temperature)
 
 
 class Schedule(ABC):
@@ -143,17 +150,17 @@ class Draws(Schedule):
 
 
 class AlternatingDraws(Schedule):
-    """Even turns follow the first weights, and odd turns the second."""
+    """Even turns follow the first weights, odd turns the second. Each may leave tasks out."""
 
     def __init__(self, first: Mapping[str, float], second: Mapping[str, float], seed: int) -> None:
-        self._even = Draws(first, seed)
-        second = checked_weights(second, "the second weights")
-        require_same_tasks(first, second, "the second weights")
-        self._odd = Draws(second, seed, "second tasks")
+        first, second = checked_weights(first), checked_weights(second, "the second weights")
+        unused = dict.fromkeys([*first, *second], 0.0)
+        self._even = Draws(unused | first, seed)
+        self._odd = Draws(unused | second, seed, "second tasks")
         self.shares = {
             name: (share + self._odd.shares[name]) / 2 for name, share in self._even.shares.items()
         }
-        self.fingerprint = {**self._even.fingerprint, "second_weights": second}
+        self.fingerprint = {**self._even.fingerprint, "second_weights": unused | second}
 
     def task_at(self, turn: int) -> str:
         return (self._odd if turn % 2 else self._even).task_at(turn // 2)

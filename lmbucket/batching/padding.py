@@ -1,0 +1,123 @@
+"""The default collation: examples of any plain shape, padded into arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lmbucket.errors import LmbucketError
+
+_INT32 = np.iinfo(np.int32)
+
+
+class RowError(LmbucketError):
+    """A fault in one example; the caller knows where that example came from."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(f"{fault}; mend the record, or pass a collate_fn")
+        self.row = row
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Dicts and tuples are collated field by field, text stays a list, and numbers become arrays.
+
+    `value` fills short rows: one number, or one for each field (others get 0). `with_lengths` adds
+    "FIELD_length" beside each padded field of a dict.
+    """
+
+    value: float | Mapping[str, float] = 0
+    with_lengths: bool = False
+
+    def collate(self, examples: Sequence[Any], real: int, rows: int, field: str = "") -> Any:
+        """`rows` rows: the first `real` examples, then filler. The rest only lend their shape."""
+        first = examples[0]
+        if isinstance(first, Mapping):
+            return self._collate_fields(examples, real, rows)
+        if isinstance(first, tuple):
+            _require_all(examples, lambda own: isinstance(own, tuple) and len(own) == len(first))
+            columns = [self.collate(own, real, rows, field) for own in zip(*examples, strict=True)]
+            return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+        if str in (kinds := set(map(_first_kind, examples))) and list not in kinds:
+            return [*examples[:real], *[None] * (rows - real)]
+        fill = self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value
+        return _pad(examples, real, rows, fill, f"field {field!r}" if field else "the example")
+
+    def _collate_fields(self, examples: Sequence[Any], real: int, rows: int) -> dict[str, Any]:
+        _require_all(examples, lambda own: isinstance(own, Mapping))
+        batch = {}
+        for name in dict.fromkeys(name for example in examples for name in example):
+            _require_all(examples, lambda own, name=name: name in own, f"it lacks field {name!r}")
+            column = [example[name] for example in examples]
+            padded = batch[name] = self.collate(column, real, rows, name)
+            if self.with_lengths and isinstance(padded, np.ndarray) and padded.ndim > 1:
+                lengths = [*map(len, column[:real]), *[0] * (rows - real)]
+                batch[f"{name}_length"] = np.array(lengths, np.int32)
+        return batch
+
+
+def _require_all(
+    examples: Sequence[Any],
+    test: Callable[..., bool],
+    fault: str = "it is not built like the first example of its batch",
+) -> None:
+    for row, example in enumerate(examples):
+        if not test(example):
+            raise RowError(row, fault)
+
+
+def _first_kind(value: Any) -> type | None:
+    """str for text or lists of it, list for lists of anything else, None for the undecided."""
+    listed = isinstance(value, list)
+    while isinstance(value, list):
+        if not value:
+            return None
+        value = value[0]
+    return str if isinstance(value, str | bytes) else list if listed else None
+
+
+def _runs(value: Any, at: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.ndarray]]:
+    """The rectangular parts of nested lists, each with its place."""
+    if (
+        isinstance(value, list | tuple)
+        and value
+        and isinstance(value[0], list | tuple | np.ndarray)
+    ):
+        return [run for n, own in enumerate(value) for run in _runs(own, (*at, n))]
+    if isinstance(value, list) and not {list, tuple}.isdisjoint(map(type, value)):
+        return [(at, np.array(None))]  # numbers and lists side by side
+    return [(at, np.asarray(value.asnumpy() if hasattr(value, "asnumpy") else value))]
+
+
+def _pad(examples: Sequence[Any], real: int, rows: int, fill: float, what: str) -> np.ndarray:
+    runs = [run for row, example in enumerate(examples) for run in _runs(example, (row,))]
+    for at, array in runs:
+        if array.dtype.kind not in "biuf":
+            raise RowError(at[0], f"{what} holds something other than numbers")
+    depth = max(len(at) + array.ndim for at, array in runs)
+    shape = np.ones(depth, np.int64)  # never 0, which MXNet takes for an unknown size
+    for at, array in runs:
+        extent = [*(n + 1 for n in at), *array.shape]
+        if array.size and len(extent) != depth:
+            raise RowError(at[0], f"{what} is nested less deeply than in other examples")
+        shape[: len(extent)] = np.maximum(shape[: len(extent)], extent)
+    runs = [(at, array) for at, array in runs if array.size]
+    whole = all(array.dtype.kind != "f" for _, array in runs) and float(fill).is_integer()
+    padded = np.full((rows, *shape[1:]), fill, np.int64 if whole else np.float32)
+    for at, array in runs:
+        if at[0] < real:
+            padded[(*at, *map(slice, array.shape))] = array
+    if whole and _INT32.min <= padded.min() and padded.max() <= _INT32.max:
+        return padded.astype(np.int32)
+    return padded
+
+
+def map_arrays(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
+    """A collated batch, with `function` applied to each of its arrays."""
+    if isinstance(batch, dict):
+        return {name: map_arrays(function, own) for name, own in batch.items()}
+    if isinstance(batch, tuple):
+        columns = [map_arrays(function, own) for own in batch]
+        return type(batch)(*columns) if hasattr(batch, "_fields") else tuple(columns)
+    return function(batch) if isinstance(batch, np.ndarray) else batch
