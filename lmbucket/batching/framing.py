@@ -56,7 +56,7 @@ def fit_query(query: Ids, passage: Ids, room: int, sep: int) -> tuple[Ids, Ids]:
 def frame_rows(
     pairs: Sequence[tuple[Ids, Ids | None]], width: int, special: SpecialTokens
 ) -> dict[str, np.ndarray]:
-    """int32 "inputs" and "segments" of (rows, width), and "lengths". A lone A has no second part."""
+    """int32 "inputs" and "segments" of (rows, width), and "lengths". B may be None."""
     inputs = np.full((len(pairs), width), special.pad, np.int32)
     segments = np.zeros_like(inputs)
     lengths = np.zeros(len(pairs), np.int32)

@@ -1,6 +1,5 @@
 """Rows of a query, a passage and a label, from TSV, CSV or JSON Lines."""
 
-import math
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +9,9 @@ import numpy as np
 
 from lmbucket.batching.framing import FRAME, Ids, fit_query, room_for_pair, to_ids
 from lmbucket.batching.special_tokens import SpecialTokens
-from lmbucket.corpus.reader import data_files
+from lmbucket.corpus.sources import data_files, place
 from lmbucket.corpus.tables import read_rows
-from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.errors import require_integer
 
 FIELD_SEPARATOR = "<sep>"
 
@@ -27,17 +26,14 @@ class LabelledPair(NamedTuple):
 def get_random_partition(data_directory: str | Path, index: int) -> str:
     """The folder's data files in sorted order, at `index` modulo their number."""
     files = data_files(Path(data_directory))
-    if not files:
-        raise LmbucketError(f"{data_directory} holds no data files; check the path")
     return str(files[require_integer("index", index, 0) % len(files)])
 
 
 def read_labelled_pairs(path: str | Path, encoding: str | None = None) -> Iterator[LabelledPair]:
-    for row in read_rows(path, ("query", "passage", "label"), numeric=("label",), encoding=encoding):
-        pair = LabelledPair(**row.values, place=f"{row.path}, line {row.number}")
-        if not math.isfinite(pair.label):
-            raise LmbucketError(f"{pair.place}: the label {pair.label} is not a finite number")
-        yield pair
+    for row in read_rows(
+        path, ("query", "passage", "label"), numeric=("label",), encoding=encoding
+    ):
+        yield LabelledPair(**row.values, place=place(row.path, row.number))
 
 
 def encode_passage(text: str, tokenizer: Any, sep: int, fields: bool) -> list[int]:

@@ -8,22 +8,19 @@ def choose_tokens(
 ) -> np.ndarray:
     """For each row, `wanted` distinct numbers, uniformly, of the `counts` from its `starts` on.
 
-    Draws that collide are drawn again, so the cost follows the targets; a shuffle's would follow
-    the whole batch.
+    Floyd's algorithm on all rows at once: its cost follows the targets, where a shuffle's would
+    follow the whole batch.
     """
-    low, size = np.repeat(starts, wanted), np.repeat(counts, wanted)
-    chosen = np.empty(len(low), np.intp)
-    taken = np.zeros(counts.sum(), bool)
-    claimant = np.empty(len(taken), np.intp)
-    pending = np.arange(len(low))
-    while len(pending):
-        drawn = low + (generator.random(len(pending)) * size).astype(np.intp)
-        chosen[pending] = drawn
-        claimant[drawn] = pending
-        lost = ((claimant[drawn] != pending) | taken[drawn]).nonzero()[0]
-        taken[drawn] = True
-        pending, low, size = pending[lost], low[lost], size[lost]
-    return chosen
+    taken = np.zeros(counts.sum() + 1, bool)  # rows that need no more turns use the last place
+    remaining = np.arange(wanted.max(initial=0), 0, -1)[:, None]  # (turns, 1)
+    reach = counts + 1 - remaining  # (turns, rows)
+    drawn = starts + (generator.random(reach.shape) * reach).astype(np.intp)
+    last = starts - 1 + reach
+    idle = remaining > wanted
+    drawn[idle] = last[idle] = -1
+    for choice, fallback in zip(drawn, last, strict=True):
+        taken[np.where(taken[choice], fallback, choice)] = True
+    return taken[:-1].nonzero()[0]
 
 
 def choose_words(

@@ -14,6 +14,7 @@ from lmbucket.randomness import keyed_generator
 NO_LABEL = -1
 Strategy = Literal["token", "whole_word", "span"]
 STRATEGIES = ("token", "whole_word", "span")
+_FEW_RUNS = 5  # of consecutive special ids: up to here, comparing is quicker than looking up
 
 
 class TokenMasker:
@@ -59,8 +60,9 @@ class TokenMasker:
         self.probability, self.max_predictions = probability, max_predictions
         self.time_major, self.strategy, self.mean_span = time_major, strategy, mean_span
         special = self._table("special_ids", special_ids) | self._table("mask_id", [mask_id])
-        self._is_ordinary = ~special
-        self._ordinary_ids = np.flatnonzero(self._is_ordinary)
+        self._ordinary_ids, self._is_ordinary = np.flatnonzero(~special), ~special
+        edges = np.flatnonzero(np.diff(special, prepend=False, append=False))
+        self._special_runs = edges.reshape(-1, 2).tolist()
         if not len(self._ordinary_ids):
             raise LmbucketError("every id is special, so nothing could be masked; check vocab_size")
         pieces = () if continuation_ids is None else continuation_ids
@@ -73,6 +75,11 @@ class TokenMasker:
         if options.get("strategy", "token") != "token":
             options.setdefault("continuation_ids", _continuation_ids(tokenizer))
         return cls(special.vocab_size, special.mask, special.ids, **options)
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        names = ("vocab_size", "probability", "max_predictions", "seed", "strategy", "mean_span")
+        return {name: getattr(self, name) for name in names}
 
     def mask(self, ids: Any, *, step: int = 0, epoch: int = 0) -> tuple[Any, Any]:
         """`(masked_ids, labels)` in the shape and kind of `ids`; -1 where nothing is predicted."""
@@ -121,13 +128,19 @@ class TokenMasker:
             )
         return array.T if self.time_major else array
 
+    def _ordinary_places(self, ids: np.ndarray) -> np.ndarray:
+        if len(self._special_runs) > _FEW_RUNS:
+            return self._is_ordinary[ids.astype(np.intp)].nonzero()[0]
+        ordinary = np.ones(len(ids), bool)
+        for start, stop in self._special_runs:
+            ordinary &= (ids < start) | (ids >= stop)
+        return ordinary.nonzero()[0]
+
     def _mask_rows(self, ids: np.ndarray, step: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         place = require_integer("epoch", epoch, 0), require_integer("step", step, 0)
         generator = keyed_generator(self.seed, "masks", *place)
         rows, width = ids.shape
-        masked = ids.flatten()
-        indices = masked.astype(np.intp, copy=False)
-        places = self._is_ordinary.take(indices).nonzero()[0]
+        places = self._ordinary_places(ids.ravel())
         bounds = places.searchsorted(np.arange(rows + 1) * width)
         counts = bounds[1:] - bounds[:-1]
         cap = self.max_predictions or width
@@ -137,10 +150,12 @@ class TokenMasker:
             chosen = choose_tokens(bounds[:-1], counts, wanted, generator)
         else:
             span = self.mean_span if self.strategy == "span" else 1.0
-            continues = self._continues[indices[places]]
+            continues = self._continues[ids.ravel()[places].astype(np.intp)]
             chosen = choose_words(places, continues, width, wanted, cap, span, generator)
         targets = places[chosen]
+        del places  # the copies below reuse its memory, which is quicker than fresh pages
 
+        masked = ids.flatten()
         labels = np.full(masked.shape, NO_LABEL, np.int64 if ids.dtype.kind == "u" else ids.dtype)
         labels[targets] = masked[targets]
         fate = generator.random(len(targets))
@@ -154,7 +169,9 @@ class TokenMasker:
 def _continuation_ids(tokenizer: Any) -> list[int]:
     """WordPiece marks the pieces that continue a word; byte-level and SentencePiece, the others."""
     table = token_ids(tokenizer)
-    marked = {mark: {n for t, n in table.items() if t.startswith(mark)} for mark in ("##", "Ġ", "▁")}
+    marked = {
+        mark: {n for t, n in table.items() if t.startswith(mark)} for mark in ("##", "Ġ", "▁")
+    }
     mark = max(marked, key=lambda name: len(marked[name]))
     return sorted(marked[mark] if mark == "##" else set(table.values()) - marked[mark])
 

@@ -49,13 +49,16 @@ def fill_mask(model: Model, text: str, top_k: int, ctx: mx.Context) -> list[list
     first, *rest = _MASK.split(text)
     if not rest:
         raise LmbucketError("the text has no [MASK]; write one in place of each word to predict")
+    tokens = model.tokenizer.vocabulary.tokens
     ids, places = list(model.tokenizer.encode(first)), []
     for piece in rest:
         places.append(len(ids) + 1)
-        ids += [special.mask, *model.tokenizer.encode(piece)]
+        # Behind the mask, a piece keeps its leading space, which byte-level tokens include.
+        joined = model.tokenizer.encode(tokens[special.mask] + piece)
+        kept_whole = joined[:1] == [special.mask]
+        ids += joined if kept_whole else [special.mask, *model.tokenizer.encode(piece)]
     sequence = _encode(network, [(ids, None)], special, ctx)
     features = network.word_features(sequence, np.zeros(len(places), int), np.array(places))
-    tokens = model.tokenizer.vocabulary.tokens
     # Some checkpoints round their vocabulary up with rows that stand for no token.
     probabilities = network.decoder(features).softmax().asnumpy()[:, : len(tokens)]
     return [

@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+import tyro
+
+from lmbucket.cli.arguments import parse, print_json
+from lmbucket.cli.model_flags import ModelFlags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ModelFlags):
+    """Print a BERT model's likeliest tokens for each [MASK] in a text."""
+
+    text: tyro.conf.Positional[str]
+    """A text with one [MASK] or more."""
+    top_k: int = 5
+    """Tokens to show for each mask."""
+
+
+def main(argv: list[str]) -> None:
+    flags = parse("fill-mask", Flags, argv)
+    predictions = flags.load().fill_mask(flags.text, flags.top_k)
+    if flags.json:
+        print_json({"predictions": predictions})
+        return
+    for number, candidates in enumerate(predictions, 1):
+        for candidate in candidates:
+            print(f"{number}\t{candidate['probability']:.4f}\t{candidate['token']}")

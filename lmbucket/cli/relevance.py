@@ -1,0 +1,49 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+import tyro
+
+from lmbucket.cli.arguments import parse, print_json
+from lmbucket.cli.model_flags import ModelFlags
+from lmbucket.corpus.tables import read_rows
+from lmbucket.errors import LmbucketError
+
+_PAIRS_AT_A_TIME = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ModelFlags):
+    """Print the probability that each passage is relevant to its query, in input order."""
+
+    input: tyro.conf.Positional[str | None] = None
+    """TSV, CSV or JSON Lines with a query and a passage, or - for standard input."""
+    query: str | None = None
+    """With --passage, score this one pair in place of a file."""
+    passage: str | None = None
+    """The passage for --query."""
+    head: Literal["relevance", "ranking"] = "relevance"
+    """The ranking head reads <sep> in a passage as the end of a field."""
+    encoding: str | None = None
+    """The encoding of a file without a byte-order mark, if not UTF-8."""
+
+
+def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
+    if flags.input is None and flags.query is not None and flags.passage is not None:
+        return iter([(flags.query, flags.passage)])
+    if flags.input is None or flags.query is not None or flags.passage is not None:
+        raise LmbucketError("give either a file of pairs, or both --query and --passage")
+    rows = read_rows(flags.input, ("query", "passage"), encoding=flags.encoding)
+    return ((row.values["query"], row.values["passage"]) for row in rows)
+
+
+def main(argv: list[str]) -> None:
+    flags = parse("relevance", Flags, argv)
+    pairs, model = _pairs(flags), flags.load()
+    while chunk := list(islice(pairs, _PAIRS_AT_A_TIME)):
+        for (query, passage), score in zip(chunk, model.relevance(chunk, flags.head), strict=True):
+            if flags.json:
+                print_json({"query": query, "passage": passage, "score": score})
+            else:
+                print(f"{score:.4f}\t{query}\t{passage}")

@@ -1,0 +1,149 @@
+"""BERT's losses: masked words, next sentence, relevance and ranking."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import mx
+from lmbucket.batching.batch import FILLER, Batch
+from lmbucket.batching.pair_stream import PairBatch
+from lmbucket.io.arrays import to_ndarray
+from lmbucket.kernels.output_layer import learn_output, score_output
+from lmbucket.models.bert.network import BertNetwork, NDArray
+from lmbucket.models.bert.pair_metrics import area_under_curve, mean_reciprocal_rank
+from lmbucket.models.task import Task
+
+WORDS = "masked_words"
+
+
+def _head(batch: Batch) -> str:
+    return batch.head if isinstance(batch, PairBatch) else ""
+
+
+def _targets(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, position and label of each masked word."""
+    rows, slots = np.nonzero(batch["masked_weights"])
+    return rows, batch["masked_positions"][rows, slots], batch["masked_labels"][rows, slots]
+
+
+def _pair_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return np.logaddexp(0, logits.astype(np.float64)) - logits * labels
+
+
+class BertTask(Task):
+    """Learns from `PairBatch`es. Each pair head has a logistic loss on its one logit.
+
+    `unigrams` holds, by source, each word's loss under a unigram model. Validation reports it on
+    the same positions as the model's own, as the figure to beat.
+    """
+
+    block: BertNetwork
+
+    def __init__(
+        self,
+        block: BertNetwork,
+        *,
+        tuned: bool = True,
+        unigrams: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.block, self._tuned, self._unigrams = block, tuned, unigrams or {}
+
+    def tokens(self, batch: Batch) -> int:
+        return int(batch["lengths"].sum())
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        counts = {}
+        if "masked_weights" in batch.arrays:
+            counts[WORDS] = float(batch["masked_weights"].sum())
+        if _head(batch):
+            counts[_head(batch)] = float(np.count_nonzero(batch["lengths"]))
+        return counts
+
+    def _forward(self, batch: Batch, ctx: mx.Context) -> tuple[NDArray | None, NDArray | None]:
+        """The masked words' features and the real rows' pair logits, where there are any."""
+        real = np.count_nonzero(batch.index != FILLER)
+        if not any(self.counts(batch).values()):
+            return None, None
+        arrays = (batch[name][:real] for name in ("inputs", "segments", "lengths"))
+        sequence = self.block.encode(*arrays, ctx=ctx)
+        features = None
+        if self.counts(batch).get(WORDS):
+            features = self.block.word_features(sequence, *_targets(batch)[:2])
+        return features, self.block.pair_logits(sequence, _head(batch)) if _head(batch) else None
+
+    def accumulate(
+        self, batch: Batch, ctx: mx.Context, scales: Mapping[str, float], seed: int
+    ) -> dict[str, float]:
+        sums = dict.fromkeys(self.counts(batch), 0.0)
+        with mx.autograd.record():
+            features, logits = self._forward(batch, ctx)
+        outputs, gradients = [], []
+        if features is not None:
+            decoder, labels = self.block.decoder, _targets(batch)[2]
+            losses, gradient = learn_output(
+                features, decoder.weight, decoder.bias, labels, scales[WORDS], tuned=self._tuned
+            )
+            sums[WORDS] = float(losses.sum(dtype=np.float64))
+            outputs.append(features)
+            gradients.append(gradient)
+        if logits is not None:
+            head, labels = _head(batch), batch["pair_labels"][: len(logits)].astype(np.float32)
+            sums[head] = float(_pair_losses(logits.asnumpy(), labels).sum())
+            outputs.append(logits)
+            gradients.append((logits.sigmoid() - to_ndarray(labels, ctx)) * scales[head])
+        if outputs:
+            mx.autograd.backward(outputs, gradients)
+        return sums
+
+    def measure(self, batch: Batch, ctx: mx.Context) -> dict[str, Any]:
+        features, logits = self._forward(batch, ctx)
+        sums: dict[str, Any] = {}
+        if "masked_weights" in batch.arrays:
+            sums |= self._measure_words(batch, features)
+        if isinstance(batch, PairBatch) and batch.head:
+            scores = np.zeros(0, np.float32) if logits is None else logits.asnumpy()
+            real = slice(len(scores))
+            labels = batch["pair_labels"][real]
+            sums |= {"pairs": len(scores), "pair_nll": float(_pair_losses(scores, labels).sum())}
+            if batch.head == "next_sentence":
+                sums["pair_hits"] = int(np.count_nonzero((scores > 0) == labels))
+            else:
+                # Ranks do not add up, but arrays that each batch fills its own rows of do.
+                own = {"scores": scores, "labels": labels, "groups": batch["groups"][real]}
+                for name, values in own.items():
+                    sums[name] = np.zeros(batch.examples)
+                    sums[name][batch.index[real]] = values
+        return sums
+
+    def _measure_words(self, batch: Batch, features: NDArray | None) -> dict[str, float]:
+        labels, decoder = _targets(batch)[2], self.block.decoder
+        sums = {"words": len(labels), "word_nll": 0.0, "word_hits": 0.0}
+        if features is not None:
+            losses, hits = score_output(
+                features, decoder.weight, decoder.bias, labels, tuned=self._tuned
+            )
+            sums |= {"word_nll": float(losses.sum(dtype=np.float64)), "word_hits": int(hits.sum())}
+        if batch.source in self._unigrams:
+            sums["unigram_nll"] = float(self._unigrams[batch.source][labels].sum())
+        return sums
+
+    def metrics(self, source: str, sums: Mapping[str, Any]) -> dict[str, float]:
+        found: dict[str, Any] = {"loss": 0.0}
+        if words := round(float(sums.get("words", 0))):
+            found["loss"] = found["masked_word_loss"] = float(sums["word_nll"]) / words
+            found["masked_word_accuracy"] = float(sums["word_hits"]) / words
+            if "unigram_nll" in sums:
+                found["unigram_loss"] = float(sums["unigram_nll"]) / words
+            found["masked_words"] = words
+        if pairs := round(float(sums.get("pairs", 0))):
+            found["loss"] += float(sums["pair_nll"]) / pairs
+            if "pair_hits" in sums:
+                found["next_sentence_accuracy"] = float(sums["pair_hits"]) / pairs
+            else:
+                scores, labels = np.asarray(sums["scores"]), np.asarray(sums["labels"])
+                groups = np.rint(sums["groups"]).astype(np.intp)
+                found["auc"] = area_under_curve(scores, labels)
+                found["mean_reciprocal_rank"] = mean_reciprocal_rank(scores, labels, groups)
+            found["pairs"] = pairs
+        return {name: value for name, value in found.items() if value is not None}
