@@ -2,121 +2,61 @@
 
 import zlib
 from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, count
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import IO
 
 import numpy as np
 
-from lmbucket.corpus.reader import ReadOptions, texts_by_file
-from lmbucket.corpus.sources import place
-from lmbucket.corpus.splitting import TextRules, clean, slices, text_lines
+from lmbucket.corpus.sentence_blocks import Sentences
+from lmbucket.corpus.splitting import TextRules
 from lmbucket.corpus.store import ARRAYS, Contents, array_types, token_type
 from lmbucket.corpus.tokenizer import Tokenizer
 from lmbucket.corpus.vocabulary import check_size
-from lmbucket.errors import LmbucketError
-
-_BLOCK_CHARACTERS = 1 << 19
-
-Block = tuple[np.ndarray, np.ndarray]  # all the ids, and each sentence's length
+from lmbucket.corpus.word_cache import Block, WordCache
 
 
-class Sentences:
-    """Blocks of the sentences of some inputs. The accounting fills up as they are read."""
-
-    def __init__(
-        self, inputs: Sequence[str | Path], options: ReadOptions, rules: TextRules
-    ) -> None:
-        self._inputs, self._options, self._rules = inputs, options, rules
-        self.name = ", ".join(place(Path(source)) for source in inputs)
-        self.documents = array("q")
-        self.lines = self.blank_lines = self.sentences = self.bytes = 0
-
-    def __iter__(self) -> Iterator[list[str]]:
-        for source in self._inputs:
-            before = self.sentences
-            for texts in texts_by_file(source, self._options):
-                for block in self._blocks(line.text for line in texts):
-                    self.bytes += _clean_bytes(block)
-                    yield block
-            if self.sentences == before:
-                raise LmbucketError(f"{place(Path(source))} is empty but for blank lines; add text")
-
-    def _blocks(self, texts: Iterator[str]) -> Iterator[list[str]]:
-        block: list[str] = []
-        size, in_document, split = 0, False, self._rules.line_sentences
-        for text in texts:
-            lines = text_lines(text)
-            if len(lines) > 1:  # a record of several lines is a document of its own
-                in_document = False
-            for line in lines:
-                found = split(line)
-                if not found:
-                    self.blank_lines += 1
-                elif not in_document:
-                    self.documents.append(self.sentences + len(block))
-                in_document = bool(found)
-                block += found
-            if len(lines) > 1:
-                in_document = False
-            self.lines += len(lines)
-            size += len(text)
-            if size > _BLOCK_CHARACTERS and block:
-                self.sentences += len(block)
-                yield block
-                block, size = [], 0
-        if block:
-            self.sentences += len(block)
-            yield block
-
-
-def _clean_bytes(sentences: list[str]) -> int:
-    """UTF-8 bytes in NFC, with one byte between words and one to end each sentence."""
-    text = " ".join(sentences)
-    if text.isascii() and "  " not in text and not any(c in text for c in "\t\v\f\x1c\x1d\x1e\x1f"):
-        return len(text) + 1
-    return sum(len(part.encode()) + 1 for part in map(clean, slices(text)) if part)
+def _flattened(rows: list[list[int]]) -> Block:
+    lengths = np.fromiter(map(len, rows), np.int32, len(rows))
+    return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 
 
 def encoded_blocks(sentences: Sentences, tokenizer: Tokenizer) -> Iterator[Block]:
-    for block in sentences:
-        rows = tokenizer.encode_batch(block)
-        lengths = np.fromiter(map(len, rows), np.int32, len(rows))
-        yield np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+    if tokenizer.unit == "word":
+        return map(WordCache(tokenizer.id_of, tokenizer.rules).encode, sentences)
+    return (_flattened(tokenizer.encode_batch(block)) for block in sentences)
+
+
+class _Numbers(dict[str, int]):
+    def __missing__(self, word: str) -> int:
+        number = self[word] = len(self)
+        check_size(len(self), "the text")
+        return number
 
 
 class WordNumbers:
-    """Numbers words as they first appear, and counts them, before there is a vocabulary."""
+    """Numbers and counts words, or characters, as they appear, before there is a vocabulary."""
 
-    def __init__(self, split: Callable[[str], Iterable[str]]) -> None:
-        self._split = split
-        self._numbers: defaultdict[str, int] = defaultdict(count().__next__)
+    def __init__(self, rules: TextRules, characters: bool) -> None:
+        self._rules, self._numbers = rules, _Numbers()
         self._counts = np.zeros(0, np.int64)
+        words = WordCache(self._numbers.__getitem__, rules)
+        self._encode = self._encode_characters if characters else words.encode
+
+    def _encode_characters(self, sentences: list[str]) -> Block:
+        number_of, split = self._numbers.__getitem__, self._rules.characters
+        return _flattened([list(map(number_of, split(sentence))) for sentence in sentences])
 
     def spool(self, sentences: Sentences, file: IO[bytes]) -> Iterator[Block]:
         """Write the words' numbers to `file` now; the result reads them back."""
-        number_of, split, blocks = self._numbers.__getitem__, self._split, 0
-        for block in sentences:
-            numbers: list[int] = []
-            ends = [0]
-            for sentence in block:
-                if len(sentence) < _BLOCK_CHARACTERS:
-                    numbers += map(number_of, split(sentence))
-                else:
-                    for word in split(sentence):
-                        numbers.append(number_of(word))
-                        check_size(len(self._numbers), sentences.name)
-                ends.append(len(numbers))
-            check_size(len(self._numbers), sentences.name)
-            flat = np.fromiter(numbers, np.int32, len(numbers))
-            counts = np.bincount(flat, minlength=len(self._numbers))
+        blocks = 0
+        for numbers, lengths in map(self._encode, sentences):
+            counts = np.bincount(numbers, minlength=len(self._numbers))
             counts[: len(self._counts)] += self._counts
             self._counts = counts
-            file.write(np.array([len(flat), len(block)], np.int64).data)
-            file.write(flat.data)
-            file.write(np.diff(ends).astype(np.int32).data)
+            file.write(np.array([len(numbers), len(lengths)], np.int64).data)
+            file.write(numbers.data)
+            file.write(lengths.astype(np.int32).data)
             blocks += 1
         file.seek(0)
         return (_read_block(file) for _ in range(blocks))

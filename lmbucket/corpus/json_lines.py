@@ -61,4 +61,5 @@ def json_fields(line: Line, names: Sequence[str]) -> list[Any]:
         value = record[name]
         if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise LmbucketError(f"{where}: {name!r} holds half of a surrogate pair; remove it")
-    return [record[name] for name in names]
+    # An escaped byte-order mark gets past the decoder.
+    return [v.replace("\ufeff", "") if isinstance(v, str) else v for v in map(record.get, names)]

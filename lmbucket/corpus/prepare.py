@@ -11,8 +11,9 @@ from tempfile import TemporaryFile, gettempdir
 from typing import IO
 
 from lmbucket.atomic import PARTIAL_SUFFIX, atomic_path
-from lmbucket.corpus.encoding import Block, Sentences, WordNumbers, encoded_blocks, write_arrays
+from lmbucket.corpus.encoding import WordNumbers, encoded_blocks, write_arrays
 from lmbucket.corpus.merges import learn_subwords
+from lmbucket.corpus.sentence_blocks import Sentences
 from lmbucket.corpus.sources import STORE_MANIFEST, data_files, is_store
 from lmbucket.corpus.splitting import TextRules
 from lmbucket.corpus.store import ARRAYS, Store
@@ -26,6 +27,7 @@ from lmbucket.corpus.tokenizer import (
     subword_tokenizer,
 )
 from lmbucket.corpus.vocabulary import BERT_SPECIALS, SPECIALS, VOCABULARY_FILE, Vocabulary
+from lmbucket.corpus.word_cache import Block
 from lmbucket.errors import LmbucketError, unknown_choice
 
 log = logging.getLogger(__name__)
@@ -87,7 +89,7 @@ def _encode(
     texts = [Sentences(inputs, options, rules) for inputs in corpora]
     if tokenizer:
         return tokenizer, [(encoded_blocks(text, tokenizer), text) for text in texts]
-    words = WordNumbers(rules.characters if options.tokenizer == "char" else rules.words)
+    words = WordNumbers(rules, characters=options.tokenizer == "char")
     spools = [(words.spool(text, scratch()), text) for text in texts]
     tokenizer = _learn(words.counts(), options, bert_specials)
     translate = words.translator(tokenizer)
@@ -165,10 +167,8 @@ def _shared_tokenizer(
             continue
         if tokenizer is None:
             tokenizer = store.tokenizer
-            asked = (options.tokenizer, options.max_vocab, options.min_count)
-            if asked != ("word", None, 1) or tokenizer.with_rules(_rules(options)).rules != (
-                tokenizer.rules
-            ):
+            built = (options.tokenizer, options.max_vocab, options.min_count) != ("word", None, 1)
+            if built or tokenizer.with_rules(_rules(options)).rules != tokenizer.rules:
                 log.warning("%s is prepared already, so tokenizer options do not change it", name)
         if store.tokenizer.vocabulary != tokenizer.vocabulary:
             raise LmbucketError(

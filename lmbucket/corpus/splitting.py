@@ -9,6 +9,7 @@ from itertools import chain
 
 SLICE = 1 << 16
 
+_SPACE = re.compile(r"\s")
 _SPECIAL = r"<(?:unk|eos|pad|bos|sep|/?s)>|\[(?:PAD|UNK|CLS|SEP|MASK)\]"
 _KEPT_UPPER = re.compile(r"(\[(?:PAD|UNK|CLS|SEP|MASK)\])")
 _CLOSERS = "\"'”’»)\\]」』"
@@ -27,7 +28,7 @@ _BEFORE_NUMBER = re.compile(
 
 
 def normalise(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
 def clean(text: str) -> str:
@@ -37,8 +38,8 @@ def clean(text: str) -> str:
 
 def slices(text: str) -> Iterator[str]:
     """Cut before white space, so that a huge line never becomes one huge list."""
-    start, space = 0, re.compile(r"\s")
-    while cut := space.search(text, start + SLICE):
+    start = 0
+    while cut := _SPACE.search(text, start + SLICE):
         yield text[start : cut.start()]
         start = cut.start()
     yield text[start:]
@@ -91,18 +92,22 @@ class TextRules:
         line = line.strip()
         return [line] if line else []
 
-    def words(self, text: str) -> Iterable[str]:
-        if len(text) > 2 * SLICE:
-            return chain.from_iterable(map(self._words, slices(text)))
-        return self._words(text)
-
-    def _words(self, text: str) -> list[str]:
+    def spaced(self, text: str) -> str:
+        """The text with white space between all its words, and its line breaks kept."""
         text = normalise(text)
         if self.lowercase:
             parts = _KEPT_UPPER.split(text)
             parts[::2] = map(str.lower, parts[::2])
             text = "".join(parts)
-        return _word_or_punctuation().findall(text) if self.split_punctuation else text.split()
+        if self.split_punctuation:
+            find = _word_or_punctuation().findall
+            text = "\n".join(" ".join(find(line)) for line in text.split("\n"))
+        return text
+
+    def words(self, text: str) -> Iterable[str]:
+        if len(text) <= SLICE:
+            return self.spaced(text).split()
+        return chain.from_iterable(self.spaced(piece).split() for piece in slices(text))
 
     def characters(self, text: str) -> Iterable[str]:
         text = " ".join(self.words(text))

@@ -99,7 +99,7 @@ class Tokenizer:
         self.rules = rules or TextRules()
         self.unit: Unit = "subword" if subwords else "char" if characters else "word"
         self._subwords = subwords
-        self._id_of = _Lookup(vocabulary).__getitem__
+        self.id_of = _Lookup(vocabulary).__getitem__
 
     @property
     def vocab(self) -> dict[str, int]:
@@ -126,23 +126,23 @@ class Tokenizer:
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
         if not self._subwords:
             split = self.rules.characters if self.unit == "char" else self.rules.words
-            return [list(map(self._id_of, split(text))) for text in texts]
+            return [list(map(self.id_of, split(text))) for text in texts]
         cleaned = [" ".join(self.rules.words(text)) for text in texts]
         return self.encode_words(cleaned)
 
     def encode_words(self, cleaned: Sequence[str]) -> list[list[int]]:
         """The ids of each word, or character, that the rules have already been applied to."""
         if not self._subwords:
-            return [[self._id_of(word)] for word in cleaned]
+            return [[self.id_of(word)] for word in cleaned]
         sliced = [list(slices(text)) for text in cleaned]
         encoded = iter(self._subwords.encode_batch(list(chain.from_iterable(sliced))))
         rows = [list(chain.from_iterable(islice(encoded, len(parts)))) for parts in sliced]
         pad, pad_id = self.vocabulary.pad, self.vocabulary.pad_id
         for text, ids in zip(cleaned, rows, strict=True):
             if pad is not None and pad_id in ids:
-                ids[:] = [self._id_of(pad) if number == pad_id else number for number in ids]
+                ids[:] = [self.id_of(pad) if number == pad_id else number for number in ids]
             elif text and not ids:  # such as a line of control characters, which BERT removes
-                ids.append(self._id_of(text))
+                ids.append(self.id_of(text))
         return rows
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -161,7 +161,7 @@ class Tokenizer:
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
         """Unlike text, these tokens may include the padding token."""
         ids = self.vocabulary.ids
-        return [ids[token] if token in ids else self._id_of(token) for token in tokens]
+        return [ids[token] if token in ids else self.id_of(token) for token in tokens]
 
     def save(self, folder: str | Path) -> None:
         folder = Path(folder)
