@@ -1,6 +1,6 @@
 """Walking a stream an epoch at a time."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, Generic, TypeVar
 
 from lmbucket.batching.prefetch import prefetch as prefetched
@@ -35,6 +35,10 @@ class EpochCursor(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        return self.take(self.stream.batch_at)
+
+    def take(self, batch_at: Callable[[int], T]) -> T:
+        """`next`, through a stand-in for the stream's `batch_at` unless batches are prefetched."""
         stream, position = self.stream, self.stream.position
         if position == self._end:
             self._stopped = True
@@ -46,7 +50,7 @@ class EpochCursor(Generic[T]):
         if self._depth:
             batch = self._next_prefetched()
         else:
-            batch = stream.batch_at(position)
+            batch = batch_at(position)
             stream.position = position + 1
         if stream.position == self._span.stop:
             self._end, self._stopped = stream.position, False

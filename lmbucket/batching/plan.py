@@ -1,12 +1,14 @@
 """One epoch's batches of indices and their bucket keys, worked out from lengths alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lmbucket.batching.batch import FILLER
 from lmbucket.errors import LmbucketError, require_integer
+
+_MOST_STACKED = 512
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,20 @@ class Plan:
         if stop - start == rows:
             return self.order[start:stop].copy(), key
         return np.append(self.order[start:stop], np.full(rows - (stop - start), FILLER)), key
+
+    def stacked(self, first: int, slots: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+        """The batches from `first` on, up to about `slots`, gathered by shape.
+
+        Yields the batches' numbers, their examples as (batches, rows), and their key.
+        """
+        table = self.table[first : first + _MOST_STACKED]
+        table = table[: 1 + np.searchsorted(np.cumsum(table[:, 2] * table[:, 3]), slots)]
+        for rows, key in set(zip(table[:, 2].tolist(), table[:, 3].tolist(), strict=True)):
+            numbers = np.flatnonzero((table[:, 2] == rows) & (table[:, 3] == key))
+            places = table[numbers, :1] + np.arange(rows)
+            examples = self.order.take(places, mode="clip")
+            examples[places >= table[numbers, 1:2]] = FILLER
+            yield first + numbers, examples, key
 
     @property
     def slots(self) -> int:

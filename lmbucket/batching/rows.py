@@ -34,7 +34,7 @@ class Frame:
 
     def lengths(self, store: Store) -> np.ndarray:
         """The inputs of each sentence."""
-        return np.asarray(store.lengths, np.int64) + (self.eos is not None)
+        return store.lengths + (self.eos is not None)
 
     def fingerprint(self, store: Store) -> dict[str, Any]:
         return {"data": store.fingerprint, **asdict(self)}
@@ -51,12 +51,11 @@ class SentenceRows:
         self, store: Store, frame: Frame, limit: int | None = None, kept: np.ndarray | None = None
     ) -> None:
         self._frame = frame
-        # Plain views: np.memmap's own indexing costs more than a whole batch.
-        self._tokens = np.asarray(store.tokens) if len(store.tokens) else np.zeros(1, np.int32)
+        self._tokens = store.tokens if len(store.tokens) else np.zeros(1, np.int32)
         lengths = frame.lengths(store)
         sentences = np.flatnonzero(lengths > 0 if kept is None else kept & (lengths > 0))
         lengths = lengths[sentences]
-        starts = np.asarray(store.offsets)[sentences] - (frame.eos is not None)
+        starts = store.offsets[sentences] - (frame.eos is not None)
         opens = closes = np.ones(len(sentences), bool)
         if limit is not None and lengths.max(initial=0) > limit:
             pieces = -(-lengths // limit)
@@ -72,20 +71,36 @@ class SentenceRows:
         """int32 "inputs" and "labels" (rows, key), and "lengths": each row's real labels."""
         eos, pad = self._frame.eos, self._frame.pad
         lengths, index, closes = self.lengths[rows], self._sentences[rows], self._closes[rows]
-        if rows[-1] == FILLER:
-            filler = rows == FILLER
-            lengths[filler], index[filler], closes[filler] = 0, FILLER, False
-        steps = np.arange(key + 1)
-        # (rows, key + 1); it runs on into the neighbouring sentences, which are masked out below.
-        ids = self._tokens.take(self._starts[rows][:, None] + steps, mode="clip").astype(np.int32)
-        real = steps[:-1] < lengths[:, None]
+        filler = (rows == FILLER).nonzero()[0]
+        lengths[filler], index[filler], closes[filler] = 0, FILLER, False
+        # The ids run on into other sentences; `real` has all bits set where they do not.
+        ids = _runs(self._tokens, self._starts[rows], key + 1)
+        real = _runs(np.array([-1, 0], np.int32).repeat(key), key - lengths, key)
         ended = closes.nonzero()[0]
         ids[ended, lengths[ended]] = pad if eos is None else eos
         if eos is None:
             lengths -= closes
         else:
             ids[:, 0][self._opens[rows]] = eos
-        inputs, labels = ids[:, :-1] * real, ids[:, 1:] * real
+        inputs, labels = ids[:, :-1] & real, ids[:, 1:] & real
         if pad:
-            inputs[~real] = labels[~real] = pad
+            padding = ~real & np.int32(pad)
+            inputs, labels = inputs | padding, labels | padding
         return Batch({"inputs": inputs, "labels": labels, "lengths": lengths}, index, key)
+
+
+def _runs(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+    """An int32 row of `values` from each start on. Places outside them repeat the nearest."""
+    last = len(values) - width
+    if last < 0 or starts.min() < 0 or starts.max() > last:
+        outside = (starts < 0) | (starts > last)
+        runs = np.empty((len(starts), width), np.int32)
+        runs[outside] = values.take(starts[outside, None] + np.arange(width), mode="clip")
+        if not outside.all():
+            runs[~outside] = _runs(values, starts[~outside], width)
+        return runs
+    # Picking from overlapping windows copies whole rows, several times faster than single ids.
+    windows: np.ndarray = np.ndarray(
+        (last + 1, width), values.dtype, values, strides=values.strides * 2
+    )
+    return windows[starts].astype(np.int32, copy=False)

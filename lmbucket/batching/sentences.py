@@ -1,6 +1,7 @@
 """Streams of whole sentences: bucketed for training, length-sorted for evaluation."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -144,6 +145,12 @@ class SentenceStream(Stream[Batch]):
     def batch_at(self, position: int) -> Batch:
         epoch, number = divmod(position, self._batches)
         return self._rows.collate(*self.plan(epoch)[number])
+
+    def stacked_from(self, position: int, slots: int) -> Iterator[tuple[list[int], Batch]]:
+        """Many batches at once: for each bucket, positions and their batches' rows end to end."""
+        epoch, number = divmod(position, self._batches)
+        for numbers, examples, key in self.plan(epoch).stacked(number, slots):
+            yield (numbers + position - number).tolist(), self._rows.collate(examples.ravel(), key)
 
     @property
     def fingerprint(self) -> dict[str, Any]:

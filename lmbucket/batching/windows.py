@@ -31,8 +31,8 @@ class WindowStream(Stream[Batch]):
         self.targets = len(store.tokens) + (-1 if self.frame.eos is None else len(store))
         if self.targets < 1 or not len(store.tokens):
             raise LmbucketError("there is nothing to predict; check that the text is not empty")
-        self._tokens = np.asarray(store.tokens)
-        self._eos_places = np.asarray(store.offsets) + np.arange(len(store) + 1)
+        self._tokens = store.tokens
+        self._eos_places = store.offsets + np.arange(len(store) + 1)
         # The longer stretches come first, which leaves any filler rows last.
         each, extra = divmod(self.targets, self.batch_size)
         self._sizes = each + (np.arange(self.batch_size) < extra)

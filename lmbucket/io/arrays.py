@@ -10,6 +10,7 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 
 _CREATE, _ADDRESS_OF = mx.base._LIB.MXNDArrayCreateEx, mx.base._LIB.MXNDArrayGetData
+_SLICE = mx.base._LIB.MXNDArraySlice
 _TYPE_CODES = {
     np.dtype(name): mx.nd.ndarray._DTYPE_NP_TO_MX[np.dtype(name).type]
     for name in ("float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool")
@@ -22,8 +23,10 @@ def _c_shape(shape: tuple[int, ...]) -> Any:
     return (ctypes.c_uint32 * len(shape))(*shape)
 
 
-def _held_type(dtype: np.dtype) -> np.dtype:
+def held_type(dtype: np.dtype) -> np.dtype:
     """The narrowest type of MXNet's that holds every value of `dtype`."""
+    if dtype in _TYPE_CODES:
+        return dtype
     for held in sorted(_TYPE_CODES, key=lambda candidate: candidate.itemsize):
         if np.can_cast(dtype, held) and (held.kind == "f") == (dtype.kind == "f"):
             return held
@@ -36,7 +39,7 @@ def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArra
         ctx = mx.cpu()
     code = _TYPE_CODES.get(array.dtype)
     if code is None:
-        return to_ndarray(array.astype(_held_type(array.dtype)), ctx)
+        return to_ndarray(array.astype(held_type(array.dtype)), ctx)
     shape, size = array.shape, array.nbytes
     if ctx.device_typeid != 1 or not shape or not 0 < size <= _DIRECT_BYTES:
         return mx.nd.array(array, ctx, array.dtype)
@@ -46,5 +49,18 @@ def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArra
         _CREATE(_c_shape(shape), len(shape), 1, ctx.device_id, 0, code, ctypes.byref(handle))
         or _ADDRESS_OF(handle, ctypes.byref(address))
     )
-    ctypes.memmove(address, array.tobytes(), size)
+    ctypes.memmove(address, np.ascontiguousarray(array).tobytes(), size)
     return mx.nd.NDArray(handle)
+
+
+def to_ndarrays(stack: np.ndarray, ctx: mx.Context | None = None) -> list[mx.nd.NDArray]:
+    """`to_ndarray` of each `stack[n]`, as disjoint views of one allocation and one transfer."""
+    count, step, *rest = stack.shape
+    whole = to_ndarray(stack.reshape(count * step, *rest), ctx)
+    views, source, wrap = [], whole.handle, mx.nd.NDArray
+    for start in range(0, count * step, step):
+        handle = ctypes.c_void_p()
+        if status := _SLICE(source, start, start + step, ctypes.byref(handle)):
+            mx.base.check_call(status)
+        views.append(wrap(handle))
+    return views

@@ -1,12 +1,13 @@
 """The bucketing iterator of MXNet's examples, over a SentenceStream."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lmbucket.backend import mx
 from lmbucket.batching.batch import FILLER, Batch
 from lmbucket.batching.buckets import checked_buckets
 from lmbucket.batching.rows import Frame
@@ -15,8 +16,11 @@ from lmbucket.corpus.store import Store
 from lmbucket.corpus.tokenizer import TextOptions, Tokenizer
 from lmbucket.corpus.vocabulary import Vocabulary
 from lmbucket.errors import LmbucketError
+from lmbucket.io.arrays import to_ndarrays
 from lmbucket.io.language_iter import LanguageIter, encoded, framed
 from lmbucket.io.legacy import SEPARATOR, default_read_content, default_text2id
+
+_BULK_SLOTS = 2**18
 
 
 class BucketSentenceIter(LanguageIter):
@@ -138,6 +142,41 @@ class BucketSentenceIter(LanguageIter):
         stream = SentenceStream(store, bucketing, seed=seed, shuffle=shuffle, frame=frame)
         super().__init__(stream, **options)
         self.buckets = list(stream.buckets)
+        self._in_bulk = self.world_size == 1 and not options.get("prefetch")
+        self._ready: dict[int, mx.io.DataBatch] = {}
+
+    def next(self) -> mx.io.DataBatch:
+        return self._cursor.take(self._from_bulk) if self._in_bulk else super().next()
+
+    def _from_bulk(self, position: int) -> mx.io.DataBatch:
+        """A batch is so small that the calls cost more than the work, so make hundreds at once."""
+        if position not in self._ready:
+            self._ready = {}
+            for positions, stack in self.stream.stacked_from(position, _BULK_SLOTS):
+                self._ready.update(
+                    zip(positions, self._unstack(stack, len(positions)), strict=True)
+                )
+        batch = self._ready.pop(position)
+        if self.init_states:
+            batch.data += self._zero_states()
+        return batch
+
+    def _unstack(self, stack: Batch, count: int) -> Iterator[mx.io.DataBatch]:
+        key, served = stack.bucket_key, []
+        for name in ("inputs", "labels"):
+            ids = stack[name].astype(self.dtype, copy=False).reshape(count, -1, key)
+            served.append(to_ndarrays(ids.swapaxes(1, 2) if self.time_major else ids, self.ctx))
+        indices, lengths = stack.index.reshape(count, -1), stack["lengths"].reshape(count, -1)
+        shape = (key, indices.shape[1]) if self.time_major else (indices.shape[1], key)
+        provide_data = [self._describe(self.data_name, shape, self.dtype), *self.init_states]
+        provide_label = self._describe(self.label_name, shape, self.dtype)
+        pads = (indices == FILLER).sum(axis=1).tolist()
+        for data, label, pad, index, own in zip(*served, pads, indices, lengths, strict=True):
+            batch = mx.io.DataBatch(
+                [data], [label], pad, index, key, provide_data[:], [provide_label]
+            )
+            batch.lengths = own
+            yield batch
 
     def _widest_batch(self) -> Batch:
         # From the sizes alone: the largest bucket may be empty.

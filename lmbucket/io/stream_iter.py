@@ -11,7 +11,7 @@ from lmbucket.backend import mx, parse_contexts
 from lmbucket.batching.batch import Batch
 from lmbucket.batching.stream import Stream
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
-from lmbucket.io.arrays import to_ndarray
+from lmbucket.io.arrays import held_type, to_ndarray
 from lmbucket.io.epoch_iter import EpochIter
 
 DataDesc: TypeAlias = mx.io.DataDesc
@@ -55,7 +55,6 @@ class StreamIter(EpochIter):
         super().__init__(stream, prefetch)
         self._data, self._label = _named(data), _named(label)
         self._widest_key = default_bucket_key
-        self._descriptions: dict[tuple[str, tuple[int, ...]], DataDesc] = {}
         self.init_states = [_describe_state(state, self.batch_size) for state in init_states or ()]
 
     def _widest_batch(self) -> Batch:
@@ -104,12 +103,13 @@ class StreamIter(EpochIter):
     def _present(self, batch: Batch) -> mx.io.DataBatch:
         data, provide_data = self._serve(batch, self._data)
         label, provide_label = self._serve(batch, self._label)
-        for state in self.init_states:
-            data.append(to_ndarray(np.zeros(state.shape, state.dtype), self.ctx))
-            provide_data.append(state)
+        data, provide_data = data + self._zero_states(), provide_data + self.init_states
         return mx.io.DataBatch(
             data, label, batch.pad, batch.index, batch.bucket_key, provide_data, provide_label
         )
+
+    def _zero_states(self) -> list[mx.nd.NDArray]:
+        return [to_ndarray(np.zeros(s.shape, s.dtype), self.ctx) for s in self.init_states]
 
     def _serve(self, batch: Batch, names: dict[str, str]) -> tuple[list[Any], list[DataDesc]]:
         served, descriptions = [], []
@@ -118,11 +118,7 @@ class StreamIter(EpochIter):
             if self.layout == "TN" and array.ndim > 1:
                 array = array.swapaxes(0, 1)
             served.append(to_ndarray(array, self.ctx))
-            description = self._descriptions.get((name, array.shape))
-            if description is None:
-                description = self._describe(name, array.shape, np.dtype(served[-1].dtype))
-                self._descriptions[name, array.shape] = description
-            descriptions.append(description)
+            descriptions.append(self._describe(name, array.shape, held_type(array.dtype)))
         return served, descriptions
 
     def _describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> DataDesc:

@@ -246,7 +246,9 @@ def _embedding_sizes(block: mx.gluon.Block) -> Iterator[int]:
 
 
 def _flat(outputs: Any) -> list[NDArray]:
-    return [outputs] if isinstance(outputs, NDArray) else [a for o in outputs for a in _flat(o)]
+    return (
+        [outputs] if isinstance(outputs, mx.nd.NDArray) else [a for o in outputs for a in _flat(o)]
+    )
 
 
 def _losses(logits: NDArray, part: Part) -> NDArray:

@@ -117,6 +117,36 @@ def test_ranks_together_serve_each_target_once_even_of_split_sentences(world_siz
     assert counts.items() <= iterator.summary().items()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_states": [("h", (2, 3))], "invalid_label": -1},
+        {"layout": "NT", "dtype": "float32", "batch_tokens": 9},
+    ],
+)
+def test_batches_made_in_bulk_are_those_made_one_by_one(options):
+    def parts(batch):
+        arrays = [(array.dtype, array.asnumpy().tolist()) for array in batch.data + batch.label]
+        descriptions = repr(batch.provide_data + batch.provide_label)
+        return arrays, descriptions, batch.pad, batch.bucket_key, [*batch.index, *batch.lengths]
+
+    sentences = counting(np.random.default_rng(0).integers(1, 9, 1101))  # more than one bulk
+    bulk, single = (from_sentences(sentences, 2, prefetch=n, **options) for n in (0, 1))
+    for limit in (5, None):
+        assert list(map(parts, islice(bulk, limit))) == list(map(parts, islice(single, limit)))
+        bulk.reset()
+        single.reset()
+
+
+def test_writing_to_a_batch_changes_no_other():
+    written, clean = (from_sentences(counting([3] * 6), 2) for _ in range(2))
+    state = written.state_dict()
+    next(written).data[0][:] = 7
+    assert list(map(ids, written)) == list(map(ids, clean))[1:]
+    written.load_state_dict(state)
+    assert ids(next(written))[0] == [[1, 1], [2, 2], [3, 3]]
+
+
 def test_reset_reshuffles_and_batches_handed_out_never_change():
     iterator = from_sentences(counting(range(1, 40)), 3)
     batches, copies = zip(*((batch, ids(batch)) for batch in iterator), strict=True)
