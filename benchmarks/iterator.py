@@ -1,70 +1,95 @@
-"""The iterator alone on Penn Treebank: to NDArrays, with reshuffling, beside MXNet's own."""
+"""The iterator alone on Penn Treebank, beside MXNet's own; and start-up on large inputs."""
 
 import contextlib
+import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import harness
 
 BATCH_SIZE = 32
 BUCKETS = [10, 20, 30, 40, 50, 60]
-EPOCHS = 10
+EPOCHS_A_ROUND = 5
 
 
-def _sentences(corpora):
-    ids = {}
-    lines = (Path(corpora) / "ptb.train.txt").read_text().splitlines()
-    return [[ids.setdefault(w, len(ids) + 1) for w in [*line.split(), "<eos>"]] for line in lines]
-
-
-def _measure(iterator):
+def race(corpora, layout, epochs):
+    """Real tokens a second, to NDArrays and with reshuffling, in alternating epochs."""
     from lmbucket.backend import mx
-
-    # Counted apart from the timing, which the counting also warms up.
-    tokens = sum(int((batch.data[0].asnumpy() != 0).sum()) for batch in iterator)
-    seconds = []
-    for _ in range(EPOCHS):
-        start = time.perf_counter()
-        iterator.reset()
-        for _batch in iterator:
-            pass
-        mx.nd.waitall()
-        seconds.append(time.perf_counter() - start)
-    return {"tokens": tokens, "rate": tokens / min(seconds)}
-
-
-def ours(corpora, layout):
     from lmbucket.io.bucket_iter import BucketSentenceIter
 
-    sentences = _sentences(corpora)
-    return _measure(
-        BucketSentenceIter.from_sentences(sentences, BATCH_SIZE, BUCKETS, layout=layout)
-    )
-
-
-def stock(corpora, layout):
-    from lmbucket.backend import mx
-
+    ids = {}
+    lines = (Path(corpora) / "ptb.train.txt").read_text().splitlines()
+    sentences = [[ids.setdefault(w, len(ids) + 1) for w in [*s.split(), "<eos>"]] for s in lines]
+    makers = {"ours": BucketSentenceIter.from_sentences, "stock": mx.rnn.BucketSentenceIter}
     with contextlib.redirect_stdout(sys.stderr):
-        iterator = mx.rnn.BucketSentenceIter(
-            _sentences(corpora), BATCH_SIZE, list(BUCKETS), invalid_label=0, layout=layout
-        )
-    return _measure(iterator)
+        iterators = {
+            name: make(sentences, BATCH_SIZE, BUCKETS, invalid_label=0, layout=layout)
+            for name, make in makers.items()
+        }
+    tokens = {
+        name: sum(np.count_nonzero(batch.data[0].asnumpy()) for batch in iterator)
+        for name, iterator in iterators.items()
+    }
+    seconds = {name: [] for name in iterators}
+    for _ in range(epochs):
+        for name, iterator in iterators.items():
+            start = time.perf_counter()
+            iterator.reset()
+            for _batch in iterator:
+                pass
+            mx.nd.waitall()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: tokens[name] / statistics.median(own) for name, own in seconds.items()}
+
+
+def first_batch(corpora, repeats):
+    """Seconds from mapping Penn Treebank, repeated, to its first batch with automatic buckets."""
+    from lmbucket.batching.sentences import SentenceStream
+    from lmbucket.corpus.prepare import prepare
+    from lmbucket.corpus.store import Store
+
+    with tempfile.TemporaryDirectory() as folder:
+        prepare([Path(corpora) / "ptb.train.txt"] * repeats, Path(folder) / "store")
+        start = time.perf_counter()
+        store = Store.open(Path(folder) / "store")
+        SentenceStream(store).batch_at(0)
+        return len(store), time.perf_counter() - start
+
+
+def bucket_search(distinct):
+    from lmbucket.batching.buckets import DEFAULT_NUM_BUCKETS, optimal_buckets
+
+    lengths = np.random.default_rng(0).choice(10 * distinct, distinct, replace=False) + 1
+    start = time.perf_counter()
+    optimal_buckets(lengths, DEFAULT_NUM_BUCKETS, batch_size=BATCH_SIZE)
+    return time.perf_counter() - start
 
 
 def main():
-    arguments = harness.parser(__doc__).parse_args()
-    contestants = {name: f"benchmarks.iterator:{name}" for name in ("ours", "stock")}
+    parser = harness.parser(__doc__)
+    parser.add_argument("--repeats", type=int, default=100, help="copies in the large corpus")
+    arguments = parser.parse_args()
     rows = []
     for layout in ("TN", "NT"):
-        results = harness.in_turn(
-            contestants, arguments.rounds, corpora=arguments.corpora, layout=layout
+        epochs = arguments.rounds * EPOCHS_A_ROUND
+        rates = harness.isolated(
+            "benchmarks.iterator:race", corpora=arguments.corpora, layout=layout, epochs=epochs
         )
-        own, peer = results["ours"]["rate"], results["stock"]["rate"]
-        rows.append([layout, f"{own:,.0f}", f"{peer:,.0f}", f"{own / peer:.2f}x"])
+        ours, stock = rates["ours"], rates["stock"]
+        rows.append([layout, f"{ours:,.0f}", f"{stock:,.0f}", f"{ours / stock:.2f}x"])
     header = ["Layout", "lmbucket, tokens/s", "mx.rnn.BucketSentenceIter, tokens/s", "Ratio"]
     harness.print_table(header, rows)
+    print()
+    sentences, seconds = first_batch(arguments.corpora, arguments.repeats)
+    rows = [
+        [f"First batch of {sentences:,} mapped sentences", f"{seconds:.2f}"],
+        ["Bucket search on 100,000 distinct lengths", f"{bucket_search(100_000):.2f}"],
+    ]
+    harness.print_table(["Work", "Seconds"], rows)
 
 
 if __name__ == "__main__":

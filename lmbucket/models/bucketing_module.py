@@ -1,6 +1,5 @@
 """The Gluon counterpart of `mx.mod.BucketingModule`."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx, parse_contexts
-from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.errors import LmbucketError, require_integer, unknown_choice
 from lmbucket.io.arrays import to_ndarray
 from lmbucket.io.dummy import DummyIter
-from lmbucket.models.module_batches import NDArray, Part, batch_axes, check_ids, split_batch
+from lmbucket.models.bucketed_block import BucketedBlock, Carried
+from lmbucket.models.module_batches import NDArray, Part, batch_axes, split_batch
 from lmbucket.randomness import keyed_seed
-
-Carried = dict[mx.Context, list[NDArray]]
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +43,11 @@ class BucketingModule:
             raise LmbucketError(f"BucketingModule wraps a Gluon block, not {block!r}")
         self.block, self.contexts = block, parse_contexts(ctx)
         self.invalid_label, self.seed = invalid_label, require_integer("seed", seed, 0)
-        self.graphs: dict[Any, mx.gluon.HybridBlock] = {}  # by bucket key
+        self._bucketed = BucketedBlock(block, hybridize)
+        self.graphs = self._bucketed.graphs
         self.trainer: mx.gluon.Trainer | None = None
         self.steps = 0
-        self._hybridize = hybridize and isinstance(block, mx.gluon.HybridBlock)
         self._optimizer: Any = None
-        self._embedded_ids = max(_embedding_sizes(block), default=0)
 
     def fit(
         self,
@@ -75,10 +72,14 @@ class BucketingModule:
         if clip is not None and not clip > 0:
             raise LmbucketError(f"clip must be above 0, or None, not {clip!r}")
         self._place_parameters(initializer or mx.init.Xavier())
-        if self._optimizer != (optimizer, dict(optimizer_params or {})):
-            self._optimizer = (optimizer, dict(optimizer_params or {}))
+        chosen = (optimizer, dict(optimizer_params or {}))
+        if chosen != self._optimizer:
+            known = mx.optimizer.Optimizer.opt_registry
+            if isinstance(optimizer, str) and optimizer.lower() not in known:
+                raise unknown_choice("optimizer", optimizer, sorted(known))
             parameters = self.block.collect_params()
-            self.trainer = mx.gluon.Trainer(parameters, *self._optimizer, update_on_kvstore=False)
+            self.trainer = mx.gluon.Trainer(parameters, *chosen, update_on_kvstore=False)
+            self._optimizer = chosen
         history = []
         for epoch in range(num_epoch):
             tokens, nll = 0, 0.0
@@ -158,41 +159,13 @@ class BucketingModule:
         invalid_label = getattr(iterator, "invalid_label", None) if given is None else given
         return split_batch(batch, iterator, self.contexts, invalid_label)
 
-    def _graph(self, key: Any) -> mx.gluon.Block:
-        if self._hybridize and key not in self.graphs:
-            # A shallow copy shares the parameters, and leaves the user's block as it was.
-            graph = self.graphs[key] = copy.copy(self.block)
-            graph._clear_cached_op()
-            graph._active = True
-        graph = self.graphs.get(key, self.block)
-        if hasattr(graph, "bucket_key"):
-            graph.bucket_key = key
-        return graph
-
-    def _forward(self, batch: Any, part: Part, carried: Carried) -> NDArray:
-        ids, *states = part.data
-        if self._embedded_ids:
-            check_ids(ids.asnumpy()[part.real], self._embedded_ids, "id", "embeddings")
-        if np.any(getattr(batch, "continues", 0)) and carried.get(part.ctx):
-            states = carried[part.ctx]
-        logits, *after = _flat(self._graph(batch.bucket_key)(ids, *states))
-        if hasattr(batch, "continues") and len(after) == len(states):
-            carried[part.ctx] = [state.detach() for state in after]
-        if logits.shape[:-1] not in (ids.shape, (ids.size,)):
-            raise LmbucketError(
-                f"the block turned ids of shape {ids.shape} into {logits.shape}; it must return "
-                "logits for each id (use Dense with flatten=False, and the iterator's layout)"
-            )
-        check_ids(part.labels[part.real], logits.shape[-1], "label", "outputs")
-        return logits.reshape((*ids.shape, -1))
-
     def _step(
         self, batch: Any, parts: list[Part], count: int, clip: float | None, carried: Carried
     ) -> float:
         assert self.trainer is not None
         mx.random.seed(keyed_seed(self.seed, "dropout", index=self.steps))
         with mx.autograd.record():
-            losses = [_losses(self._forward(batch, part, carried), part) for part in parts]
+            losses = [_losses(self._bucketed.logits(batch, part, carried), part) for part in parts]
             scaled = [loss / count for loss in losses]
         mx.autograd.backward(scaled)
         nll = sum(map(_summed, losses))
@@ -217,7 +190,7 @@ class BucketingModule:
         carried: Carried = {}
         for batch in _batches(data, num_batch):
             parts = self._split(batch, data)
-            yield batch, parts, [self._forward(batch, part, carried) for part in parts]
+            yield batch, parts, [self._bucketed.logits(batch, part, carried) for part in parts]
 
 
 def _endless(data: Any) -> bool:
@@ -236,19 +209,6 @@ def _batches(data: Any, limit: int | None) -> Iterator[Any]:
     if batch is None:
         data.reset()
         yield from islice(data, limit)
-
-
-def _embedding_sizes(block: mx.gluon.Block) -> Iterator[int]:
-    if isinstance(block, mx.gluon.nn.Embedding):
-        yield block.weight.shape[0]
-    for child in block._children.values():
-        yield from _embedding_sizes(child)
-
-
-def _flat(outputs: Any) -> list[NDArray]:
-    return (
-        [outputs] if isinstance(outputs, mx.nd.NDArray) else [a for o in outputs for a in _flat(o)]
-    )
 
 
 def _losses(logits: NDArray, part: Part) -> NDArray:

@@ -61,13 +61,3 @@ def _real_labels(batch: Any, labels: np.ndarray, invalid_label: int | None) -> n
     real = np.ones(labels.shape, bool) if invalid_label is None else labels != invalid_label
     real[len(real) - (batch.pad or 0) :] = False
     return real
-
-
-def check_ids(ids: np.ndarray, size: int, what: str, holder: str) -> None:
-    """Embedding and pick would clip an id that is out of range, and carry on."""
-    wrong = ids[(ids < 0) | (ids >= size)]
-    if len(wrong):
-        raise LmbucketError(
-            f"{what} {int(wrong[0])} is outside the block's {size} {holder}; build the block with "
-            "the iterator's vocab_size, or set invalid_label if this id is padding"
-        )

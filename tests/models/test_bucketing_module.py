@@ -211,6 +211,18 @@ def test_blocks_that_cannot_serve():
         BucketingModule(flattening).fit(data)
 
 
+def test_a_misspelt_optimizer_gets_the_choices():
+    with pytest.raises(LmbucketError, match="did you mean 'adam'"):
+        BucketingModule(Model()).fit(from_sentences(SEVEN, 4), optimizer="adamm")
+
+
+def test_dropout_that_mxnet_would_ignore_gets_a_warning(caplog):
+    BucketingModule(rnn.LSTM(4, num_layers=2))
+    assert not caplog.text
+    BucketingModule(rnn.LSTM(4, num_layers=2, dropout=0.5))
+    assert "ignores the dropout" in caplog.text
+
+
 @pytest.mark.gpu
 def test_a_gpu_scores_as_the_cpu_does():
     block, data = started(), from_sentences(SEVEN, 4)
