@@ -1,0 +1,280 @@
+"""Every iterator, loader, sampler and stream, and one way to drive them all.
+
+To put a new one under the contracts, add it to `subjects`.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from lmbucket.backend import mx
+from lmbucket.batching import index_managers, index_samplers, samplers
+from lmbucket.batching.batch import Batch
+from lmbucket.batching.document_stream import DocumentPairStream
+from lmbucket.batching.labelled_stream import LabelledPairStream
+from lmbucket.batching.masking import TokenMasker
+from lmbucket.batching.mix import MixOptions, mix_streams
+from lmbucket.batching.sentences import BucketOptions, EvaluationStream, SentenceStream
+from lmbucket.batching.stream import Stream
+from lmbucket.batching.windows import WindowStream
+from lmbucket.corpus.prepare import load_corpora
+from lmbucket.io.bucket_iter import BucketSentenceIter
+from lmbucket.io.data_loader import DataLoader
+from lmbucket.io.dummy import DummyIter
+from lmbucket.io.lazy_dataset import LazyDataset
+from lmbucket.io.legacy import default_build_vocab
+from lmbucket.io.minibatch import MinibatchData
+from lmbucket.io.mlm_reader import MaskedLMReader
+from lmbucket.io.pair_iter import PairIter
+from lmbucket.io.sequential_loader import SequentialDataLoaderWrapper
+from lmbucket.io.stream_iter import StreamIter
+from lmbucket.io.window_iter import WindowIter
+
+END = "end of a pass"
+SIZES = (7, 3, 1)
+LENGTHS = (3, 9, 1, 3, 4, 7, 2, 3, 8, 5, 3)
+EVERY = list(range(len(LENGTHS)))
+
+
+def write_files(folder):
+    """The same 11 examples as documents, and as records and as pairs in files of 7, 3 and 1."""
+    words = [[f"w{(n * 7 + k) % 20}" for k in range(size)] for n, size in enumerate(LENGTHS)]
+    lines = [" ".join(own) + "\n" * (1 + (n % 4 == 3)) for n, own in enumerate(words)]
+    (folder / "text.txt").write_text("".join(lines))
+    (folder / "pairs").mkdir()
+    numbers = iter(EVERY)
+    for size in SIZES:
+        records, pairs = "", ""
+        for n in islice(numbers, size):
+            records += json.dumps({"id": n, "src": list(range(5, 8 + LENGTHS[n]))}) + "\n"
+            pairs += f"w{n} w1\t{' '.join(words[n])}\t{n % 2}\n"
+        (folder / f"{size}.jsonl").write_text(records)
+        (folder / "pairs" / f"{9 - size}.tsv").write_text(pairs)
+
+
+@dataclass(frozen=True)
+class Subject:
+    make: Callable  # takes seed=, and rank= and world_size= where it is `sharded`
+    seeded: bool = True  # whether another seed gives other batches
+    once: Callable | None = None  # from a batch to its examples, if each comes once an epoch
+    examples: tuple = (EVERY,)  # what those are, for each epoch in turn
+    sharded: bool = False
+    tasks: Callable | None = None  # for a multi-task sampler
+    endless: bool = False
+
+
+class Run:
+    """One subject, driven as its users would drive it."""
+
+    def __init__(self, subject, seed=0, **placement):
+        self.subject, self.source = subject, subject.make(seed=seed, **placement)
+        self.tasks = subject.tasks and subject.tasks(seed)
+
+    def one_pass(self):
+        source = self.source
+        if self.tasks:
+            yield from source.batchify(self.tasks)
+        elif isinstance(source, index_managers.IndexManager):
+            while True:
+                yield source.nextIndices()
+        elif isinstance(source, Stream):
+            stop = source.epoch_start(source.epoch_of(source.position) + 1)
+            while source.position < stop:
+                source.position += 1
+                yield source.batch_at(source.position - 1)
+        else:
+            yield from source
+
+    def events(self):
+        """Batches as plain values, for ever, and END wherever a loop stops."""
+        while True:
+            yield from map(plain, self.one_pass())
+            if not isinstance(self.source, Stream):  # whose position is all that it knows
+                yield END
+
+    def three_epochs(self):
+        """The number of events in them."""
+        if self.subject.endless:
+            return 30
+        batches = sum(1 for _ in range(3) for _ in self.one_pass())
+        return batches + 3 * (not isinstance(self.source, Stream))
+
+    def save(self):
+        return json.dumps(self.source.state_dict(), sort_keys=True, allow_nan=False)
+
+    def load(self, saved):
+        self.source.load_state_dict(json.loads(saved))
+        return self
+
+
+def plain(value):
+    if isinstance(value, Batch):
+        return plain(vars(value))
+    if isinstance(value, mx.io.DataBatch):
+        names = ("data", "label", "index", "pad", "bucket_key", "lengths", "continues")
+        return plain({name: getattr(value, name, None) for name in names})
+    if isinstance(value, Mapping):
+        return {name: plain(own) for name, own in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(own) for own in value]
+    if isinstance(value, mx.nd.NDArray):
+        value = value.asnumpy()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def rows(batch):
+    return [index for index in batch["index"] if index >= 0]
+
+
+def record_ids(batch):
+    return [n for n, length in zip(batch["id"], batch["src_length"], strict=True) if length]
+
+
+def window_labels(batch):
+    columns = zip(*batch["label"][0], strict=True)
+    return [n for own, length in zip(columns, batch["lengths"], strict=True) for n in own[:length]]
+
+
+def subjects(folder):
+    text = folder / "text.txt"
+    (store,) = load_corpora([text], bert_specials=True)
+    masker = partial(TokenMasker, len(store.tokenizer.vocabulary), 4, range(5), probability=0.4)
+    records = [{"id": n, "src": [1] * length} for n, length in enumerate(LENGTHS)]
+    ids = [[n + 1] * length for n, length in enumerate(LENGTHS)]
+    table = np.arange(22.0).reshape(11, 2)
+
+    def sentences(seed, **options):
+        return SentenceStream(store, BucketOptions(batch_size=3, **options), seed=seed)
+
+    def documents(seed, **options):
+        return DocumentPairStream(store, masker(seed=seed), batch_size=3, seed=seed, **options)
+
+    def labelled(seed, **options):
+        source = folder / "pairs"
+        return LabelledPairStream(source, store.tokenizer, batch_size=3, seed=seed, **options)
+
+    def mix(sampler, *weights):
+        def make(seed):
+            streams = {"a": sentences(seed), "b": labelled(seed)}
+            return mix_streams(streams, MixOptions(sampler=sampler), *weights, seed=seed)
+
+        return Subject(make)
+
+    def loader(hparams=None, dataset=records, **options):
+        return partial(DataLoader, dataset, 3, hparams, with_lengths=True, **options)
+
+    def files(seed, **options):
+        reader = MaskedLMReader(masker(seed=seed))
+        datasets = [LazyDataset(f"{folder}/{size}.jsonl", reader) for size in SIZES]
+        return SequentialDataLoaderWrapper(
+            loader(dataset=own, prefetch=2)(seed=seed, **options) for own in datasets
+        )
+
+    def of_every_kind(seed):
+        return {
+            "stream": labelled(seed),
+            "data iter": BucketSentenceIter.from_sentences(ids[:4], 2, seed=seed),
+            "loader": loader(dataset=records[:8], prefetch=1)(seed=seed),
+            "list": list("ABCDE"),
+            "unsaved": dict.fromkeys("ab"),
+            "minibatches": MinibatchData(table, 6, seed=seed),
+        }
+
+    def sampler(make, **traits):
+        return Subject(make, tasks=of_every_kind, **traits)
+
+    def unseeded(make, *arguments, **options):
+        return lambda seed, **placement: make(*arguments, **options, **placement)
+
+    weights = {"stream": 3, "data iter": 3, "loader": 4, "list": 1, "unsaved": 2, "minibatches": 2}
+    partitions = (EVERY[:7], EVERY[:3], EVERY[:1])
+    bucketed = partial(Subject, once=rows, sharded=True)
+    loading = partial(Subject, once=record_ids, sharded=True)
+    indexing = partial(Subject, once=lambda index: [index])
+    return {
+        "SentenceStream": Subject(sentences, once=rows),
+        "SentenceStream, split": Subject(partial(sentences, max_length=4)),
+        "EvaluationStream": Subject(unseeded(EvaluationStream, store, 3), False, rows),
+        "WindowStream": Subject(unseeded(WindowStream, store, 3, 5), False),
+        "DocumentPairStream": Subject(documents),
+        "DocumentPairStream, single": Subject(partial(documents, pairing="none"), once=rows),
+        "DocumentPairStream, fixed": Subject(partial(documents, shuffle=False)),
+        "LabelledPairStream": Subject(labelled, once=rows, examples=partitions),
+        "LabelledPairStream, fixed": Subject(partial(labelled, shuffle=False), False, rows),
+        "mix, eval": mix("eval"),
+        "mix, round robin": mix("round_robin"),
+        "mix, randomized": mix("randomized"),
+        "mix, alternating": mix("alternating", {"a": 1, "b": 2}, {"a": 1}),
+        "StreamIter": bucketed(
+            lambda seed, **options: StreamIter(sentences(seed), ["inputs"], **options)
+        ),
+        "BucketSentenceIter": bucketed(
+            partial(BucketSentenceIter, text, default_build_vocab(text), [4, 10], 3, [])
+        ),
+        "BucketSentenceIter, ids": bucketed(
+            partial(BucketSentenceIter.from_sentences, ids, 3, prefetch=2)
+        ),
+        "BucketSentenceIter, corpus": bucketed(
+            partial(BucketSentenceIter.from_corpus, store, batch_tokens=24)
+        ),
+        "WindowIter": Subject(
+            unseeded(WindowIter, range(23), 3, 4), False, window_labels, ([*range(1, 23)],), True
+        ),
+        "PairIter, documents": bucketed(
+            lambda seed, **options: PairIter(documents(seed, pairing="none"), **options)
+        ),
+        "PairIter, partitions": bucketed(
+            lambda seed, **options: PairIter(labelled(seed), **options), examples=partitions
+        ),
+        "DummyIter": Subject(
+            lambda seed: DummyIter(BucketSentenceIter.from_sentences(ids, 3), 2), False
+        ),
+        "DummyIter, endless": Subject(
+            lambda seed: DummyIter(WindowIter(range(23), 3, 4)), False, endless=True
+        ),
+        "SequentialSampler": indexing(unseeded(index_samplers.SequentialSampler, records), False),
+        "RandomSampler": indexing(partial(index_samplers.RandomSampler, records)),
+        "SortedSampler": indexing(
+            lambda seed: index_samplers.SortedSampler(
+                index_samplers.RandomSampler(records, seed=seed), 4
+            )
+        ),
+        "DataLoader": loading(loader()),
+        "DataLoader, pools": loading(loader({"sort_pool_size": 5}, prefetch=3)),
+        "DataLoader, test": loading(loader(is_test=True), False),
+        "DataLoader, two GPUs": Subject(loader({"gpu": 2})),
+        "DataLoader, own parts": Subject(
+            partial(DataLoader, EVERY, 3, None, list, EVERY[::-1]), False, list, sharded=True
+        ),
+        "SequentialDataLoaderWrapper": loading(files, once=lambda turn: record_ids(turn[1])),
+        "ReplacementSampling": Subject(
+            partial(index_managers.ReplacementSampling, 3, 11), endless=True
+        ),
+        "NoReplacementSampling": Subject(
+            lambda seed: index_managers.NoReplacementSampling(3, 11, np.random.default_rng(seed)),
+            endless=True,
+        ),
+        "SequenceIndices": Subject(
+            partial(index_managers.SequenceIndices, 3, 11), False, endless=True
+        ),
+        "MinibatchData": Subject(partial(MinibatchData, (table, table[:, 0]), 3)),
+        "MinibatchData, sequential": Subject(
+            partial(MinibatchData, table, 1, None, "sequential"), False, rows
+        ),
+        "EvalBatchSampler": sampler(unseeded(samplers.EvalBatchSampler)),
+        "RoundRobinBatchSampler": sampler(unseeded(samplers.RoundRobinBatchSampler)),
+        "RoundRobinBatchSampler, target": sampler(
+            unseeded(samplers.RoundRobinBatchSampler, "loader")
+        ),
+        "RandomizedBatchSampler": sampler(
+            partial(samplers.RandomizedBatchSampler, weights), endless=True
+        ),
+        "AlternatingRandomizedBatchSampler": sampler(
+            partial(samplers.AlternatingRandomizedBatchSampler, weights, {"data iter": 1}),
+            endless=True,
+        ),
+    }
