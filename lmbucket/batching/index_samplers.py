@@ -164,7 +164,8 @@ class _ForeignSampler(IndexSampler):
 
 
 def as_index_sampler(sampler: Any, dataset: Sized) -> IndexSampler:
-    if isinstance(sampler, IndexSampler):
+    # A subclass with a loop of its own is followed by that loop.
+    if isinstance(sampler, IndexSampler) and type(sampler).__iter__ is IndexSampler.__iter__:
         return sampler
     if not isinstance(sampler, Iterable):
         raise LmbucketError(f"sampler must be an iterable of indices, not {sampler!r:.80}")

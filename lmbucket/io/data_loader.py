@@ -129,7 +129,7 @@ class DataLoader(Passes[Any]):
         }
 
     def _read(self, index: int, epoch: int) -> Any:
-        if isinstance(self.dataset, LazyDataset):
+        if type(self.dataset).__getitem__ is LazyDataset.__getitem__:  # not a subclass's own
             return self.dataset.read(index, 0 if self.is_test else epoch)  # tests keep their masks
         return self.dataset[index]
 

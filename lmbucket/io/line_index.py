@@ -69,8 +69,8 @@ def _line_starts(block: bytes) -> np.ndarray:
     return starts[filled]
 
 
-def _stamp(descriptor: int) -> tuple[int, ...]:
-    status = os.fstat(descriptor)
+def _stamp(file: int | str) -> tuple[int, ...]:
+    status = os.stat(file)  # noqa: PTH116
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -91,8 +91,7 @@ class LineIndex:
 
     def __init__(self, path: str | Path, encoding: str | None = None) -> None:
         self.path, self._encoding = Path(path), encoding
-        self._absolute = self.path.absolute()
-        self._decoded: int | None = None  # the temporary file's descriptor
+        self._absolute = str(self.path.absolute())
         with self._open() as descriptor:
             self._stamp = _settled_stamp(descriptor)
             self.size = self._stamp[0]
@@ -100,11 +99,17 @@ class LineIndex:
                 if codec_name(encoding) != "utf-8":
                     raise _NotPlainError
                 self.checksum = self._scan(descriptor, limits.MAX_LINE_CHARACTERS)
+                self._plain, self._in_place = self._keep(descriptor), True
             except _NotPlainError:
-                self._decoded = self._decode()
-                self._scan(self._decoded, float("inf"))
+                self._plain, self._in_place = self._decode(), False
+                self._scan(self._plain, float("inf"))
                 self.checksum = self._checksum(descriptor)
-            self._require_unchanged(descriptor)
+        self._require_unchanged()
+
+    def _keep(self, descriptor: int) -> int:
+        kept = os.dup(descriptor)
+        weakref.finalize(self, os.close, kept)
+        return kept
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._absolute, self._encoding)  # a descriptor cannot be copied
@@ -150,13 +155,12 @@ class LineIndex:
             with tempfile.TemporaryFile("w", encoding="utf-8", newline="") as file:
                 file.writelines(line.text + "\n" for line in file_lines(self.path, self._encoding))
                 file.flush()
-                descriptor = os.dup(file.fileno())
+                descriptor = self._keep(file.fileno())
         except OSError as error:
             raise LmbucketError(
                 f"cannot decode {self.path} into {tempfile.gettempdir()}: {error.strerror}; point "
                 "TMPDIR at a disk with room, or save the file as uncompressed UTF-8"
             ) from error
-        weakref.finalize(self, os.close, descriptor)
         log.info("%s is not plain UTF-8, so it is read from a temporary copy", self.path)
         return descriptor
 
@@ -166,17 +170,23 @@ class LineIndex:
             checksum = zlib.crc32(chunk, checksum)
         return checksum
 
-    def _require_unchanged(self, descriptor: int) -> None:
-        if _stamp(descriptor) == self._stamp:
-            return
-        stamp = _settled_stamp(descriptor)
-        if stamp[0] != self.size:
-            change = f"its size was {self.size:,} bytes and is now {stamp[0]:,}"
-        elif self._checksum(descriptor) != self.checksum:
-            change = "its size is the same, but not its content"
-        else:  # only touched, or copied back
-            self._stamp = stamp
-            return
+    def _require_unchanged(self) -> None:
+        try:
+            if _stamp(self._absolute) == self._stamp:
+                return
+        except OSError:
+            pass  # opening it says why
+        with self._open() as descriptor:
+            stamp = _settled_stamp(descriptor)
+            if stamp[0] != self.size:
+                change = f"its size was {self.size:,} bytes and is now {stamp[0]:,}"
+            elif self._checksum(descriptor) != self.checksum:
+                change = "its size is the same, but not its content"
+            else:  # only touched, or replaced by a copy, which is then the file to read and watch
+                if self._in_place:
+                    os.dup2(descriptor, self._plain, inheritable=False)
+                self._stamp = stamp
+                return
         raise LmbucketError(
             f"{self.path} changed after it was indexed ({change}); restore it, or open it again"
         )
@@ -187,15 +197,13 @@ class LineIndex:
     def text(self, index: int) -> str:
         """A line without the white space around it; `index` is from 0 up to the length."""
         start, stop = self._starts[index : index + 2]
-        with self._open() as descriptor:
-            raw = os.pread(self._decoded or descriptor, stop - start, start)
-            self._require_unchanged(descriptor)
+        self._require_unchanged()
+        raw = os.pread(self._plain, stop - start, start)
         return _text(raw)  # whatever lies between two non-blank lines is blank
 
     def line_number(self, index: int) -> int:
         """Counted from the start of the file, so it is for messages only."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        with self._open() as descriptor:
-            chunks = _chunks(self._decoded or descriptor, self._starts[index])
-            breaks = sum(newlines.decode(chunk.decode("latin-1")).count("\n") for chunk in chunks)
+        chunks = _chunks(self._plain, self._starts[index])
+        breaks = sum(newlines.decode(chunk.decode("latin-1")).count("\n") for chunk in chunks)
         return 1 + breaks + len(newlines.decode("", final=True))

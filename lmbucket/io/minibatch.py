@@ -131,29 +131,26 @@ class MinibatchData(EpochIter):
     def batch_size(self) -> int:
         return self.index_manager.minibatch_size
 
-    def _describe(self, labels: bool) -> list[mx.io.DataDesc]:
-        descriptions = []
-        for name, row in self._take(np.zeros(1, np.int64)).items():
-            if name.endswith("label") == labels:
-                shape = (self.batch_size, *row.shape[1:])
-                descriptions.append(mx.io.DataDesc(name, shape, row.dtype, "NCHW"[: len(shape)]))
-        return descriptions
+    def _present(self, rows: np.ndarray) -> mx.io.DataBatch:
+        batch = mx.io.DataBatch([], [], 0, rows, provide_data=[], provide_label=[])
+        for name, array in self._take(rows).items():
+            label = name.endswith("label")
+            (batch.label if label else batch.data).append(array)
+            described = mx.io.DataDesc(name, array.shape, array.dtype, "NCHW"[: array.ndim])
+            (batch.provide_label if label else batch.provide_data).append(described)
+        return batch
 
     @property
     def provide_data(self) -> list[mx.io.DataDesc]:
-        return self._describe(labels=False)
+        return self._present(np.zeros(self.batch_size, np.int64)).provide_data
 
     @property
     def provide_label(self) -> list[mx.io.DataDesc]:
-        return self._describe(labels=True)
+        return self._present(np.zeros(self.batch_size, np.int64)).provide_label
 
     def next(self) -> mx.io.DataBatch:
         next(self._cursor)
-        rows = self.index_manager.nextIndices()
-        served = self._take(rows)
-        data = [own for name, own in served.items() if not name.endswith("label")]
-        label = [own for name, own in served.items() if name.endswith("label")]
-        return mx.io.DataBatch(data, label, 0, rows)
+        return self._present(self.index_manager.nextIndices())
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "index_manager": self.index_manager.state_dict()}

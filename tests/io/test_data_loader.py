@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from lmbucket.backend import mx
+from lmbucket.batching.index_samplers import SequentialSampler
 from lmbucket.batching.masking import TokenMasker
 from lmbucket.errors import LmbucketError
 from lmbucket.io.data_loader import DataLoader
@@ -125,6 +126,19 @@ def test_a_sampler_of_ones_own_sets_the_length_and_resumes_only_in_the_same_orde
     assert list(once) == ["b"]
     with pytest.raises(LmbucketError, match="runs only once"):
         list(once)
+
+
+def test_what_a_subclass_overrides_is_honoured(tmp_path):
+    class Negated(LazyDataset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    class Backwards(SequentialSampler):
+        def __iter__(self):
+            return reversed(range(len(self)))
+
+    dataset = Negated(write(tmp_path / "a.jsonl", [1, 2, 3]))
+    assert list(DataLoader(dataset, 3, None, list, Backwards(dataset))) == [[-3, -2, -1]]
 
 
 def test_a_background_failure_reaches_the_caller_in_its_turn(tmp_path):

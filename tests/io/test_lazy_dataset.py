@@ -122,6 +122,17 @@ def test_a_change_is_noticed_and_a_touch_is_not(write):
         dataset[0]
 
 
+def test_a_file_that_is_replaced_or_removed_is_followed_by_its_name(write):
+    path = write("1\n2\n")
+    dataset = LazyDataset(path)
+    moved = path.rename(path.with_name("old"))
+    with pytest.raises(LmbucketError, match="No such file"):
+        dataset[0]
+    moved.write_text("8\n9\n")
+    write("1\n2\n")
+    assert list(dataset) == [1, 2]
+
+
 def test_the_reader_masks_only_when_asked(write):
     reader = SimpleNamespace(with_mlm=False, create_token_masked_lm_predictions=lambda n: -n)
     dataset = LazyDataset(write("7\n"), reader)
