@@ -24,19 +24,19 @@ class Flags(ReadOptions, ModelFlags):
     per_token: bool = False
     """Add each token's surprisal."""
     max_perplexity: float | None = None
-    """Act as a filter: print only the texts with at most this perplexity."""
+    """Act as a filter: print only the lines with at most this perplexity."""
 
 
 def _print(score: "Score", flags: Flags) -> None:
     if flags.json:
-        fields = dict(vars(score))
+        fields = {name: value for name, value in vars(score).items() if name != "record"}
         if (pairs := fields.pop("per_token")) is not None:
             fields["per_token"] = [{"token": token, "surprisal": value} for token, value in pairs]
         print_json(fields)
         return
     text = score.text.replace("\n", " ").replace("\r", " ")  # a JSON text may hold line breaks
     if flags.max_perplexity is not None:
-        print(text)
+        print(score.record or text)
         return
     perplexity = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
     columns = [f"{score.logprob:.4f}", str(score.tokens), perplexity, " ".join(text.split())]

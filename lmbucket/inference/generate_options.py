@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from lmbucket.errors import LmbucketError, require_integer
 
+MAX_COUNT, MAX_BEAM = 1_000_000, 1024
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions:
@@ -26,7 +28,9 @@ class GenerateOptions:
     """The same seed gives the same samples."""
 
     def __post_init__(self) -> None:
-        require_integer("count", self.count)
+        for name, value, limit in (("count", self.count, MAX_COUNT), ("beam", self.beam, MAX_BEAM)):
+            if value is not None and require_integer(name, value) > limit:
+                raise LmbucketError(f"{name} {value:,} is over the limit of {limit:,}; lower it")
         require_integer("max_length", self.max_length)
         require_integer("seed", self.seed, 0)
         if self.top_k is not None:
@@ -37,7 +41,7 @@ class GenerateOptions:
             raise LmbucketError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         if self.beam is None:
             return
-        if require_integer("beam", self.beam) < self.count:
+        if self.beam < self.count:
             raise LmbucketError(f"a beam of {self.beam} cannot give {self.count} texts; widen it")
         if self.top_k is not None or self.top_p < 1 or self.temperature not in (0, 1):
             raise LmbucketError("beam search does not sample; leave out temperature, top_k, top_p")

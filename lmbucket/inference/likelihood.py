@@ -1,6 +1,5 @@
 """Each token's negative log-probability, under any kind of model and context rule."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,12 +9,12 @@ from lmbucket.batching.sentences import EvaluationStream
 from lmbucket.batching.windows import WindowStream
 from lmbucket.corpus.store import Store
 from lmbucket.inference.masked import pseudo_log_likelihoods
+from lmbucket.models import language_task
 from lmbucket.models.folder import Model
 from lmbucket.models.paths import choose_path
 
 _STREAM_WINDOW = 2048
 _MASKED_SENTENCES = 256
-_LARGEST_EXPONENT = 709
 
 # A stretch of text: where it stands, its target ids, and each one's loss.
 Losses = tuple[int, np.ndarray, np.ndarray]
@@ -26,9 +25,7 @@ def is_masked(model: Model) -> bool:
 
 
 def perplexity(nll: float, tokens: int) -> float | None:
-    if not tokens:
-        return None
-    return math.inf if nll / tokens > _LARGEST_EXPONENT else math.exp(nll / tokens)
+    return language_task.perplexity(nll / tokens) if tokens else None
 
 
 class Likelihood:

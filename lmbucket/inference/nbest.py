@@ -2,13 +2,14 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lmbucket.corpus.json_lines import decode_json
+from lmbucket.corpus.json_lines import decode_json, looks_like_json
 from lmbucket.corpus.reader import Line, read_lines
+from lmbucket.corpus.sources import place as place_of
+from lmbucket.corpus.splitting import clean
 from lmbucket.errors import LmbucketError
 
 Id = int | str
@@ -25,13 +26,15 @@ NbestLists = dict[Id, list[Hypothesis]]
 
 
 def _place(line: Line) -> str:
-    return f"{line.path}, line {line.number}"
+    return place_of(line.path, line.number)
 
 
 def _clean(text: Any, place: str) -> str:
     if not isinstance(text, str):
         raise LmbucketError(f"{place}: the text must be a string, not {type(text).__name__}")
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    if re.search("[\ud800-\udfff]", text):
+        raise LmbucketError(f"{place}: the text holds half of a surrogate pair; remove it")
+    return clean(text)
 
 
 def _id(given: Any, place: str) -> Id:
@@ -109,7 +112,7 @@ def read_references(source: Any, ids: Sequence[Id], encoding: str | None = None)
     else:
         lines = list(read_lines(source, encoding))
         filled = [line for line in lines if line.text.strip()]
-        if not filled or not (_BAR in filled[0].text or re.match(r'\s*\{\s*"', filled[0].text)):
+        if not filled or not (_BAR in filled[0].text or looks_like_json(filled[0].text)):
             return _by_position(source, lines if len(lines) == len(ids) else filled, ids)
         entries = [_parse_reference(line.text.strip(), _place(line)) for line in filled]
     known, references = set(ids), {}

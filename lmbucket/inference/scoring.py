@@ -5,20 +5,25 @@ import select
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, repeat, tee
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lmbucket.corpus.json_lines import looks_like_json
+from lmbucket.corpus.lines import filled_files
 from lmbucket.corpus.prepare import load_corpora
-from lmbucket.corpus.reader import ReadOptions, read_texts
-from lmbucket.corpus.sources import is_store
+from lmbucket.corpus.reader import ReadOptions, _file_texts
+from lmbucket.corpus.sources import STDIN, is_store
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.inference.likelihood import Likelihood, is_masked, perplexity
 
 # Enough to sort into batches of nearly one length, and little enough to hold.
 _CHUNK_TEXTS = 8192
 _CHUNK_CHARACTERS = 1 << 20
+
+_Entry = tuple[str, str | None]  # a text, and its record
 
 
 @dataclass(frozen=True)
@@ -32,18 +37,20 @@ class Score:
     perplexity: float | None
     per_token: list[tuple[str, float]] | None = None
     """Each target and its surprisal, when asked for."""
+    record: str | None = None
+    """The whole line, when the text is one field of a JSON record."""
 
 
-def _chunked(texts: Iterable[str], more_ready: Callable[[], bool]) -> Iterator[list[str]]:
-    """Runs of texts. A run ends early where the next text would keep its answers waiting."""
-    chunk: list[str] = []
+def _chunked(entries: Iterable[_Entry], more_ready: Callable[[], bool]) -> Iterator[list[_Entry]]:
+    """A chunk ends early where the next entry would keep its answers waiting."""
+    chunk: list[_Entry] = []
     size = 0
     try:
-        for text in texts:
+        for text, record in entries:
             if not isinstance(text, str):
                 raise LmbucketError(f"texts to score must be strings, not {type(text).__name__}")
-            chunk.append(text)
-            size += len(text)
+            chunk.append((text, record))
+            size += len(record or text)
             if len(chunk) == _CHUNK_TEXTS or size >= _CHUNK_CHARACTERS or not more_ready():
                 yield chunk
                 chunk, size = [], 0
@@ -51,6 +58,24 @@ def _chunked(texts: Iterable[str], more_ready: Callable[[], bool]) -> Iterator[l
         yield chunk  # the lines before a bad one still get their answers
         raise
     yield chunk
+
+
+def _texts_and_records(source: Any, options: ReadOptions) -> Iterator[_Entry]:
+    """Each text with the JSON record around it, if any, which a filter has to keep whole."""
+    for path, lines in filled_files(source, options.encoding):
+        if path == STDIN and options.format is None and options.field == ReadOptions.field:
+            # The reader would wait for a line with text, to guess the format from it.
+            while (first := next(lines, None)) and not first.text.strip():
+                yield first.text, None
+            lines = chain([first] if first else [], lines)
+        physical, parsed = tee(lines)
+        for line in _file_texts(path, parsed, options):
+            whole = next(one.text for one in physical if one.number == line.number)
+            yield line.text, whole if whole != line.text and looks_like_json(whole) else None
+
+
+def _always() -> bool:
+    return True
 
 
 def _input_is_ready() -> bool:
@@ -73,17 +98,20 @@ class Scorer:
     def file(self, source: Any, options: ReadOptions) -> Iterator[Score]:
         if is_store(source):
             return self._store(source)
-        texts = (line.text for line in read_texts(source, options))
-        return self.texts(texts, _input_is_ready) if source == "-" else self.texts(texts)
+        more_ready = _input_is_ready if Path(source) == STDIN else _always
+        return self._entries(_texts_and_records(source, options), more_ready)
 
-    def texts(
-        self, texts: Iterable[str], more_ready: Callable[[], bool] = lambda: True
+    def texts(self, texts: Iterable[str]) -> Iterator[Score]:
+        return self._entries(zip(texts, repeat(None)), _always)
+
+    def _entries(
+        self, entries: Iterable[_Entry], more_ready: Callable[[], bool]
     ) -> Iterator[Score]:
         """A text that the tokenizer splits into sentences gets the sum of theirs."""
         tokenizer = self.likelihood.model.tokenizer
         blank: list[list[int]] = [[]] if self.blank_is_sentence else []
-        for chunk in _chunked(texts, more_ready):
-            parts = [tokenizer.sentences(text) for text in chunk]
+        for chunk in _chunked(entries, more_ready):
+            parts = [tokenizer.sentences(text) for text, _ in chunk]
             encoded = iter(tokenizer.encode_batch([part for own in parts for part in own]))
             groups = [[ids for ids in islice(encoded, len(own)) if ids] or blank for own in parts]
             yield from self._score(chunk, groups)
@@ -96,16 +124,16 @@ class Scorer:
             within = np.searchsorted(store.offsets, store.offsets[start] + _CHUNK_CHARACTERS // 4)
             stop = min(int(within), start + _CHUNK_TEXTS, len(store))
             groups = [[store[number].tolist()] for number in range(start, stop)]
-            yield from self._score([tokenizer.decode(ids) for (ids,) in groups], groups)
+            yield from self._score([(tokenizer.decode(ids), None) for (ids,) in groups], groups)
             start = stop
 
-    def _score(self, texts: list[str], groups: list[list[list[int]]]) -> Iterator[Score]:
+    def _score(self, chunk: list[_Entry], groups: list[list[list[int]]]) -> Iterator[Score]:
         """`groups` holds each text's encoded sentences."""
         vocabulary = self.likelihood.model.tokenizer.vocabulary
         ending = [] if is_masked(self.likelihood.model) else [vocabulary.eos_id]
         sentences = [ids for group in groups for ids in group]
         found = iter(self.likelihood.of_sentences(sentences, self.batch_size))
-        for text, group in zip(texts, groups, strict=True):
+        for (text, record), group in zip(chunk, groups, strict=True):
             losses = [loss for own in islice(found, len(group)) for loss in own.tolist()]
             nll, tokens = math.fsum(losses), len(losses)
             unknown = sum(ids.count(vocabulary.unk_id) for ids in group)
@@ -113,4 +141,6 @@ class Scorer:
             if self.per_token:
                 words = [vocabulary.tokens[target] for ids in group for target in (*ids, *ending)]
                 surprisals = list(zip(words, losses, strict=True))
-            yield Score(text, 0.0 - nll, tokens, unknown, perplexity(nll, tokens), surprisals)
+            yield Score(
+                text, 0.0 - nll, tokens, unknown, perplexity(nll, tokens), surprisals, record
+            )

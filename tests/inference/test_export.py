@@ -1,0 +1,112 @@
+import json
+
+import numpy as np
+import pytest
+
+from lmbucket.backend import gluonnlp, mx
+from lmbucket.corpus.splitting import TextRules
+from lmbucket.errors import LmbucketError
+from lmbucket.inference.loaded import LoadedModel, load_model
+from tests.inference.models import KINDS, RECURRENT, random_model
+
+
+def runner(model, form, tmp_path):
+    """Export, and return a function from named NumPy inputs to outputs, without lmbucket."""
+    path = tmp_path / "exported"
+    LoadedModel(model).export(path, form)
+    names = json.loads((tmp_path / "exported.export.json").read_text())["details"]["inputs"]
+    if form == "onnx":
+        onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+        onnx.checker.check_model(str(path), full_check=True)
+        session = onnxruntime.InferenceSession(str(path))
+        return lambda inputs: session.run(None, {name: inputs[name] for name in names})
+    block = mx.gluon.SymbolBlock.imports(f"{path}-symbol.json", names, f"{path}-0000.params")
+
+    def run(inputs):
+        outputs = block(*[mx.nd.array(inputs[name]) for name in names])
+        return [own.asnumpy() for own in (outputs if isinstance(outputs, list) else [outputs])]
+
+    return run
+
+
+@pytest.mark.parametrize("form", ["onnx", "symbol"])
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_graphs_match_at_any_length_batch_and_state(kind, form, tmp_path):
+    model, generator = random_model(kind), np.random.default_rng(0)
+    run = runner(model, form, tmp_path)
+    for time, batch in [(5, 3), (1, 1), (23, 2)]:
+        ids = generator.integers(0, 10, (time, batch))
+        states = [generator.random((batch, n), np.float32) for n in model.block.state_widths]
+        logits, after = model.block(mx.nd.array(ids), [mx.nd.array(state) for state in states])
+        found = run({"ids": ids} | {f"state_{n}": state for n, state in enumerate(states)})
+        for own, expected in zip(found, [logits, *after], strict=True):
+            np.testing.assert_allclose(own, expected.asnumpy(), atol=1e-4)
+
+
+def bert_logits(bert, ids, segments, lengths):
+    places = mx.nd.array(np.tile(np.arange(ids.shape[1]), (len(ids), 1)))
+    inputs = [ids, lengths] if type(bert).__name__ == "RoBERTaModel" else [ids, segments, lengths]
+    return bert(*map(mx.nd.array, inputs), places)[-1].asnumpy()
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "activation"),
+    [
+        ("bert", "onnx", "gelu"),
+        ("bert", "onnx", "relu"),
+        ("roberta", "onnx", "approx_gelu"),
+        ("bert", "symbol", "gelu"),
+        ("roberta", "symbol", "gelu"),
+    ],
+)
+def test_bert_graphs_match_on_padded_batches(kind, form, activation, tmp_path):
+    model, generator = random_model(kind, activation=activation), np.random.default_rng(0)
+    run = runner(model, form, tmp_path)
+    for lengths in map(np.array, ([7, 3, 5], [11])):
+        ids = generator.integers(0, 12, (len(lengths), max(lengths)))
+        (found,) = run({"ids": ids, "segments": ids % 2, "lengths": lengths})
+        expected = bert_logits(model.block.bert, ids, ids % 2, lengths)
+        real = np.arange(max(lengths)) < lengths[:, None]
+        np.testing.assert_allclose(found[real], expected[real], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gluonnlp_loads_the_export_and_so_do_we(kind, tmp_path):
+    model, nlp = random_model(kind, rules=TextRules(lowercase=True)), gluonnlp()
+    params, vocabulary, _, description = LoadedModel(model).export(tmp_path / "model.params")
+    details = json.loads(description.read_text())["details"]
+    vocab = nlp.Vocab.from_json(vocabulary.read_text())
+    assert vocab.idx_to_token == model.tokenizer.vocabulary.tokens
+    ids = np.random.default_rng(0).integers(0, 10, (5, 3))
+    if "bert" in kind:
+        theirs, _ = getattr(nlp.model, details["name"])(vocab=vocab, **details["arguments"])
+        theirs.load_parameters(str(params))
+        found, expected = (
+            bert_logits(bert, ids, ids % 2, np.full(5, 3)) for bert in (theirs, model.block.bert)
+        )
+    else:
+        theirs = getattr(nlp.model, details["name"])(**details["arguments"])
+        theirs.load_parameters(str(params))
+        found = theirs(mx.nd.array(ids), theirs.begin_state(batch_size=3))[0].asnumpy()
+        expected = model.block(mx.nd.array(ids))[0].asnumpy()
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    again = load_model(params).score("A b C").logprob
+    assert again == pytest.approx(LoadedModel(model).score("a b c").logprob, abs=1e-4)
+
+
+def test_the_command_writes_into_a_folder_and_spares_the_model(cli, folder, tmp_path):
+    outcome = cli("export", folder, "--out", tmp_path, "--format", "symbol")
+    assert outcome.out.splitlines()[0] == str(tmp_path / "model-symbol.json")
+    assert sorted(outcome.out.splitlines()) == sorted(map(str, tmp_path.iterdir()))
+    outcome = cli("export", folder, "--out", folder / "weights.safetensors")
+    assert outcome.code == 2 and "part of a model folder" in outcome.err
+    outcome = cli("export", folder, "--out", tmp_path / "model.vocab" / "x.params")
+    assert outcome.code == 2 and "cannot write" in outcome.err
+
+
+def test_impossible_exports_are_refused_before_writing(loaded, tmp_path):
+    with pytest.raises(LmbucketError, match="onnx, symbol, gluonnlp"):
+        loaded.export(tmp_path / "model", "torch")
+    with pytest.raises(LmbucketError, match="more than 10 layers"):
+        LoadedModel(random_model(layers=11)).export(tmp_path / "model.params")
+    assert not list(tmp_path.iterdir())

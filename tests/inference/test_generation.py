@@ -1,0 +1,132 @@
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from lmbucket.backend import mx
+from lmbucket.errors import LmbucketError
+from lmbucket.inference.generate_options import GenerateOptions
+from lmbucket.inference.generation import draw_word
+from lmbucket.inference.loaded import LoadedModel
+from tests.inference.models import WORDS, logprob, random_model, time_major
+
+SEARCHES = [{"temperature": 0}, {"beam": 1}, {"beam": 4}]
+
+
+def test_a_model_overfitted_on_one_sentence_writes_it_and_stops():
+    model = random_model(spread=0.3, dropout=0)
+    trainer = mx.gluon.Trainer(model.block.collect_params(), "adam", {"learning_rate": 0.1})
+    for _ in range(80):
+        with mx.autograd.record():
+            logits, _ = model.block(time_major([[2, 3, 4]]))
+            loss = -logits.log_softmax().pick(time_major([[3, 4, 2]])).sum()
+        loss.backward()
+        trainer.step(1)
+    for options in [*SEARCHES, {"top_k": 1}, {"top_p": 0.5}]:
+        assert LoadedModel(model).generate(**options) == ["a b"]
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "awd", "big_rnn"])
+def test_greedy_matches_rereading_the_whole_text(kind):
+    model, ids = random_model(kind, spread=1.2), [5, 3]
+    while len(ids) < 10:
+        logits = model.block(time_major([[2, *ids]]))[0].asnumpy()[-1, 0]
+        if (word := 1 + logits[1:].argmax()) == 2:
+            break
+        ids.append(word)
+    for options in SEARCHES[:2]:
+        found = LoadedModel(model).generate("c a", max_length=8, **options)
+        assert found == [model.tokenizer.decode(ids)]
+
+
+@pytest.mark.parametrize("options", [*SEARCHES, {"seed": 3}])
+def test_a_prompt_does_not_notice_its_neighbours(options):
+    loaded = LoadedModel(random_model(spread=1.2))
+    prompts = ["a b c", "f e d " * 10, "", "b a d"]
+    together = loaded.generate(prompts, max_length=6, **options)
+    assert together[:1] == loaded.generate(prompts[0], max_length=6, **options)
+    if "seed" not in options:
+        assert together == [loaded.generate(one, max_length=6, **options)[0] for one in prompts]
+
+
+def test_a_wide_beam_finds_the_likeliest_sentences(model, loaded):
+    texts = [
+        " ".join(["c", *words])
+        for length in range(3)
+        for words in itertools.product(WORDS[3:], repeat=length)
+    ]
+    best = sorted(texts, key=lambda text: -logprob(model, text))[:5]
+    assert loaded.generate("c", beam=400, count=5, max_length=3, unknown=False) == best
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [0.1, 0.5, 0, 0.25, 0.15]),
+        ({"temperature": 0.5}, np.array([0.01, 0.25, 0, 0.0625, 0.0225]) / 0.345),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3, 0]),
+        ({"top_p": 0.8}, [0, 5 / 9, 0, 2.5 / 9, 1.5 / 9]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
+        ({"top_k": 99, "temperature": 1e-9}, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_words_are_drawn_in_the_right_shares(options, shares):
+    scores = np.array([np.log(0.1), np.log(0.5), -np.inf, np.log(0.25), np.log(0.15)])
+    generator, settings = np.random.default_rng(0), GenerateOptions(**options)
+    drawn = Counter(draw_word(scores, settings, generator) for _ in range(3000))
+    assert set(drawn) == set(np.flatnonzero(shares))
+    assert [drawn[word] / 3000 for word in range(5)] == pytest.approx(shares, abs=0.03)
+
+
+@pytest.mark.parametrize("options", [*SEARCHES, {"count": 70}])
+def test_padding_is_never_written_however_likely(options):
+    model = random_model()
+    model.block.decoder.bias.data()[:3] = mx.nd.array([30, 20, 10])
+    texts = LoadedModel(model).generate(max_length=4, **options)
+    assert set(" ".join(texts).split()) == {"<unk>"}
+    texts = LoadedModel(model).generate(max_length=4, unknown=False, **options)
+    assert all(text in WORDS[3:] for text in texts)
+
+
+def test_samples_follow_the_seed_alone(loaded):
+    before = np.random.get_state()[1].copy()
+    first = loaded.generate(count=6, seed=1, max_length=10)
+    assert first[:3] == loaded.generate(count=3, seed=1, max_length=10)
+    assert first != loaded.generate(count=6, seed=2, max_length=10)
+    assert len(set(first)) > 3 and (np.random.get_state()[1] == before).all()
+
+
+def test_the_command_keeps_prompts_as_typed(cli, folder, loaded, write):
+    flags = ["--prompt", "Zebra a", "--prompts", write("prompts.txt", "b\n"), "--max-length", 5]
+    texts = json.loads(cli("generate", folder, *flags, "--json").out)["texts"]
+    assert texts == loaded.generate(["Zebra a", "b"], max_length=5)
+    assert texts[0].startswith("Zebra a")
+    assert cli("generate", folder, *flags).out.splitlines() == texts
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"top_k": 0},
+        {"beam": 0},
+        {"beam": 2, "count": 3},
+        {"beam": 2, "top_k": 3},
+        {"max_length": 0},
+        {"count": 10**9},
+    ],
+)
+def test_bad_settings_are_named(options, loaded):
+    with pytest.raises(LmbucketError, match=next(iter(options))):
+        loaded.generate(**options)
+
+
+def test_bert_points_to_fill_mask():
+    bert = LoadedModel(random_model("bert"))
+    with pytest.raises(LmbucketError, match="fill-mask"):
+        bert.generate()
+    assert len(bert.fill_mask("a [MASK]", top_k=3)[0]) == 3
