@@ -104,15 +104,20 @@ def _find_layout(sample: list[Line], columns: Sequence[str]) -> _Layout:
         all_tabs = delimiter == "\t" and all("\t" in line.text for line in sample)
         return all_tabs, widths.count(len(columns))
 
-    layout = _Layout(max(_DELIMITERS, key=fit), len(columns), range(len(columns)))
-    names = [_name(cell) for cell in _cells(first.text, layout.delimiter)]
-    if any(name in columns and columns.index(name) != at for at, name in enumerate(names)):
-        missing = ", ".join(column for column in columns if column not in names)
-        raise LmbucketError(
-            f"{place(first.path, first.number)}: the header has no column {missing}; name the "
-            f"columns {', '.join(columns)}"
-        )
-    return layout
+    _refuse_partial_header(first, columns)
+    return _Layout(max(_DELIMITERS, key=fit), len(columns), range(len(columns)))
+
+
+def _refuse_partial_header(first: Line, columns: Sequence[str]) -> None:
+    """A row with only some of the names is a header that lacks a column, and no data."""
+    for delimiter in _DELIMITERS:
+        names = [_name(cell) for cell in _cells(first.text, delimiter)]
+        if len(set(names) & set(columns)) > 1:
+            missing = ", ".join(column for column in columns if column not in names)
+            raise LmbucketError(
+                f"{place(first.path, first.number)}: the header has no column {missing}; name the "
+                f"columns {', '.join(columns)}"
+            )
 
 
 def _parse_quoted(line: Line, rest: Iterator[Line], delimiter: str) -> list[str]:

@@ -61,8 +61,8 @@ def _decode(path: Path, encoding: str | None) -> Iterator[str]:
                 if sign in text:
                     number += text.count("\n", 0, text.index(sign))
                     raise LmbucketError(
-                        f"{place(path, number)}: binary data, not {codec} text; if it is UTF-16 "
-                        "without a byte-order mark, give --encoding utf-16-le or utf-16-be"
+                        f"{place(path, number)}: binary data ({sign!r}), not {codec} text; remove "
+                        "it, or for UTF-16 without a byte-order mark give --encoding utf-16-le"
                     )
             number += text.count("\n")
             yield text.replace("\ufeff", "")

@@ -2,39 +2,33 @@
 
 import logging
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from glob import escape
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import IO
 
-from lmbucket.atomic import PARTIAL_SUFFIX, atomic_path
 from lmbucket.corpus.encoding import WordNumbers, encoded_blocks, write_arrays
 from lmbucket.corpus.merges import learn_subwords
 from lmbucket.corpus.sentence_blocks import Sentences
-from lmbucket.corpus.sources import STORE_MANIFEST, data_files, is_store
+from lmbucket.corpus.sources import data_files, is_store
 from lmbucket.corpus.splitting import TextRules
 from lmbucket.corpus.store import ARRAYS, Store
+from lmbucket.corpus.store_folder import store_folder
 from lmbucket.corpus.tokenizer import (
     KINDS,
-    MANIFEST,
-    SUBWORD_FILE,
     TextOptions,
     Tokenizer,
     load_tokenizer,
     subword_tokenizer,
 )
-from lmbucket.corpus.vocabulary import BERT_SPECIALS, SPECIALS, VOCABULARY_FILE, Vocabulary
+from lmbucket.corpus.vocabulary import BERT_SPECIALS, SPECIALS, Vocabulary
 from lmbucket.corpus.word_cache import Block
 from lmbucket.errors import LmbucketError, unknown_choice
 
 log = logging.getLogger(__name__)
 
 _DEFAULTS = TextOptions()
-_STORE_FILES = {STORE_MANIFEST, MANIFEST, SUBWORD_FILE, VOCABULARY_FILE}
-_STORE_FILES |= {f"{name}.bin" for name in ARRAYS}
 
 Source = str | Path
 
@@ -55,9 +49,11 @@ def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
         tokenizer = Tokenizer.load(options.vocab)
     else:
         vocabulary = Vocabulary.load(options.vocab, options.encoding)
-        if vocabulary.eos is None:
-            vocabulary = Vocabulary(vocabulary.tokens, unk=vocabulary.unk, pad=vocabulary.pad)
-        tokenizer = Tokenizer(vocabulary, characters=options.tokenizer == "char")
+        characters = options.tokenizer == "char"
+        space = [" "] if characters and " " not in vocabulary.ids else []  # a list cannot show it
+        unk, eos, pad = vocabulary.unk, vocabulary.eos or "<eos>", vocabulary.pad
+        vocabulary = Vocabulary(vocabulary.tokens + space, unk=unk, eos=eos, pad=pad)
+        tokenizer = Tokenizer(vocabulary, characters=characters)
     if options.max_vocab is not None or options.min_count > 1:
         log.warning("--max-vocab and --min-count do not change a vocabulary that is given")
     return tokenizer.with_rules(_rules(options))
@@ -96,50 +92,6 @@ def _encode(
     return tokenizer, [(map(translate, blocks), text) for blocks, text in spools]
 
 
-def _check_replaceable(out: Path) -> None:
-    if not out.exists():
-        return
-    if out.is_dir():
-        names = {entry.name for entry in out.iterdir()}
-        if not names or (is_store(out) and names - {".DS_Store"} <= _STORE_FILES):
-            return
-    raise LmbucketError(
-        f"{out} exists and holds something other than a store; choose another --out"
-    )
-
-
-def _remove_abandoned(out: Path) -> None:
-    """Free the disk space of earlier runs to this folder that were killed."""
-    for partial in out.parent.glob(f".{escape(out.name)}.*{PARTIAL_SUFFIX}"):
-        process = partial.name.removeprefix(f".{out.name}.").removesuffix(PARTIAL_SUFFIX)
-        try:
-            os.kill(int(process), 0)  # sends nothing: it only asks whether the process exists
-        except ProcessLookupError:
-            shutil.rmtree(partial, ignore_errors=True)
-        except (ValueError, OverflowError, PermissionError):
-            continue
-
-
-@contextmanager
-def _store_folder(out: Path) -> Iterator[Path]:
-    """A folder to fill. An earlier store at `out` stays until the new one is whole."""
-    _check_replaceable(out)
-    out = out.resolve()
-    _remove_abandoned(out)
-    earlier = out.with_name(f".{out.name}.{os.getpid()}.earlier")
-    try:
-        with atomic_path(out) as partial:
-            partial.mkdir()
-            yield partial
-            _check_replaceable(out)
-            if is_store(out):
-                out.rename(earlier)
-    finally:
-        if earlier.exists() and not out.exists():
-            earlier.rename(out)
-        shutil.rmtree(earlier, ignore_errors=True)
-
-
 def prepare(
     inputs: Source | Sequence[Source], out: Source, options: TextOptions = _DEFAULTS
 ) -> Store:
@@ -147,12 +99,13 @@ def prepare(
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not inputs:
         raise LmbucketError("there is no input to prepare; name a file, a folder or -")
-    with _store_folder(Path(out)) as folder, ExitStack() as stack:
+    with store_folder(Path(out)) as folder, ExitStack() as stack:
         tokenizer, [(blocks, text)] = _encode(
             [inputs], options, None, lambda: stack.enter_context(TemporaryFile(dir=folder))
         )
         files = {name: stack.enter_context((folder / f"{name}.bin").open("w+b")) for name in ARRAYS}
         contents = write_arrays(blocks, text, tokenizer, files)
+        os.fsync(files["tokens"].fileno())  # the slow part, while an earlier store still stands
         tokenizer.save(folder)
         contents.save(folder)
         return Store.from_files(files, contents, tokenizer)

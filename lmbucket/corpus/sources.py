@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import logging
 import lzma
 import os
 import re
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from lmbucket.errors import LmbucketError
+
+log = logging.getLogger(__name__)
 
 STDIN = Path("-")
 STORE_MANIFEST = "store.json"
@@ -43,7 +46,8 @@ def place(path: Path, number: int | None = None) -> str:
 
 
 def is_store(path: str | Path) -> bool:
-    return (Path(path) / STORE_MANIFEST).is_file()
+    """Whether this is a store's folder, whole or not."""
+    return any((Path(path) / name).is_file() for name in (STORE_MANIFEST, "tokens.bin"))
 
 
 def data_files(path: str | Path) -> list[Path]:
@@ -75,7 +79,9 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             continue
         if not entry.is_dir():
             yield entry
-        elif not is_store(entry):
+        elif is_store(entry):
+            log.info("%s is a store, not text, and is skipped", entry)
+        else:
             yield from _walk(entry, seen)
 
 

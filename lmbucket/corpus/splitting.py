@@ -23,7 +23,8 @@ _ABBREVIATION = re.compile(
     re.IGNORECASE,
 )
 _BEFORE_NUMBER = re.compile(
-    r"\b(?:nos?|fig|eq|vol|pp|ch|sec|approx|jan|feb|mar|apr|aug|sept?|oct|nov|dec)$", re.IGNORECASE
+    r"\b(?:(?-i:No)s?|fig|eq|vol|pp|ch|sec|approx|jan|feb|mar|apr|aug|sept?|oct|nov|dec)$",
+    re.IGNORECASE,
 )
 
 

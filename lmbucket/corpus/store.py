@@ -17,6 +17,7 @@ from lmbucket.manifests import read_manifest, write_manifest
 
 STORE_VERSION = 1
 ARRAYS = ("tokens", "lengths", "documents")
+COUNTS = {"lines", "blank_lines", "sentences", "tokens", "unknown", "bytes"}
 
 TokenType = Literal["<u2", "<i4"]
 
@@ -149,9 +150,6 @@ class Store:
         if store.counts.keys() != COUNTS or not expected.items() <= store.counts.items():
             raise _damaged(folder, f"the counts in {STORE_MANIFEST} do not match the data")
         return store
-
-
-COUNTS = {"lines", "blank_lines", "sentences", "tokens", "unknown", "bytes"}
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -38,19 +38,37 @@ def named_format(path: Path) -> str | None:
     return _FORMAT_OF_SUFFIX.get(path.suffix.lower())
 
 
-def _number(value: Any, column: str, line: Line, hint: str) -> float:
-    text = str(value).strip().lower().replace("\u2212", "-")
-    text = {"true": "1", "false": "0"}.get(text, text)
-    if _MAYBE_THOUSANDS.fullmatch(text):
+class _NumberColumn:
+    """Reads one file's column, in which 1,000 is 1.0 only once a decimal comma has been seen."""
+
+    def __init__(self, name: str, first_line: int, columns: Sequence[str]) -> None:
+        self._name, self._first_line, self._columns = name, first_line, columns
+        self._decimal_comma = False
+
+    def read(self, value: Any, line: Line) -> float:
+        text = str(value).strip().lower().replace("\u2212", "-")
+        text = {"true": "1", "false": "0"}.get(text, text)
+        if not self._decimal_comma and _MAYBE_THOUSANDS.fullmatch(text):
+            raise LmbucketError(
+                f"{place(line.path, line.number)}: {self._name} {value!r} is ambiguous; write "
+                f"{text.replace(',', '.')} or {text.replace(',', '')}"
+            )
+        if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
+            self._decimal_comma |= "," in text
+            return number
+        remedy = "write it in plain digits, as in 1 or -1234.5"
+        if line.number == self._first_line and not looks_like_json(line.text):
+            remedy += f"; a title or a header needs the column names {', '.join(self._columns)}"
         raise LmbucketError(
-            f"{place(line.path, line.number)}: {column} {value!r} is ambiguous; write "
-            f"{text.replace(',', '.')} or {text.replace(',', '')}"
+            f"{place(line.path, line.number)}: {self._name} {value!r:.60} is not a finite number; "
+            + remedy
         )
-    if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
-        return number
-    raise LmbucketError(
-        f"{place(line.path, line.number)}: {column} {value!r:.60} is not a finite number; {hint}"
-    )
+
+
+def _refuse_totals(values: dict[str, Any], line: Line) -> None:
+    texts = sorted(value.lower() for value in values.values() if isinstance(value, str))
+    if len(texts) > 1 and re.fullmatch(r"(grand )?total:?|sum:?", texts[-1]) and not texts[-2]:
+        raise LmbucketError(f"{place(line.path, line.number)}: a row of totals; remove it")
 
 
 def _text(value: Any, column: str, line: Line) -> str:
@@ -75,20 +93,21 @@ def read_rows(
     found = False
     for path, lines in filled_files(source, encoding):
         first, lines = peek(lines, 1)
+        if not first:
+            continue
         records: Iterator[tuple[Line, list[Any]]]
-        if named_format(path) == "jsonl" or (first and looks_like_json(first[0].text)):
+        if named_format(path) == "jsonl" or looks_like_json(first[0].text):
             records = ((line, json_fields(line, columns)) for line in lines if line.text.strip())
         else:
             records = read_delimited(lines, columns, tabs=named_format(path) != "csv")
-        hint = f"mend it, or if this is a header, name the columns {', '.join(columns)}"
+        numbers = {name: _NumberColumn(name, first[0].number, columns) for name in numeric}
         for line, cells in records:
             values = {
-                name: _number(cell, name, line, hint)
-                if name in numeric
-                else _text(cell, name, line)
+                name: numbers[name].read(cell, line) if name in numbers else _text(cell, name, line)
                 for name, cell in zip(columns, cells, strict=True)
             }
-            found, hint = True, "mend the row"
+            _refuse_totals(values, line)
+            found = True
             yield Row(values, path, line.number)
     if not found:
         raise LmbucketError(f"{place(Path(source))} has no rows of {', '.join(columns)}; add some")
