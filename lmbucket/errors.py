@@ -25,3 +25,11 @@ def require_integer(name: str, value: object, minimum: int = 1) -> int:
 def require_fraction(name: str, value: float) -> None:
     if not 0 <= value < 1:
         raise LmbucketError(f"{name} must be at least 0 and below 1, not {value!r}")
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, after it had saved its place."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from lmbucket import __version__
-from lmbucket.errors import LmbucketError, unknown_choice
+from lmbucket.errors import Interrupted, LmbucketError, unknown_choice
 
 # Each has a module of its name in this package, with `main(argv)`.
 COMMANDS = {
@@ -64,6 +64,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         print("lmbucket: out of memory; use a smaller batch, model or input", file=sys.stderr)
         return 2
+    except Interrupted as stop:
+        print(f"lmbucket: {stop}", file=sys.stderr)
+        return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 130
     except SystemExit as stop:

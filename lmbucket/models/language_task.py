@@ -10,6 +10,7 @@ from lmbucket.backend import mx
 from lmbucket.batching.batch import Batch
 from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.models.language import LanguageBlock
+from lmbucket.models.packed_path import PackedPath
 from lmbucket.models.path import ModelPath, States
 from lmbucket.models.paths import choose_path
 from lmbucket.models.recurrent import RecurrentLM
@@ -92,6 +93,9 @@ class LanguageTask(Task):
         nll, tokens = float(sums["nll"]), round(float(sums["tokens"]))
         loss = nll / tokens
         return {"loss": loss, "perplexity": perplexity(loss), "nll": nll, "tokens": tokens}
+
+    def uses_mxnet_generator(self, ctx: mx.Context) -> bool:
+        return not isinstance(self._path(ctx), PackedPath)
 
     def take_touched_rows(self) -> dict[str, np.ndarray]:
         read, predicted = self._read, self._predicted

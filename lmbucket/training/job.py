@@ -1,0 +1,21 @@
+"""Everything that a run trains and measures."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lmbucket.batching.batch import Batch
+from lmbucket.batching.stream import Stream
+from lmbucket.models.folder import Model
+from lmbucket.models.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    model: Model
+    stream: Stream[Batch]
+    valid: Mapping[str, Stream[Batch]] = field(default_factory=dict)
+    test: Mapping[str, Stream[Batch]] = field(default_factory=dict)
+    data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for the report
+    samples: Callable[[], list[str]] | None = None  # for the report, from the best weights

@@ -1,0 +1,159 @@
+"""From the settings of `train` to a job: the data, the model and the task."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import mx
+from lmbucket.batching.batch import Batch
+from lmbucket.batching.mix import mix_streams
+from lmbucket.batching.sentences import EvaluationStream, SentenceStream
+from lmbucket.batching.stream import Stream
+from lmbucket.batching.windows import WindowStream
+from lmbucket.corpus.prepare import load_corpora
+from lmbucket.corpus.store import Store
+from lmbucket.corpus.tokenizer import Tokenizer
+from lmbucket.errors import LmbucketError, unknown_choice
+from lmbucket.inference.loaded import BATCH_SIZE, LoadedModel
+from lmbucket.kernels.candidates import CandidateSampler
+from lmbucket.models.folder import Model
+from lmbucket.models.language import LanguageBlock
+from lmbucket.models.language_task import LanguageTask
+from lmbucket.models.path import WINDOW_TOKENS
+from lmbucket.models.recurrent import CELLS, RecurrentConfig, RecurrentLM
+from lmbucket.models.sources import open_model
+from lmbucket.models.weights import get_weights, set_weights
+from lmbucket.models.zoo import ZOO_NAMES, zoo_block
+from lmbucket.randomness import keyed_seed
+from lmbucket.training.job import Job
+from lmbucket.training.language_settings import Corpus, TrainSettings
+
+DEFAULT_HIDDEN, DEFAULT_DROPOUT = 256, 0.3
+_COUNTED_AT_MOST = 1 << 24
+
+log = logging.getLogger(__name__)
+
+
+def _given_sizes(settings: TrainSettings) -> dict[str, Any]:
+    sizes = {name: getattr(settings, name) for name in ("embed", "hidden", "layers", "dropout")}
+    sizes["tie"] = None if settings.tie else False
+    return {name: value for name, value in sizes.items() if value is not None}
+
+
+def _language_block(block: mx.gluon.Block, name: str) -> LanguageBlock:
+    if not isinstance(block, LanguageBlock):
+        raise LmbucketError(f"{name} is a masked model; train it with `lmbucket pretrain`")
+    return block
+
+
+def _new_block(settings: TrainSettings, words: int, contexts: list[mx.Context]) -> LanguageBlock:
+    sizes: dict[str, Any] = _given_sizes(settings)
+    if settings.model in CELLS:
+        hidden = settings.hidden or DEFAULT_HIDDEN
+        sizes = {"embed": hidden, "hidden": hidden, "dropout": DEFAULT_DROPOUT, **sizes}
+        sizes["cell"] = settings.model
+        block: LanguageBlock = RecurrentLM(RecurrentConfig(vocab_size=words, **sizes))
+    elif settings.model in ZOO_NAMES:
+        block = _language_block(zoo_block(settings.model, words, **sizes), settings.model)
+    else:
+        raise unknown_choice("model", settings.model, [*CELLS, *ZOO_NAMES])
+    block.initialize_weights(settings.seed, contexts)
+    return block
+
+
+def _trained_model(name: str, settings: TrainSettings, contexts: list[mx.Context]) -> Model:
+    model = open_model(name, contexts)
+    block, sizes = _language_block(model.block, name), _given_sizes(settings)
+    own = {field.name: getattr(block.config, field.name) for field in fields(block.config)}
+    for size, value in sizes.items():
+        if size != "dropout" and own.get(size) != value:
+            raise LmbucketError(f"--init {name} has its own {size}; leave that setting out")
+    if "dropout" in sizes:
+        block = type(block)(replace(block.config, dropout=sizes["dropout"]))
+        set_weights(block, get_weights(model.block), name, contexts)
+    return replace(model, block=block)
+
+
+def _load(
+    corpora: Mapping[str, Corpus], split: str, settings: TrainSettings, tokenizer: Tokenizer | None
+) -> dict[str, Store]:
+    sources = {name: path for name, own in corpora.items() if (path := getattr(own, split))}
+    stores = load_corpora(list(sources.values()), settings, tokenizer) if sources else []
+    return dict(zip(sources, stores, strict=True))
+
+
+def _weights(corpora: Mapping[str, Corpus], kind: str) -> dict[str, float] | None:
+    weights = {name: getattr(corpus, kind) for name, corpus in corpora.items()}
+    missing = [name for name, weight in weights.items() if weight is None]
+    if missing and len(missing) < len(weights):
+        raise LmbucketError(
+            f"corpus {missing[0]!r} has no {kind}; give one to all corpora, or none"
+        )
+    return None if missing else weights
+
+
+def _label_counts(stores: Mapping[str, Store], words: int, eos: int) -> np.ndarray:
+    counts = np.zeros(words)
+    for store in stores.values():
+        stride = len(store.tokens) // _COUNTED_AT_MOST + 1  # a sample will do for a large store
+        counts += stride * np.bincount(store.tokens[::stride], minlength=words)
+        counts[eos] += len(store)
+    return counts
+
+
+def _training_stream(
+    store: Store, settings: TrainSettings, number: int
+) -> SentenceStream | WindowStream:
+    if settings.context == "stream":
+        return WindowStream(store, settings.batch_size, settings.window)
+    seed = keyed_seed(settings.seed, "corpus", index=number) if number else settings.seed
+    return SentenceStream(store, settings, seed=seed)
+
+
+def _held_out(stores: Mapping[str, Store], settings: TrainSettings) -> dict[str, Stream[Batch]]:
+    if settings.context == "stream":  # one row, as in `eval`: any other would lack its context
+        return {name: WindowStream(store, 1, WINDOW_TOKENS) for name, store in stores.items()}
+    return {name: EvaluationStream(store, BATCH_SIZE) for name, store in stores.items()}
+
+
+def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
+    corpora = settings.named_corpora()
+    start = _trained_model(settings.init, settings, contexts) if settings.init else None
+    train = _load(corpora, "train", settings, start.tokenizer if start else None)
+    tokenizer = next(iter(train.values())).tokenizer
+    assert tokenizer is not None
+    valid, test = (_load(corpora, split, settings, tokenizer) for split in ("valid", "test"))
+    vocabulary = tokenizer.vocabulary
+    block = start.block if start else _new_block(settings, len(vocabulary), contexts)
+    model = Model(block, tokenizer, settings.context)
+
+    streams = {name: _training_stream(train[name], settings, n) for n, name in enumerate(train)}
+    data = {name: {**train[name].counts, **streams[name].summary()} for name in train}
+    for name, summary in data.items():
+        log.info(
+            "%s: %s",
+            name,
+            "{sentences:,} sentences ({split:,} split, {dropped:,} dropped), {tokens:,} tokens, "
+            "{padding_share:.1%} padding, vocabulary {0:,}".format(len(vocabulary), **summary),
+        )
+    stream: Stream[Batch] = next(iter(streams.values()))
+    if settings.corpora:
+        weights = _weights(corpora, "weight"), _weights(corpora, "second_weight")
+        stream = mix_streams(streams, settings, *weights, seed=settings.seed)
+    sampler = None
+    if settings.samples:
+        assert vocabulary.eos_id is not None  # the streams have checked
+        counts = _label_counts(train, len(vocabulary), vocabulary.eos_id)
+        sampler = CandidateSampler(counts, settings.samples)
+    return Job(
+        LanguageTask(block, tuned=settings.kernels, sampler=sampler),
+        model,
+        stream,
+        _held_out(valid, settings),
+        _held_out(test, settings),
+        data,
+        lambda: LoadedModel(model, contexts[0]).generate(count=5, seed=0),
+    )

@@ -1,0 +1,105 @@
+"""The settings of `train`."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import tyro
+
+from lmbucket.batching.mix import MixOptions
+from lmbucket.batching.sentences import BucketOptions
+from lmbucket.corpus.tokenizer import TextOptions
+from lmbucket.errors import LmbucketError, require_fraction, require_integer
+from lmbucket.training.settings import RunSettings
+
+SINGLE_CORPUS = "text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corpus:
+    """One [corpora.NAME] table."""
+
+    train: str
+    valid: str | None = None
+    test: str | None = None
+    weight: float | None = None
+    second_weight: float | None = None  # for the alternating sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    train: str | None = None
+    """The training text: a file, a folder, a prepared store, or - for standard input."""
+    valid: str | None = None
+    """Held-out text, measured after each epoch to pick the best model."""
+    test: str | None = None
+    """Held-out text, measured once on the best model."""
+    model: str = "lstm"
+    """lstm, gru, rnn, or a name from `lmbucket zoo list`."""
+    init: str | None = None
+    """A trained model to start from, with its vocabulary: a folder or a zoo name."""
+    embed: int | None = None
+    """The width of the embeddings (default: that of --hidden)."""
+    hidden: int | None = None
+    """The width of the recurrent layers (default: 256)."""
+    layers: int | None = None
+    """Recurrent layers (default: 1)."""
+    dropout: float | None = None
+    """On the embeddings and on each layer's output (default: 0.3)."""
+    tie: bool = True
+    """Share the embeddings with the output layer."""
+    samples: int | None = None
+    """Train with a sampled softmax over this many drawn words. Measuring uses the full one."""
+    context: Literal["sentence", "stream"] = "sentence"
+    """Start each sentence afresh, or read the text as one stream and carry the state."""
+    window: int = 35
+    """Tokens in each row of a batch, with --context stream."""
+
+    def __post_init__(self) -> None:
+        for name in ("embed", "hidden", "layers", "samples", "window"):
+            if (value := getattr(self, name)) is not None:
+                require_integer(name, value)
+        if self.dropout is not None:
+            require_fraction("dropout", self.dropout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(MixOptions, TextOptions, BucketOptions, RunSettings, ModelOptions):
+    """Train a language model. Running the same command again resumes it."""
+
+    corpora: tyro.conf.Suppress[dict[str, Corpus]] = field(default_factory=dict)
+
+    CHANGEABLE: ClassVar[frozenset[str]] = RunSettings.CHANGEABLE | frozenset(
+        {"train", "valid", "test", "corpora", "vocab", "encoding", "format"}
+    )
+
+    def __post_init__(self) -> None:
+        base: Any
+        for base in TrainSettings.__bases__:
+            if hasattr(base, "__post_init__"):
+                base.__post_init__(self)
+
+    def named_corpora(self) -> dict[str, Corpus]:
+        if self.corpora and (self.train or self.valid or self.test):
+            raise LmbucketError("give either --train, --valid and --test, or [corpora.NAME] tables")
+        if self.corpora:
+            return self.corpora
+        if self.train is None:
+            raise LmbucketError("no training text was named; give --train FILE")
+        return {SINGLE_CORPUS: Corpus(train=self.train, valid=self.valid, test=self.test)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedSettings(TrainSettings):
+    """Time the model on one repeated batch, the model on real batches, and the iterator alone."""
+
+    layout: Literal["TN", "NT"] = "TN"
+    """Time-major or batch-major batches."""
+    seconds: float = 5.0
+    """How long to time the model for, each time."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers > 1:
+            raise LmbucketError("speed times one process; leave out --workers")
+        if not 0 < self.seconds < 3600:
+            raise LmbucketError(f"seconds must be above 0 and below 3600, not {self.seconds!r}")

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from lmbucket.errors import LmbucketError
+from lmbucket.kernels.candidates import CandidateSampler
+from lmbucket.kernels.fused_softmax import FusedSoftmax, token_blocks
+from tests.kernels import reference
+
+
+def problem(tokens, width, words, spread=1.0):
+    rng = np.random.default_rng(tokens)
+    shapes = (tokens, width), (words, width), (words,)
+    features, weight, bias = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+    return rng, features * np.float32(spread), weight, bias, rng.integers(words, size=tokens)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (1, 3, 2), (7, 5, 13), (33, 17, 1031), (1100, 3, 9), (5, 8, 4099)]
+)
+def test_losses_and_gradients_match_finite_differences(variant, sizes):
+    rng, features, weight, bias, labels = problem(*sizes)
+    gradients = np.zeros_like(weight), np.zeros_like(bias)
+    losses, d_features = FusedSoftmax().learn(features, (weight, bias), labels, gradients, 0.25)
+    np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5, 1e-5)
+    reference.assert_gradients(
+        lambda *arrays: reference.losses(*arrays, labels).sum() / 4,
+        (features, weight, bias),
+        (d_features, *gradients),
+        rng,
+    )
+
+
+@pytest.mark.parametrize("spread", [50, 1e4])
+def test_extreme_logits_stay_exact(variant, spread):
+    rng, features, weight, bias, labels = problem(9, 6, 1500, spread)
+    gradients = np.zeros_like(weight), np.zeros_like(bias)
+    losses, d_features = FusedSoftmax().learn(features, (weight, bias), labels, gradients, 1.0)
+    np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5)
+    reference.assert_gradients(
+        lambda x: reference.losses(x, weight, bias, labels).sum() / spread,
+        [features],
+        [d_features / spread],
+        rng,
+    )
+
+
+def test_scoring_finds_the_top_logit(variant):
+    _, features, weight, bias, labels = problem(40, 4, 1200)
+    top = (features @ weight.T + bias).argmax(axis=1)
+    labels[::2] = top[::2]
+    losses, hits = FusedSoftmax().score(features, (weight, bias), labels)
+    assert hits.tolist() == (labels == top).tolist()
+    np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("word", [0, 20, 1030])
+def test_a_nan_weight_shows_in_every_loss(variant, word):
+    _, features, weight, bias, labels = problem(3, 4, 1031)
+    weight[word, 1] = np.nan
+    assert np.isnan(FusedSoftmax().score(features, (weight, bias), labels)[0]).all()
+
+
+def test_a_stray_label_is_refused():
+    _, features, weight, bias, _ = problem(2, 4, 10)
+    with pytest.raises(LmbucketError, match="id 10 is outside"):
+        FusedSoftmax().score(features, (weight, bias), np.array([1, 10]))
+
+
+def test_blocks_cover_all_tokens_and_do_not_grow():
+    blocks = token_blocks(1_000_003, 50_000)
+    assert [block.start for block in blocks[1:]] == [block.stop for block in blocks[:-1]]
+    assert (blocks[0].start, blocks[-1].stop) == (0, 1_000_003)
+    assert max(block.stop - block.start for block in blocks) <= 1024
+
+
+def test_sampled_denominator_is_right_on_average():
+    rng, features, weight, bias, labels = problem(4, 3, 200, 0.3)
+    sampler, softmax = CandidateSampler(1e4 / np.arange(1, 201) ** 2, 30), FusedSoftmax()
+    assert sampler.chances.sum() == pytest.approx(30) and sampler.chances[0] == 1
+    gradients = np.zeros_like(weight), np.zeros_like(bias)
+    draws = [
+        softmax.learn(features, (weight, bias), labels, gradients, 1, sampler.draw(labels, rng))[0]
+        for _ in range(3000)
+    ]
+    full = np.exp(reference.losses(features, weight, bias, labels))
+    np.testing.assert_allclose(np.exp(draws).mean(axis=0), full, rtol=0.04)
+
+
+def test_sampling_every_word_is_the_full_softmax():
+    rng, features, weight, bias, labels = problem(6, 3, 20)
+    candidates = CandidateSampler(np.arange(20.0), 500).draw(labels, rng)
+    gradients = np.zeros_like(weight), np.zeros_like(bias)
+    losses, _ = FusedSoftmax().learn(features, (weight, bias), labels, gradients, 1, candidates)
+    np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5)
