@@ -25,6 +25,7 @@ class _Decoder:
     ) -> None:
         self.block, self.ctx = model.block, ctx
         vocabulary = model.tokenizer.vocabulary
+        assert vocabulary.eos_id is not None
         self.eos = vocabulary.eos_id
         banned = {vocabulary.pad_id, *map(vocabulary.ids.get, _NEVER_WRITTEN)}
         banned = banned if unknown else banned | {vocabulary.unk_id}
@@ -178,6 +179,6 @@ def generate(
     decode = model.tokenizer.decode
     # The prompt stays as it was typed, unknown words and capitals included.
     return [
-        prompts[number] + decode(encoded[number] + new)[len(decode(encoded[number])) :]
+        prompts[number].rstrip() + decode(encoded[number] + new)[len(decode(encoded[number])) :]
         for (number, _), new in zip(texts, written, strict=True)
     ]

@@ -121,4 +121,5 @@ def rescore(
             for one, score, logprob in zip(own, scores, model_scores, strict=True)
         ]
         ranked.append(sorted(entries, key=lambda entry: -entry.score))
-    return Rescoring(ranked, *weights, tuning_wer, judge and judge.rates(features, weights))
+    wer = judge.rates(features, weights) if judge else None
+    return Rescoring(ranked, *weights, tuning_wer, wer)

@@ -130,13 +130,14 @@ class Scorer:
     def _score(self, chunk: list[_Entry], groups: list[list[list[int]]]) -> Iterator[Score]:
         """`groups` holds each text's encoded sentences."""
         vocabulary = self.likelihood.model.tokenizer.vocabulary
-        ending = [] if is_masked(self.likelihood.model) else [vocabulary.eos_id]
+        eos, unk = vocabulary.eos_id, vocabulary.unk_id
+        ending = [] if eos is None or is_masked(self.likelihood.model) else [eos]
         sentences = [ids for group in groups for ids in group]
         found = iter(self.likelihood.of_sentences(sentences, self.batch_size))
         for (text, record), group in zip(chunk, groups, strict=True):
             losses = [loss for own in islice(found, len(group)) for loss in own.tolist()]
             nll, tokens = math.fsum(losses), len(losses)
-            unknown = sum(ids.count(vocabulary.unk_id) for ids in group)
+            unknown = 0 if unk is None else sum(ids.count(unk) for ids in group)
             surprisals = None
             if self.per_token:
                 words = [vocabulary.tokens[target] for ids in group for target in (*ids, *ending)]

@@ -133,7 +133,7 @@ def _from_files(
     contexts: Sequence[mx.Context],
     overrides: Mapping[str, Any],
 ) -> Model:
-    arrays = read_params(params)
+    arrays: Arrays = read_params(params)
     if name and not any("." in key for key in arrays):
         arrays = _read_legacy(params, name, len(Vocabulary.load(vocabulary)))
     kind, settings = infer_settings(arrays, params)
