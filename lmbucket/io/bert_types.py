@@ -41,5 +41,5 @@ class PretrainBatch(NamedTuple):
 
 
 class MaskedLMInstance(NamedTuple):
-    index: Any  # type: ignore[assignment]  # hides tuple.index, as the original's field does
+    index: Any
     label: Any

@@ -114,6 +114,6 @@ class PretrainData:
                 for start in range(0, len(tokens), _COUNTED_AT_A_TIME):
                     part = tokens[start : start + _COUNTED_AT_A_TIME]
                     counts += np.bincount(part, minlength=len(counts))
-                special = counts[list(SpecialTokens.of(self.tokenizer).ids)].sum()
-                losses[name] = np.log(counts.sum() - special) - np.log(counts)
+                counts[list(SpecialTokens.of(self.tokenizer).ids)] = 1  # they are never targets
+                losses[name] = np.log(counts.sum() / counts)
         return losses

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lmbucket.backend import mx
 from lmbucket.batching.mix import mix_streams
 from lmbucket.errors import LmbucketError, unknown_choice
@@ -85,11 +87,14 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
     weights = _weights(tasks, "weight"), _weights(tasks, "second_weight")
     stream = mix_streams(train, settings, *weights, seed=settings.seed)
 
+    unigrams = data.unigram_losses()
     if start:
         network = start.block
     else:
         network = BertNetwork(replace(config, vocab_size=len(data.tokenizer.vocabulary)))
         network.initialize_weights(settings.seed, contexts)
+        if unigrams:  # or the first thousand steps would go on learning how common each word is
+            network.decoder.bias.set_data(mx.nd.array(-np.mean(list(unigrams.values()), axis=0)))
     fed = {head for name, task in tasks.items() if stream.shares[name] for head in task.heads}
     heads = tuple(head for head in HEADS if head in fed or head in config.trained_heads)
     network.config = replace(network.config, trained_heads=heads)
@@ -98,7 +103,7 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
     for name, summary in summaries.items():
         line = "{rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {padding_share:.1%} padding"
         log.info("%s: %s", name, line.format(**summary))
-    task = BertTask(network, tuned=settings.kernels, unigrams=data.unigram_losses())
+    task = BertTask(network, tuned=settings.kernels, unigrams=unigrams)
     return Job(task, Model(network, data.tokenizer), stream, valid, test, summaries)
 
 

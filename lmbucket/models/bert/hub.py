@@ -76,9 +76,14 @@ def load_hf(name_or_folder: str | Path, contexts: Sequence[mx.Context]) -> Model
         )
     network = BertNetwork(config)
     tensors = _read_tensors(folder)
+    if any(name.startswith(f"encoder.layer.{config.layers}.") for name in tensors):
+        raise LmbucketError(
+            f"{folder}: the weights have more layers than the {config.layers} of config.json; "
+            "check that the two belong together"
+        )
     if config.roberta:
         _fold_roberta_embeddings(tensors, config)
-    if network.config.roberta or len(tensors.get("classifier.bias", ())) != 1:
+    if config.roberta or len(tensors.get("classifier.bias", ())) != 1:
         # Only a cross-encoder's one score over the pooler is a relevance head.
         tensors = {name: t for name, t in tensors.items() if not name.startswith("classifier.")}
 
@@ -167,7 +172,7 @@ def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
             f"{folder} has no model.safetensors. Pickled weights are never read; save the model "
             "again with transformers' save_pretrained"
         )
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path in paths:
         try:
             with safe_open(path, framework="numpy") as file:

@@ -7,12 +7,13 @@ import numpy as np
 
 from lmbucket.backend import gluonnlp, mx
 from lmbucket.errors import LmbucketError, require_fraction, require_integer, unknown_choice
+from lmbucket.models.language import NDArray
 from lmbucket.models.weights import named_parameters, set_weights
 from lmbucket.randomness import keyed_generator
 
-NDArray = mx.nd.NDArray
 HEADS = ("masked_words", "next_sentence", "relevance", "ranking")
 ACTIVATIONS = ("gelu", "approx_gelu", "relu")
+_WORDS_STEP = 32  # MKLDNN compiles and keeps a kernel for each shape, so shapes are kept few
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,13 @@ def _gluonnlp_model(config: BertConfig) -> mx.gluon.HybridBlock:
     return models.BERTModel(encoder, token_type_vocab_size=config.segments, **sizes)
 
 
+def _waves(positions: int, units: int) -> np.ndarray:
+    """Sinusoids, so that near positions start alike; random ones take far longer to learn that."""
+    rates = np.geomspace(1.5, 1 / positions, -(-units // 2)).repeat(2)[:units]
+    phases = np.arange(units) % 2 * np.pi / 2
+    return np.sin(np.arange(positions)[:, None] * rates + phases).astype(np.float32)
+
+
 class BertNetwork(mx.gluon.Block):
     """`bert` is GluonNLP's own block; `relevance` and `ranking` each give a pair one score.
 
@@ -108,11 +116,12 @@ class BertNetwork(mx.gluon.Block):
 
     def word_features(self, sequence: NDArray, rows: np.ndarray, places: np.ndarray) -> NDArray:
         """(n, units) inputs of `decoder`, for the n given positions of an encoded batch."""
-        flat = mx.nd.array(rows * sequence.shape[1] + places, sequence.context, dtype="int32")
-        features = sequence.reshape(-1, self.config.units).take(flat)
+        flat = np.pad(rows * sequence.shape[1] + places, (0, -len(rows) % _WORDS_STEP))
+        features = sequence.reshape(-1, self.config.units)
+        features = features.take(mx.nd.array(flat, sequence.context, dtype="int32"))
         for step in range(3):  # dense, GELU and layer norm
             features = self.bert.decoder[step](features)
-        return features
+        return features.slice_axis(0, 0, len(rows))
 
     def pair_logits(self, sequence: NDArray, head: str) -> NDArray:
         """(batch,) logits from an encoded batch: not next, for that head; else relevant."""
@@ -132,9 +141,13 @@ class BertNetwork(mx.gluon.Block):
                 continue
             if len(parameter.shape) == 1:
                 weights[name] = np.full(parameter.shape, name.endswith("gamma"), np.float32)
+            elif name.endswith("position_weight"):
+                weights[name] = _waves(*parameter.shape) * spread
             else:
                 generator = keyed_generator(seed, "weights", index=number)
                 weights[name] = generator.standard_normal(parameter.shape, np.float32) * spread
+                if "token_type" in name:  # or it would drown the words that all rows add it to
+                    weights[name] *= 0.3
         return weights
 
     def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:

@@ -10,8 +10,9 @@ from lmbucket.batching.batch import FILLER, Batch
 from lmbucket.batching.pair_stream import PairBatch
 from lmbucket.io.arrays import to_ndarray
 from lmbucket.kernels.output_layer import learn_output, score_output
-from lmbucket.models.bert.network import BertNetwork, NDArray
+from lmbucket.models.bert.network import BertNetwork
 from lmbucket.models.bert.pair_metrics import area_under_curve, mean_reciprocal_rank
+from lmbucket.models.language import NDArray
 from lmbucket.models.task import Task
 
 WORDS = "masked_words"
@@ -65,8 +66,8 @@ class BertTask(Task):
         real = np.count_nonzero(batch.index != FILLER)
         if not any(self.counts(batch).values()):
             return None, None
-        arrays = (batch[name][:real] for name in ("inputs", "segments", "lengths"))
-        sequence = self.block.encode(*arrays, ctx=ctx)
+        ids, segments, lengths = (batch[name][:real] for name in ("inputs", "segments", "lengths"))
+        sequence = self.block.encode(ids, segments, lengths, ctx)
         features = None
         if self.counts(batch).get(WORDS):
             features = self.block.word_features(sequence, *_targets(batch)[:2])
