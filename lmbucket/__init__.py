@@ -14,6 +14,79 @@ supply_removed_names()
 
 _EXPORTS = {
     "errors": ["LmbucketError"],
+    # Text
+    "corpus.downloads": ["get_corpus"],
+    "corpus.prepare": ["load_corpora", "prepare"],
+    "corpus.store": ["Store"],
+    "corpus.tokenizer": ["TextOptions", "Tokenizer", "load_tokenizer", "word_tokenizer"],
+    "corpus.vocabulary": ["Vocabulary"],
+    "batching.inspection": ["inspect_corpus"],
+    # Bucketing
+    "batching.buckets": ["optimal_buckets"],
+    "io.bucket_iter": ["BucketSentenceIter"],
+    "io.dummy": ["DummyIter"],
+    "io.legacy": [
+        "SimpleBatch",
+        "default_build_vocab",
+        "default_gen_buckets",
+        "default_read_content",
+        "default_text2id",
+    ],
+    "io.window_iter": ["WindowIter"],
+    "models.bucketing_module": ["BucketingModule"],
+    # Samplers, loaders and minibatches
+    "batching.samplers": [
+        "AlternatingRandomizedBatchSampler",
+        "BaseBatchSampler",
+        "EvalBatchSampler",
+        "RandomizedBatchSampler",
+        "RoundRobinBatchSampler",
+    ],
+    "batching.schedules": ["temperature_weights"],
+    "batching.index_samplers": ["RandomSampler", "SequentialSampler", "SortedSampler"],
+    "batching.index_managers": [
+        "IndexManager",
+        "NoReplacementSampling",
+        "ReplacementSampling",
+        "SequenceIndices",
+    ],
+    "io.data_loader": ["DataLoader"],
+    "io.lazy_dataset": ["LazyDataset"],
+    "io.minibatch": ["MinibatchData"],
+    "io.sequential_loader": [
+        "SequentialDataLoaderWrapper",
+        "get_data_loader",
+        "get_sequential_data_loader",
+    ],
+    # Masking and pairs
+    "batching.document_stream": ["DocumentPairStream"],
+    "batching.framing": ["encode_sequence", "truncate_input_sequence"],
+    "batching.labelled_pairs": ["get_random_partition"],
+    "batching.labelled_stream": ["LabelledPairStream"],
+    "batching.masking": ["TokenMasker"],
+    "io.bert_datasets": [
+        "PreTrainingDataset",
+        "QADataset",
+        "QAFinetuningDataset",
+        "RankingDataset",
+    ],
+    "io.bert_types": [
+        "BatchType",
+        "BertJobType",
+        "MaskedLMInstance",
+        "PretrainBatch",
+        "PretrainDataType",
+        "QABatch",
+        "RankingBatch",
+    ],
+    "io.mlm_reader": ["MaskedLMReader"],
+    "io.pair_iter": ["PairIter"],
+    # Models
+    "inference.loaded": ["LoadedModel", "load_model"],
+    "models.recurrent": ["RecurrentConfig", "RecurrentLM"],
+    "models.zoo": ["get_model"],
+    "training.api": ["train"],
+    "training.pretrain": ["pretrain"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -1,17 +1,33 @@
 """Flags from a dataclass, and results to standard output."""
 
+import io
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 from typing import Any, TypeVar
 
 import msgspec
 import tyro
+
+from lmbucket.errors import LmbucketError
 
 T = TypeVar("T")
 
 
 def parse(command: str, shape: type[T], argv: list[str], default: T | None = None) -> T:
     start: Any = tyro.MISSING_NONPROP if default is None else default
-    return tyro.cli(shape, prog=f"lmbucket {command}", args=argv, default=start)
+    complaint = io.StringIO()
+    try:
+        with redirect_stderr(complaint):
+            return tyro.cli(shape, prog=f"lmbucket {command}", args=argv, default=start)
+    except SystemExit as stop:
+        # tyro draws a box around what a dataclass's own checks raise; the plain line reads better.
+        cause: BaseException | None = stop
+        while cause := cause and cause.__context__:
+            if isinstance(cause, LmbucketError):
+                raise cause from None
+        sys.stderr.write(complaint.getvalue())
+        raise
 
 
 def print_json(result: Any) -> None:

@@ -65,7 +65,7 @@ def _json_text(line: Line, field: str) -> Line:
     return Line(text, line.path, line.number)
 
 
-def _file_texts(path: Path, lines: Iterator[Line], options: ReadOptions) -> Iterator[Line]:
+def file_texts(path: Path, lines: Iterator[Line], options: ReadOptions) -> Iterator[Line]:
     kind = options.format or named_format(path)
     if kind is None:
         first, lines = peek(lines, 1)
@@ -80,7 +80,7 @@ def _file_texts(path: Path, lines: Iterator[Line], options: ReadOptions) -> Iter
 
 def texts_by_file(source: str | Path, options: ReadOptions) -> Iterator[Iterator[Line]]:
     for path, lines in filled_files(source, options.encoding):
-        yield _file_texts(path, lines, options)
+        yield file_texts(path, lines, options)
 
 
 def read_texts(source: str | Path, options: ReadOptions = ReadOptions()) -> Iterator[Line]:

@@ -14,7 +14,7 @@ import numpy as np
 from lmbucket.corpus.json_lines import looks_like_json
 from lmbucket.corpus.lines import filled_files
 from lmbucket.corpus.prepare import load_corpora
-from lmbucket.corpus.reader import ReadOptions, _file_texts
+from lmbucket.corpus.reader import ReadOptions, file_texts
 from lmbucket.corpus.sources import STDIN, is_store
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.inference.likelihood import Likelihood, is_masked, perplexity
@@ -69,7 +69,7 @@ def _texts_and_records(source: Any, options: ReadOptions) -> Iterator[_Entry]:
                 yield first.text, None
             lines = chain([first] if first else [], lines)
         physical, parsed = tee(lines)
-        for line in _file_texts(path, parsed, options):
+        for line in file_texts(path, parsed, options):
             whole = next(one.text for one in physical if one.number == line.number)
             yield line.text, whole if whole != line.text and looks_like_json(whole) else None
 

@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lmbucket.backend import mx, parse_contexts
+from lmbucket.backend import mx
 from lmbucket.batching.batch import Batch
 from lmbucket.batching.stream import Stream
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
 from lmbucket.io.arrays import held_type, to_ndarray
 from lmbucket.io.epoch_iter import EpochIter
+from lmbucket.io.placement import one_context, require_rank
 
 DataDesc: TypeAlias = mx.io.DataDesc
 LAYOUTS = ("TN", "NT")
@@ -44,13 +45,8 @@ class StreamIter(EpochIter):
     ) -> None:
         if layout not in LAYOUTS:
             raise unknown_choice("layout", layout, LAYOUTS)
-        if require_integer("rank", rank, 0) >= require_integer("world_size", world_size):
-            raise LmbucketError(f"rank {rank} must be below world_size {world_size}")
-        self.ctx, *others = parse_contexts(ctx)
-        if others:
-            raise LmbucketError(
-                f"an iterator serves one context, not {ctx!r}; give the list to the module"
-            )
+        require_rank(rank, world_size)
+        self.ctx = one_context(ctx)
         self.stream, self.layout, self.rank, self.world_size = stream, layout, rank, world_size
         super().__init__(stream, prefetch)
         self._data, self._label = _named(data), _named(label)

@@ -96,7 +96,7 @@ class Team:
             return shared.asnumpy()
 
     def from_leader(self, work: Callable[[], T], shape: Any) -> T:
-        """Only the leader does `work`; all get its result, as JSON of type `shape`, or its error."""
+        """The leader alone does `work`; all get its result (as JSON of `shape`) or its error."""
         if not self._distributed:
             return work()
         outcome: tuple[Any, str | None] = None, None
