@@ -101,6 +101,10 @@ class PretrainSettings(MixOptions, TextOptions, RunSettings):
         for name in ("model", *SIZES):
             if self.init is not None and getattr(self, name) is not None:
                 raise LmbucketError(f"--init fixes the architecture; leave out --{name}")
+        if self.init is not None and (self.tokenizer, self.vocab) != ("word", None):
+            raise LmbucketError(
+                "--init brings its own tokenizer; leave out --tokenizer and --vocab"
+            )
 
     def resolved(self, name: str) -> float:
         """A recurrent model's rates would wreck a transformer, and a trained one above all."""
