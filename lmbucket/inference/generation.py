@@ -162,7 +162,13 @@ def generate(
     model: Model, prompts: Sequence[str], ctx: mx.Context, options: GenerateOptions
 ) -> list[str]:
     """`options.count` texts for each prompt in turn, each starting with its prompt."""
-    encoded = model.tokenizer.encode_batch(list(prompts))
+    typed = model.tokenizer.encode_batch(list(prompts))
+    # Encoding drops a last space, which tells a model of characters that the word is over.
+    space = model.tokenizer.vocab.get(" ")
+    encoded = [
+        [*ids, space] if space is not None and ids and prompt[-1].isspace() else ids
+        for ids, prompt in zip(typed, prompts, strict=True)
+    ]
     texts = [(number, copy) for number in range(len(prompts)) for copy in range(options.count)]
     written: list[list[int]] = []
     if options.beam is None:
@@ -179,6 +185,6 @@ def generate(
     decode = model.tokenizer.decode
     # The prompt stays as it was typed, unknown words and capitals included.
     return [
-        prompts[number].rstrip() + decode(encoded[number] + new)[len(decode(encoded[number])) :]
+        prompts[number].rstrip() + decode(encoded[number] + new)[len(decode(typed[number])) :]
         for (number, _), new in zip(texts, written, strict=True)
     ]

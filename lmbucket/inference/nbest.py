@@ -39,6 +39,8 @@ def _clean(text: Any, place: str) -> str:
 
 def _id(given: Any, place: str) -> Id:
     """0 and "0" are one id, so that lists and references may come in different formats."""
+    if isinstance(given, float) and given.is_integer():
+        given = int(given)
     if isinstance(given, bool) or not isinstance(given, int | str) or not str(given).strip():
         raise LmbucketError(f"{place}: the id must be a whole number or a name, not {given!r:.40}")
     name = _clean(str(given), place)
@@ -86,6 +88,8 @@ def _parse_line(text: str, place: str) -> tuple[Any, list[Hypothesis]]:
             f"{place} is not an n-best entry; write `ID ||| TEXT ||| FEATURES ||| SCORE`, or JSON "
             'with "id", "text" and "score", one entry a line'
         )
+    if re.fullmatch(r"-\d*\.\d+", fields[0].strip()):
+        raise LmbucketError(f"{place} begins with a score; write the id first and the score last")
     return fields[0], [_hypothesis(fields[1], fields[:4][-1].strip(), place)]
 
 

@@ -62,6 +62,11 @@ def test_the_command_takes_text_json_and_stores(cli, folder, model, write, tmp_p
     assert "sentence" in cli("eval", folder, text).out.split()
 
 
+def test_penn_treebank_has_its_known_count(corpora, loaded):
+    report = loaded.evaluate(corpora / "ptb.test.txt")
+    assert (report["sentences"], report["tokens"]) == (3761, 82430)
+
+
 def test_bert_gets_a_pseudo_perplexity(write):
     bert, path = LoadedModel(random_model("bert")), write("two.txt", "a b c\nd\n")
     report = bert.evaluate(path)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,6 +93,11 @@ def test_gluonnlp_loads_the_export_and_so_do_we(kind, tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-4)
     again = load_model(params).score("A b C").logprob
     assert again == pytest.approx(LoadedModel(model).score("a b c").logprob, abs=1e-4)
+
+
+def test_an_export_of_format_version_1_still_loads(loaded):
+    old = load_model(Path(__file__).parent / "export_v1" / "lstm.params")
+    assert old.score("a b c").logprob == pytest.approx(loaded.score("a b c").logprob, abs=1e-5)
 
 
 def test_the_command_writes_into_a_folder_and_spares_the_model(cli, folder, tmp_path):

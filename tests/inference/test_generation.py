@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from lmbucket.backend import mx
+from lmbucket.corpus.tokenizer import Tokenizer
+from lmbucket.corpus.vocabulary import Vocabulary
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.inference.generation import draw_word
 from lmbucket.inference.loaded import LoadedModel
+from lmbucket.models.folder import Model
 from tests.inference.models import WORDS, logprob, random_model, time_major
 
 SEARCHES = [{"temperature": 0}, {"beam": 1}, {"beam": 4}]
@@ -96,6 +99,13 @@ def test_samples_follow_the_seed_alone(loaded):
     assert first[:3] == loaded.generate(count=3, seed=1, max_length=10)
     assert first != loaded.generate(count=6, seed=2, max_length=10)
     assert len(set(first)) > 3 and (np.random.get_state()[1] == before).all()
+
+
+def test_a_space_after_a_prompt_ends_its_word(model, loaded):
+    characters = Model(model.block, Tokenizer(Vocabulary([*WORDS[:-1], " "]), characters=True))
+    texts = LoadedModel(characters).generate("ab ", count=20, max_length=3)
+    assert all(text.startswith("ab ") for text in texts)
+    assert loaded.generate("a b ", count=5) == loaded.generate("a b", count=5)
 
 
 def test_the_command_keeps_prompts_as_typed(cli, folder, loaded, write):
