@@ -13,7 +13,7 @@ class Flags:
 
     action: Positional[Literal["get"]]
     name: Positional[str]
-    """ptb or tinyshakespeare."""
+    """ptb, tinyshakespeare, or pydoc (Python's own reference, which needs no download)."""
     out: str = "corpora"
     """The folder for its files."""
     mirror: str | None = None

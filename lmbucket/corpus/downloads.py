@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import pooch
 
 from lmbucket.atomic import atomic_path
+from lmbucket.corpus.python_reference import write_python_reference
 from lmbucket.errors import LmbucketError, unknown_choice
 
 log = logging.getLogger(__name__)
@@ -65,8 +66,10 @@ def _download(address: str, sha256: str, path: Path) -> None:
 
 def get_corpus(name: str, out: str | Path = "corpora", mirror: str | None = None) -> list[Path]:
     """Fetch the files that `out` lacks. A mirror serves them under the names they get there."""
+    if name == "pydoc":
+        return write_python_reference(Path(out))
     if name not in CORPORA:
-        raise unknown_choice("corpus", name, CORPORA)
+        raise unknown_choice("corpus", name, [*CORPORA, "pydoc"])
     if mirror is not None and not mirror.startswith(("http://", "https://")):
         raise LmbucketError(f"--mirror {mirror!r} is not an address; begin it with http(s)://")
     paths = []

@@ -54,3 +54,13 @@ def test_the_real_files_match_their_hashes(cli, address, corpora, tmp_path, name
         (tmp_path / "served" / file).symlink_to(corpora.absolute() / file)
     assert cli("data", "get", name, "--mirror", f"{address}/", "--out", "here").code == 0
     assert {path.name for path in (tmp_path / "here").iterdir()} == set(downloads.CORPORA[name])
+
+
+def test_the_python_reference_is_split_without_overlap(tmp_path, cli):
+    assert cli("data", "get", "pydoc", "--out", tmp_path).code == 0
+    splits = ("train", "valid", "test")
+    parts = [(tmp_path / f"pydoc.{split}.txt").read_text("utf-8").splitlines() for split in splits]
+    sentences = [sentence for part in parts for sentence in part]
+    assert len(set(sentences)) == len(sentences) > 1500 and min(map(len, parts)) > 50
+    assert any("statement" in sentence for sentence in sentences)
+    assert not any(">>>" in sentence for sentence in sentences)
