@@ -1,4 +1,5 @@
 # Every target sets up what it needs, in a virtual environment.
+unexport PYTHONDONTWRITEBYTECODE
 VENV ?= .venv
 PYTHON ?=
 BIN := $(VENV)/bin
@@ -37,11 +38,11 @@ $(BIN)/python:
 	sh scripts/make_venv.sh $(VENV) $(PYTHON)
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.developer: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.installed
 
 clean:

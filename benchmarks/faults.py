@@ -13,11 +13,12 @@ from benchmarks import harness
 from lmbucket.tensor_file import read_tensors
 
 SAMPLES = Path(__file__).parent.parent / "data" / "samples"
+MODEL = "--hidden 96 --layers 2 --batch-size 8"
 EPOCHS_A_KILL = 3
 
 
 def _start(out: Path, kills: int) -> subprocess.Popen[bytes]:
-    flags = f"--hidden 96 --layers 2 --batch-size 8 --checkpoint-every 3 --epochs {EPOCHS_A_KILL * kills}"
+    flags = f"{MODEL} --checkpoint-every 3 --epochs {EPOCHS_A_KILL * kills}"
     data = ["--train", SAMPLES / "train.txt", "--valid", SAMPLES / "valid.txt"]
     command = [sys.executable, "-m", "lmbucket", "train", *data, "--out", out, *flags.split()]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)

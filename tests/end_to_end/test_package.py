@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lmbucket
+from lmbucket.cli.main import COMMANDS
+
+ROOT = Path(__file__).parents[2]
+TRAIN = ROOT / "data" / "samples" / "train.txt"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], check=True, capture_output=True).stdout
+
+
+def test_every_public_name_loads():
+    assert [getattr(lmbucket, name).__name__ for name in lmbucket.__all__] == lmbucket.__all__
+
+
+def test_help_and_the_text_commands_do_not_load_mxnet(tmp_path):
+    commands = [[name, "--help"] for name in COMMANDS]
+    commands += [["prepare", str(TRAIN), "--out", str(tmp_path / "s")], ["inspect", str(TRAIN)]]
+    script = (
+        "import sys; from lmbucket.cli.main import main\n"
+        f"for command in {commands}:\n"
+        "    assert main(command) == 0 and 'mxnet' not in sys.modules, command"
+    )
+    assert b"usage" in python("-c", script)
+
+
+def test_an_unknown_command_lists_the_choices(cli):
+    outcome = cli("trian")
+    assert outcome.code == 2 and "did you mean 'train'" in outcome.err
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="MXNet needs `import lmbucket` first")
+def test_mxnet_may_be_imported_first():
+    assert (
+        python("-c", "import mxnet, lmbucket; print(lmbucket.DummyIter.__name__)") == b"DummyIter\n"
+    )
+
+
+def test_the_script_trains_a_model_that_a_new_process_evaluates_alone(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(TRAIN.read_text())
+    flags = ["--train", text, "--valid", text, "--hidden", "8", "--epochs", "1", "--json"]
+    result = json.loads(python(ROOT / "scripts" / "train_lm.py", *flags, "--out", tmp_path / "a"))
+    text.unlink()
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    measured = json.loads(python("-m", "lmbucket", "eval", moved, TRAIN, "--json"))
+    assert measured["perplexity"] == pytest.approx(result["valid_perplexity"], rel=1e-5)
+    assert measured["tokens"] == result["tokens"]
+
+
+@pytest.fixture(scope="module")
+def distributions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
+    python("-m", "build", "--outdir", folder, folder / "clone")
+    return {
+        "wheel": next(folder.glob("*.whl")),
+        "sdist": next(folder.glob("*.tar.gz")),
+        "git": f"git+{(folder / 'clone').as_uri()}",
+    }
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_installs_and_trains_outside_the_checkout(distributions, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    python("-m", "venv", "env")
+    subprocess.run(["env/bin/pip", "install", distributions[kind]], check=True)
+    command = ["env/bin/lmbucket", "train", "--train", TRAIN, "--valid", TRAIN, "--out", "m"]
+    assert json.loads(subprocess.check_output([*command, "--json"]))["valid_perplexity"] < 150
+    assert not [path for path in Path("env").rglob("*.pth") if "lmbucket" in path.read_text()]
