@@ -26,7 +26,7 @@ def _batch():
 
 
 def _timed(call, number):
-    return {"ms": min(timeit.repeat(call, number=number, repeat=7)) / number * 1000}
+    return {"ms": min(timeit.repeat(call, number=number, repeat=30)) / number * 1000}
 
 
 def _ours(strategy):
@@ -37,7 +37,7 @@ def _ours(strategy):
         VOCAB_SIZE, MASK, range(len(SPECIAL)), strategy=strategy, continuation_ids=pieces
     )
     ids, steps = _batch(), iter(range(10**6))
-    return _timed(lambda: masker.mask(ids, step=next(steps)), 20)
+    return _timed(lambda: masker.mask(ids, step=next(steps)), 10)
 
 
 def tokens():
@@ -69,7 +69,7 @@ def python_loop():
                     row[place] = generator.randrange(len(SPECIAL), VOCAB_SIZE)
         return np.array(rows, np.int32), np.array(labels, np.int32)
 
-    return _timed(mask, 5)
+    return _timed(mask, 1)
 
 
 def collator():
@@ -82,7 +82,7 @@ def collator():
         peer = DataCollatorForLanguageModeling(BertTokenizer.from_pretrained(folder))
     ids = torch.from_numpy(_batch()).long()
     special = ids < len(SPECIAL)
-    return _timed(lambda: peer.torch_mask_tokens(ids.clone(), special), 20)
+    return _timed(lambda: peer.torch_mask_tokens(ids.clone(), special), 10)
 
 
 def main():

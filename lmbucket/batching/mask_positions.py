@@ -1,25 +1,27 @@
-"""Which positions of a batch to predict. Positions are indices into the flattened batch."""
+"""Which positions of a batch to predict. `places` are indices into the flattened batch."""
 
 import numpy as np
 
 
 def choose_tokens(
-    starts: np.ndarray, counts: np.ndarray, wanted: np.ndarray, generator: np.random.Generator
+    counts: np.ndarray, wanted: np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
-    """For each row, `wanted` distinct numbers, uniformly, of the `counts` from its `starts` on.
+    """Indices into the ordinary places: for each row, `wanted` of its `counts`, uniformly.
 
     Floyd's algorithm on all rows at once: its cost follows the targets, where a shuffle's would
     follow the whole batch.
     """
-    taken = np.zeros(counts.sum() + 1, bool)  # rows that need no more turns use the last place
+    starts = counts.cumsum() - counts
     remaining = np.arange(wanted.max(initial=0), 0, -1)[:, None]  # (turns, 1)
     reach = counts + 1 - remaining  # (turns, rows)
     drawn = starts + (generator.random(reach.shape) * reach).astype(np.intp)
     last = starts - 1 + reach
+    taken = np.zeros(counts.sum() + 1, bool)  # rows that need fewer turns use the spare place
     idle = remaining > wanted
     drawn[idle] = last[idle] = -1
     for choice, fallback in zip(drawn, last, strict=True):
-        taken[np.where(taken[choice], fallback, choice)] = True
+        np.copyto(choice, fallback, where=taken[choice])
+        taken[choice] = True
     return taken[:-1].nonzero()[0]
 
 

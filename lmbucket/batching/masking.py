@@ -128,33 +128,33 @@ class TokenMasker:
             )
         return array.T if self.time_major else array
 
-    def _ordinary_places(self, ids: np.ndarray) -> np.ndarray:
+    def _ordinary(self, ids: np.ndarray) -> np.ndarray:
         if len(self._special_runs) > _FEW_RUNS:
-            return self._is_ordinary[ids.astype(np.intp)].nonzero()[0]
-        ordinary = np.ones(len(ids), bool)
+            return self._is_ordinary[ids.astype(np.intp)]
+        ordinary = np.ones(ids.shape, bool)
         for start, stop in self._special_runs:
-            ordinary &= (ids < start) | (ids >= stop)
-        return ordinary.nonzero()[0]
+            ordinary &= (ids < start) | (ids >= stop) if start else ids >= stop
+        return ordinary
+
+    def _targets(self, ids: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """The positions to predict, in the flattened batch."""
+        ordinary, width = self._ordinary(ids), ids.shape[1]
+        counts = ordinary.view(np.uint8).sum(1, np.min_scalar_type(width)).astype(np.intp)
+        cap = self.max_predictions or width
+        wanted = np.maximum(np.rint(self.probability * counts), 1).astype(np.intp)
+        wanted = np.minimum(wanted, np.minimum(counts, cap))
+        if self.strategy == "token" or not counts.any():
+            # The places come second so as to reuse its memory; fresh pages would double the time.
+            chosen = choose_tokens(counts, wanted, generator)
+            return np.flatnonzero(ordinary)[chosen]
+        places, span = np.flatnonzero(ordinary), self.mean_span if self.strategy == "span" else 1.0
+        continues = self._continues[ids[ordinary].astype(np.intp)]
+        return places[choose_words(places, continues, width, wanted, cap, span, generator)]
 
     def _mask_rows(self, ids: np.ndarray, step: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         place = require_integer("epoch", epoch, 0), require_integer("step", step, 0)
         generator = keyed_generator(self.seed, "masks", *place)
-        rows, width = ids.shape
-        places = self._ordinary_places(ids.ravel())
-        bounds = places.searchsorted(np.arange(rows + 1) * width)
-        counts = bounds[1:] - bounds[:-1]
-        cap = self.max_predictions or width
-        wanted = np.maximum(np.rint(self.probability * counts), 1).astype(np.intp)
-        wanted = np.minimum(wanted, np.minimum(counts, cap))
-        if self.strategy == "token" or not len(places):
-            chosen = choose_tokens(bounds[:-1], counts, wanted, generator)
-        else:
-            span = self.mean_span if self.strategy == "span" else 1.0
-            continues = self._continues[ids.ravel()[places].astype(np.intp)]
-            chosen = choose_words(places, continues, width, wanted, cap, span, generator)
-        targets = places[chosen]
-        del places  # the copies below reuse its memory, which is quicker than fresh pages
-
+        targets = self._targets(ids, generator)
         masked = ids.flatten()
         labels = np.full(masked.shape, NO_LABEL, np.int64 if ids.dtype.kind == "u" else ids.dtype)
         labels[targets] = masked[targets]
