@@ -32,10 +32,9 @@ def main() -> None:
         "PyTorch": "benchmarks.peers.pytorch_lm:recipe",
     }
     results = harness.in_turn(contestants, 1, corpora=arguments.corpora, out=arguments.out)
-    longest = results["PyTorch"]["seconds"]
+    longest, keys = results["PyTorch"]["seconds"], ("valid", "test", "seconds")
     rows = [
-        [name, *(f"{own[key]:.1f}" for key in ("valid", "test", "seconds"))]
-        + [f"{own['seconds'] / longest:.0%}"]
+        [name, *(f"{own[key]:.1f}" for key in keys), f"{own['seconds'] / longest:.0%}"]
         for name, own in results.items()
     ]
     harness.print_table(["Recipe", "Validation", "Test", "Seconds", "Of PyTorch's time"], rows)

@@ -83,6 +83,8 @@ _EXPORTS = {
     "io.pair_iter": ["PairIter"],
     # Models
     "inference.loaded": ["LoadedModel", "load_model"],
+    "inference.rescoring": ["Rescoring"],
+    "inference.scoring": ["Score"],
     "models.recurrent": ["RecurrentConfig", "RecurrentLM"],
     "models.zoo": ["get_model"],
     "training.api": ["train"],

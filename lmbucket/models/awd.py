@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, require_fraction, require_integer
 from lmbucket.models.language import LanguageBlock, NDArray
-from lmbucket.models.recurrent import RecurrentLM
 
 nd, nn = mx.nd, mx.gluon.nn
 DROP_RATES = ("dropout", "weight_drop", "drop_h", "drop_i", "drop_e")
@@ -65,8 +64,6 @@ class AwdLM(LanguageBlock):
             self.decoder = nn.Dense(
                 config.vocab_size, flatten=False, in_units=widths[-1], params=shared
             )
-
-    initialize_weights = RecurrentLM.initialize_weights
 
     @property
     def state_widths(self) -> list[int]:

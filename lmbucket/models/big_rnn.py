@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from lmbucket.backend import mx
 from lmbucket.errors import require_fraction, require_integer
 from lmbucket.models.language import LanguageBlock, NDArray
-from lmbucket.models.recurrent import RecurrentLM
 
 nn = mx.gluon.nn
 
@@ -44,8 +43,6 @@ class BigRnnLM(LanguageBlock):
                 cell = mx.gluon.contrib.rnn.LSTMPCell
                 self.layers.add(cell(config.hidden, config.projection, input_size=below))
             self.decoder = nn.Dense(config.vocab_size, flatten=False, in_units=config.projection)
-
-    initialize_weights = RecurrentLM.initialize_weights
 
     @property
     def state_widths(self) -> list[int]:

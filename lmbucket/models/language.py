@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from lmbucket.backend import mx
+from lmbucket.models.weights import named_parameters, set_weights
+from lmbucket.randomness import keyed_generator
 
 NDArray = mx.nd.NDArray
 
@@ -36,7 +40,16 @@ class LanguageBlock(mx.gluon.Block):
 
     def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:
         """Draw fresh weights: the same on every context and worker, from no global generator."""
-        raise NotImplementedError
+        weights = {}
+        for number, (name, parameter) in enumerate(named_parameters(self).items()):
+            if name.endswith("bias"):
+                weights[name] = np.zeros(parameter.shape, np.float32)
+                continue
+            over_words = name in ("embedding.weight", "decoder.weight")
+            reach = 0.1 if over_words else self.config.hidden**-0.5
+            generator = keyed_generator(seed, "weights", index=number)
+            weights[name] = (generator.random(parameter.shape, np.float32) * 2 - 1) * reach
+        set_weights(self, weights, "the fresh weights", contexts)
 
     def begin_state(self, batch_size: int, ctx: mx.Context | None = None) -> list[NDArray]:
         return [mx.nd.zeros((batch_size, width), ctx) for width in self.state_widths]

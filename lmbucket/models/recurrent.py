@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from lmbucket.backend import mx
 from lmbucket.errors import require_fraction, require_integer, unknown_choice
 from lmbucket.models.language import LanguageBlock, NDArray
-from lmbucket.models.weights import named_parameters, set_weights
-from lmbucket.randomness import keyed_generator
 
 nn, rnn = mx.gluon.nn, mx.gluon.rnn
 CELLS = ("lstm", "gru", "rnn")
@@ -85,15 +81,3 @@ class RecurrentLM(LanguageBlock):
             flow = self.dropout(flow)
             after += [state.reshape(state.shape[1:]) for state in own]
         return flow if self.projection is None else self.projection(flow), after
-
-    def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:
-        weights = {}
-        for number, (name, parameter) in enumerate(named_parameters(self).items()):
-            if name.endswith("bias"):
-                weights[name] = np.zeros(parameter.shape, np.float32)
-                continue
-            over_words = name in ("embedding.weight", "decoder.weight")
-            reach = 0.1 if over_words else self.config.hidden**-0.5
-            generator = keyed_generator(seed, "weights", index=number)
-            weights[name] = (generator.random(parameter.shape, np.float32) * 2 - 1) * reach
-        set_weights(self, weights, "the fresh weights", contexts)
