@@ -61,7 +61,7 @@ def _write_onnx(block: mx.gluon.Block, path: Path) -> Written:
     try:
         from lmbucket.inference.onnx_models import onnx_model
     except ImportError as error:
-        raise LmbucketError("ONNX export needs onnx: pip install 'lmbucket[onnx]'") from error
+        raise LmbucketError("ONNX export needs onnx: pip install onnx") from error
     proto = onnx_model(block)
     write_atomically(path, proto.SerializeToString())
     return [path], {"inputs": [entry.name for entry in proto.graph.input]}

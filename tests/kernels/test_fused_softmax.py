@@ -73,17 +73,26 @@ def test_blocks_cover_all_tokens_and_do_not_grow():
     assert max(block.stop - block.start for block in blocks) <= 1024
 
 
-def test_sampled_denominator_is_right_on_average():
-    rng, features, weight, bias, labels = problem(4, 3, 200, 0.3)
-    sampler, softmax = CandidateSampler(1e4 / np.arange(1, 201) ** 2, 30), FusedSoftmax()
-    assert sampler.chances.sum() == pytest.approx(30) and sampler.chances[0] == 1
-    gradients = np.zeros_like(weight), np.zeros_like(bias)
-    draws = [
-        softmax.learn(features, (weight, bias), labels, gradients, 1, sampler.draw(labels, rng))[0]
-        for _ in range(3000)
-    ]
-    full = np.exp(reference.losses(features, weight, bias, labels))
-    np.testing.assert_allclose(np.exp(draws).mean(axis=0), full, rtol=0.04)
+def test_the_true_distribution_is_where_the_sampled_gradient_vanishes():
+    rng, softmax, words, tokens = np.random.default_rng(0), FusedSoftmax(), 300, 24
+    truth = np.tile(1 / np.arange(1, words + 1) ** 1.2, (8, 1))
+    rare = np.arange(8), np.arange(8) + 200
+    truth[rare] = 1.0  # each of eight contexts favours a word that is rare otherwise
+    truth /= truth.sum(axis=1, keepdims=True)
+    layer = np.log(truth).T.astype(np.float32, order="C"), np.zeros(words, np.float32)
+    sampler = CandidateSampler(1e6 * truth.mean(axis=0), 20)
+    assert sampler.chances.sum() == pytest.approx(20) and sampler.chances[0] == 1
+
+    def pull_on_the_rare_words(correct_labels):
+        gradients = np.zeros_like(layer[0]), np.zeros_like(layer[1])
+        for contexts in rng.integers(8, size=(2000, tokens)):
+            labels = (rng.random((tokens, 1)) > truth.cumsum(axis=1)[contexts]).sum(axis=1)
+            drawn, features = sampler.draw(labels, rng), np.eye(8, dtype=np.float32)[contexts]
+            drawn.corrections[np.isin(drawn.ids, labels)] *= correct_labels
+            softmax.learn(features, layer, labels, gradients, 8 / tokens / 2000, drawn)
+        return abs(gradients[0].T[rare].mean() / truth[rare].mean())
+
+    assert pull_on_the_rare_words(True) < 0.02 < 0.1 < pull_on_the_rare_words(False)
 
 
 def test_sampling_every_word_is_the_full_softmax():
