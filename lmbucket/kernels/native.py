@@ -59,7 +59,7 @@ def load_library(path: Path) -> ctypes.CDLL:
 
 @cache
 def _variant(name: str | None) -> ctypes.CDLL:
-    supported = VARIANTS[:1]
+    supported: tuple[str, ...] = VARIANTS[:1]
     if name != "portable" and _variant("portable").cpu_has_avx2():
         supported = VARIANTS[:2]
     if name and name not in supported:

@@ -1,6 +1,7 @@
 """The output layer and its loss on NDArrays: the C kernel on a CPU, else stock operators."""
 
 import threading
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from lmbucket.kernels.fused_softmax import FusedSoftmax, token_blocks
 from lmbucket.kernels.native import check_ids
 
 nd = mx.nd
-NDArray, Parameter = nd.NDArray, mx.gluon.Parameter
+NDArray: TypeAlias = mx.nd.NDArray
+Parameter: TypeAlias = mx.gluon.Parameter
 
 
 class _PerThread(threading.local):

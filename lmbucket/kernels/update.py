@@ -1,6 +1,7 @@
 """One parameter's share of an optimizer step: in C on a CPU, else in stock operators."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from lmbucket.backend import mx, numpy_view
 from lmbucket.kernels.native import address, library
 from lmbucket.threads import thread_count
 
-NDArray = mx.nd.NDArray
+NDArray: TypeAlias = mx.nd.NDArray
 BETAS = 0.9, 0.999
 EPSILON = 1e-8
 

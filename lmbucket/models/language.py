@@ -1,7 +1,7 @@
 """What every left-to-right language model offers, whatever its recurrent body."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from lmbucket.backend import mx
 from lmbucket.models.weights import named_parameters, set_weights
 from lmbucket.randomness import keyed_generator
 
-NDArray = mx.nd.NDArray
+NDArray: TypeAlias = mx.nd.NDArray
 
 
 class LanguageBlock(mx.gluon.Block):

@@ -32,7 +32,7 @@ from lmbucket.training.job import Job
 from lmbucket.training.language_settings import Corpus, TrainSettings
 
 DEFAULT_HIDDEN, DEFAULT_DROPOUT = 256, 0.3
-_COUNTED_AT_MOST = 1 << 24
+_COUNTED_AT_MOST = 1 << 22
 
 log = logging.getLogger(__name__)
 
@@ -143,11 +143,11 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     if settings.corpora:
         weights = _weights(corpora, "weight"), _weights(corpora, "second_weight")
         stream = mix_streams(streams, settings, *weights, seed=settings.seed)
-    sampler = None
-    if settings.samples:
-        assert vocabulary.eos_id is not None  # the streams have checked
-        counts = _label_counts(train, len(vocabulary), vocabulary.eos_id)
-        sampler = CandidateSampler(counts, settings.samples)
+    assert vocabulary.eos_id is not None  # the streams have checked
+    counts = _label_counts(train, len(vocabulary), vocabulary.eos_id)
+    if start is None:  # or the first steps would go on learning how common each word is
+        block.decoder.bias.set_data(mx.nd.array(np.log((counts + 1) / (counts + 1).sum())))
+    sampler = CandidateSampler(counts, settings.samples) if settings.samples else None
     return Job(
         LanguageTask(block, tuned=settings.kernels, sampler=sampler),
         model,

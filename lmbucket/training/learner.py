@@ -104,7 +104,8 @@ class Learner:
 
     def get_state(self) -> dict[str, dict[str, np.ndarray]]:
         """All that the next step depends on, in a form that suits a team of any size."""
-        carried, team, whole = self.task.carried_state(), self.team, {}
+        carried, team = self.task.carried_state(), self.team
+        whole: dict[str, np.ndarray] = {}
         for source, rows in self._rows.items():
             for place, ctx in team.places():
                 for number, part in enumerate(carried.get(f"{source}/{ctx}", ())):

@@ -103,7 +103,7 @@ def _conclude(loop: Loop, job: Job) -> Result:
             valid, step = latest, progress.step
     if step == progress.best_step:
         set_weights(job.model.block, loop.best_weights, "the best weights")
-    result = {
+    result: Result = {
         "steps": progress.step,
         "epochs": stream.epoch_of(stream.position),
         "tokens": progress.tokens,

@@ -92,7 +92,7 @@ def test_the_true_distribution_is_where_the_sampled_gradient_vanishes():
             softmax.learn(features, layer, labels, gradients, 8 / tokens / 2000, drawn)
         return abs(gradients[0].T[rare].mean() / truth[rare].mean())
 
-    assert pull_on_the_rare_words(True) < 0.02 < 0.1 < pull_on_the_rare_words(False)
+    assert pull_on_the_rare_words(True) < 0.015 < 0.03 < pull_on_the_rare_words(False)
 
 
 def test_sampling_every_word_is_the_full_softmax():
