@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lmbucket.batching.batch import Batch
@@ -155,7 +155,8 @@ def mix_streams(
     for name in task_names(streams):
         if not len(streams[name]):
             raise LmbucketError(f"task {name!r} has no batches; give it data or leave it out")
-    given = {**vars(options), "weights": weights, "second_weights": second_weights}
+    given = {field.name: getattr(options, field.name) for field in fields(MixOptions)}
+    given |= {"weights": weights, "second_weights": second_weights}
     for setting, value in given.items():
         if value is not None and setting not in ("sampler", *_SETTINGS_OF[options.sampler]):
             log.warning("the %s sampler makes no use of %s", options.sampler, setting)
@@ -173,3 +174,11 @@ def mix_streams(
         )
     second = tempered(second_weights, options.temperature, "the second weights")
     return _Interleaving(streams, AlternatingDraws(first, second, seed), options)
+
+
+def table_weights(tables: Mapping[str, Any]) -> list[dict[str, float] | None]:
+    """The two sets of weights for `mix_streams`, from each table's weight and second_weight."""
+    return [
+        {n: getattr(own, key) for n, own in tables.items() if getattr(own, key) is not None} or None
+        for key in ("weight", "second_weight")
+    ]

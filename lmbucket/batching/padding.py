@@ -23,8 +23,9 @@ class RowError(LmbucketError):
 class Padding:
     """Dicts and tuples are collated field by field, text stays a list, and numbers become arrays.
 
-    `value` fills short rows: one number, or one for each field (others get 0). `with_lengths` adds
-    "FIELD_length" beside each padded field of a dict.
+    `value` fills short rows: one number, or one for each field (others get 0), but "mlm_labels"
+    always gets -1, since any id there is a target. `with_lengths` adds "FIELD_length" beside each
+    padded field of a dict.
     """
 
     value: float | Mapping[str, float] = 0
@@ -41,7 +42,8 @@ class Padding:
             return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
         if str in (kinds := set(map(_first_kind, examples))) and list not in kinds:
             return [*examples[:real], *[None] * (rows - real)]
-        fill = self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value
+        values = self.value if isinstance(self.value, Mapping) else {field: self.value}
+        fill = -1 if field == "mlm_labels" else values.get(field, 0)
         return _pad(examples, real, rows, fill, f"field {field!r}" if field else "the example")
 
     def _collate_fields(self, examples: Sequence[Any], real: int, rows: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.batch import Batch
-from lmbucket.batching.mix import mix_streams
+from lmbucket.batching.mix import mix_streams, table_weights
 from lmbucket.batching.sentences import EvaluationStream, SentenceStream
 from lmbucket.batching.stream import Stream
 from lmbucket.batching.windows import WindowStream
@@ -85,16 +85,6 @@ def _load(
     return dict(zip(sources, stores, strict=True))
 
 
-def _weights(corpora: Mapping[str, Corpus], kind: str) -> dict[str, float] | None:
-    weights = {name: getattr(corpus, kind) for name, corpus in corpora.items()}
-    missing = [name for name, weight in weights.items() if weight is None]
-    if missing and len(missing) < len(weights):
-        raise LmbucketError(
-            f"corpus {missing[0]!r} has no {kind}; give one to all corpora, or none"
-        )
-    return None if missing else weights
-
-
 def _label_counts(stores: Mapping[str, Store], words: int, eos: int) -> np.ndarray:
     counts = np.zeros(words)
     for store in stores.values():
@@ -141,8 +131,7 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         )
     stream: Stream[Batch] = next(iter(streams.values()))
     if settings.corpora:
-        weights = _weights(corpora, "weight"), _weights(corpora, "second_weight")
-        stream = mix_streams(streams, settings, *weights, seed=settings.seed)
+        stream = mix_streams(streams, settings, *table_weights(corpora), seed=settings.seed)
     assert vocabulary.eos_id is not None  # the streams have checked
     counts = _label_counts(train, len(vocabulary), vocabulary.eos_id)
     if start is None:  # or the first steps would go on learning how common each word is

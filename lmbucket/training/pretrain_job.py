@@ -1,7 +1,6 @@
 """From the settings of `pretrain` to a job: the network, the mix of tasks and their losses."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.batching.mix import mix_streams
+from lmbucket.batching.mix import mix_streams, table_weights
 from lmbucket.errors import LmbucketError, unknown_choice
 from lmbucket.models.bert.network import HEADS, BertConfig, BertNetwork
 from lmbucket.models.bert.task import BertTask
@@ -71,12 +70,6 @@ def _tasks(settings: PretrainSettings, config: BertConfig) -> dict[str, TaskSett
     return tasks
 
 
-def _weights(tasks: Mapping[str, TaskSettings], kind: str) -> dict[str, float] | None:
-    """The weights that were given; the mix names a task that lacks one."""
-    given = {name: getattr(task, kind) for name, task in tasks.items()}
-    return {name: weight for name, weight in given.items() if weight is not None} or None
-
-
 def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> Job:
     start = _trained_model(settings.init, settings, contexts) if settings.init else None
     config = start.block.config if start else _fresh_config(settings)
@@ -84,8 +77,7 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
     data = PretrainData(settings, tasks, start.tokenizer if start else None)
     length = settings.max_length or min(DEFAULT_LENGTH, config.max_length)
     train, valid, test = (data.streams(split, length) for split in ("train", "valid", "test"))
-    weights = _weights(tasks, "weight"), _weights(tasks, "second_weight")
-    stream = mix_streams(train, settings, *weights, seed=settings.seed)
+    stream = mix_streams(train, settings, *table_weights(tasks), seed=settings.seed)
 
     unigrams = data.unigram_losses()
     if start:

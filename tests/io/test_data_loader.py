@@ -242,3 +242,8 @@ def test_loaders_from_settings_follow_one_another(tmp_path):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(LmbucketError, match=message):
         DataLoader(**{"dataset": [1, 2, 3], "batch_size": 2, **options})
+
+
+def test_padding_of_masked_word_labels_is_never_a_target():
+    batch = collated([{"mlm_labels": [5, -1]}, {"mlm_labels": [7]}])
+    assert batch["mlm_labels"].asnumpy().tolist() == [[5, -1], [7, -1]]

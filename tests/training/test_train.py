@@ -172,12 +172,19 @@ def write_mix(path, sampler, weights=("", "")):
         ("round_robin", ("", ""), 0.5),
     ],
 )
-def test_corpora_mix_by_their_weights_and_each_improves(tmp_path, sampler, weights, share):
+def test_corpora_mix_by_their_weights_and_each_improves(tmp_path, caplog, sampler, weights, share):
     config = write_mix(tmp_path / "mix.toml", sampler, weights)
     result = train(config=config, out=tmp_path / "m", steps_per_epoch=100)
+    assert "makes no use" not in caplog.text
     assert result["batches_drawn"]["stories"] / 200 == pytest.approx(share, abs=0.07)
     first, second = (record["valid"] for record in records(tmp_path / "m", "epoch"))
     assert all(second[name]["loss"] < first[name]["loss"] for name in ("stories", "notes"))
+
+
+def test_a_corpus_without_a_weight_is_named(tmp_path):
+    config = write_mix(tmp_path / "mix.toml", "randomized", ("weight = 3", ""))
+    with pytest.raises(LmbucketError, match="notes"):
+        train(config=config, out=tmp_path / "m")
 
 
 def test_flags_override_the_file_however_it_was_saved(tmp_path, cli):
