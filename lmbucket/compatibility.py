@@ -10,7 +10,7 @@ import numpy as np
 
 
 @total_ordering
-class _LooseVersion:
+class _Version:
     def __init__(self, vstring: str) -> None:
         self.vstring = vstring
         self.version = [int(part) for part in re.findall(r"\d+", vstring)]
@@ -19,10 +19,10 @@ class _LooseVersion:
         return self.vstring
 
     def __eq__(self, other: object) -> bool:
-        return self.version == _LooseVersion(str(other)).version
+        return self.version == _Version(str(other)).version
 
     def __lt__(self, other: object) -> bool:
-        return self.version < _LooseVersion(str(other)).version
+        return self.version < _Version(str(other)).version
 
 
 def supply_removed_names() -> None:
@@ -31,6 +31,6 @@ def supply_removed_names() -> None:
         vars(np).setdefault(alias.__name__, alias)
     if "distutils" not in sys.modules and importlib.util.find_spec("distutils") is None:
         package, version = ModuleType("distutils"), ModuleType("distutils.version")
-        vars(version)["LooseVersion"] = _LooseVersion
+        vars(version).update(LooseVersion=_Version, StrictVersion=_Version)
         vars(package).update(version=version, __path__=[])
         sys.modules.update({"distutils": package, "distutils.version": version})
