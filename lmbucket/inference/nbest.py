@@ -14,6 +14,9 @@ from lmbucket.errors import LmbucketError
 
 Id = int | str
 _BAR = "|||"
+_TOO_MANY_BARS = re.compile(r"(?<!\|)\|{4,5}(?!\|)")
+# One bar inside a word is a Moses factor, and `|0-1|` a segment; neither is a separator's remains.
+_FEATURES_IN_TEXT = re.compile(r"\|\||(?<!\S)\|(?!\S)|\w=\s+-?\.?\d")
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,12 @@ def _parse_line(text: str, place: str) -> tuple[Any, list[Hypothesis]]:
         )
     if re.fullmatch(r"-\d*\.\d+", fields[0].strip()):
         raise LmbucketError(f"{place} begins with a score; write the id first and the score last")
+    joined = len(fields) == 3 and _FEATURES_IN_TEXT.search(fields[1])
+    if joined or "|" in fields[0] or _TOO_MANY_BARS.search(text):
+        raise LmbucketError(
+            f"{place}: a `|||` seems damaged or missing; write all four fields, "
+            "`ID ||| TEXT ||| FEATURES ||| SCORE` (the features may be empty), or use JSON Lines"
+        )
     return fields[0], [_hypothesis(fields[1], fields[:4][-1].strip(), place)]
 
 

@@ -64,6 +64,12 @@ def test_the_samples_agree():
         "2 ||| a ||| x ||| nan",
         " ||| a ||| x ||| 1",
         "-1.5 ||| x ||| a ||| 2",
+        "2 || a ||| x ||| -1",
+        "2 ||| a || x ||| -1",
+        "2 ||| a | x ||| -1",
+        "2 ||| a LM0= -1 ||| -1",
+        "2 ||||| LM0= -1 ||| -1",
+        "2 |||| a ||| x ||| -1",
         '{"id": 2, "text": "a"',
         '{"id": 2, "text": "a"}',
         '{"text": "a", "score": 1}',
@@ -78,6 +84,12 @@ def test_a_malformed_line_is_named(line, cli, folder, write):
     outcome = cli("rescore", folder, write("lists.txt", MOSES + line))
     assert (outcome.code, outcome.out) == (2, "")
     assert "lists.txt, line 5" in outcome.err
+
+
+def test_bars_that_belong_to_the_text_are_kept(write):
+    content = "0 ||| a|DT b|NN |0-1| ||| -1\n0 ||| x= 1 || y ||| ||| -2\n0||||||LM0= -3|||-3\n"
+    texts = [one.text for one in read_nbest(write("lists.txt", content))[0]]
+    assert texts == ["a|DT b|NN |0-1|", "x= 1 || y", ""]
 
 
 @given(st.lists(st.sampled_from(["|||", " ", "0", "-1", "a", "{", "}", '"id"', ":", "\n", "["])))
