@@ -34,7 +34,9 @@ def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
         return iter([(flags.query, flags.passage)])
     if flags.input is None or flags.query is not None or flags.passage is not None:
         raise LmbucketError("give either a file of pairs, or both --query and --passage")
-    rows = read_rows(flags.input, ("query", "passage"), encoding=flags.encoding)
+    rows = read_rows(
+        flags.input, ("query", "passage"), last_number="label", encoding=flags.encoding
+    )
     return ((row.values["query"], row.values["passage"]) for row in rows)
 
 

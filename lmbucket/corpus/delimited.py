@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _DELIMITERS = ("\t", ";", ",")
 _UNSPLIT = "\x1f"  # for a table of one column, whose commas are text
-_HEADER_WITHIN = 20
+HEADER_WITHIN = 20
 _MAX_LINES_IN_CELL = 100_000
 
 
@@ -108,6 +108,21 @@ def _find_layout(sample: list[Line], columns: Sequence[str]) -> _Layout:
     return _Layout(max(_DELIMITERS, key=fit), len(columns), range(len(columns)))
 
 
+def has_further_column(
+    sample: list[Line], columns: Sequence[str], fits: Callable[[str], object]
+) -> bool:
+    """Whether no header names `columns`, and most rows have one cell more, which `fits`."""
+    if any(header_delimiter(line.text, columns) for line in sample):
+        return False
+    all_tabs = all("\t" in line.text for line in sample)
+    for delimiter in "\t" if all_tabs else _DELIMITERS:
+        rows = [cells for line in sample if _used_width(cells := _cells(line.text, delimiter))]
+        longer = [cells for cells in rows if _used_width(cells) == len(columns) + 1]
+        if 2 * sum(bool(fits(cells[len(columns)])) for cells in longer) > len(rows):
+            return True
+    return False
+
+
 def _refuse_partial_header(first: Line, columns: Sequence[str]) -> None:
     """A row with only some of the names is a header that lacks a column, and no data."""
     for delimiter in _DELIMITERS:
@@ -172,7 +187,7 @@ def read_delimited(
 
     `tabs` says that a table of one column is TSV; in wider ones the delimiter shows it.
     """
-    sample, lines = peek(lines, _HEADER_WITHIN)
+    sample, lines = peek(lines, HEADER_WITHIN)
     if not sample:
         return
     layout = _find_layout(sample, columns)

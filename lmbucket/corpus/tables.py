@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmbucket.corpus.delimited import read_delimited
+from lmbucket.corpus.delimited import HEADER_WITHIN, has_further_column, read_delimited
 from lmbucket.corpus.json_lines import json_fields, looks_like_json
 from lmbucket.corpus.lines import Line, filled_files, peek
 from lmbucket.corpus.sources import COMPRESSED_SUFFIXES, place
@@ -38,6 +38,11 @@ def named_format(path: Path) -> str | None:
     return _FORMAT_OF_SUFFIX.get(path.suffix.lower())
 
 
+def _digits(value: Any) -> str:
+    text = str(value).strip().lower().replace("\u2212", "-")
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
 class _NumberColumn:
     """Reads one file's column, in which 1,000 is 1.0 only once a decimal comma has been seen."""
 
@@ -46,8 +51,7 @@ class _NumberColumn:
         self._decimal_comma = False
 
     def read(self, value: Any, line: Line) -> float:
-        text = str(value).strip().lower().replace("\u2212", "-")
-        text = {"true": "1", "false": "0"}.get(text, text)
+        text = _digits(value)
         if not self._decimal_comma and _MAYBE_THOUSANDS.fullmatch(text):
             raise LmbucketError(
                 f"{place(line.path, line.number)}: {self._name} {value!r} is ambiguous; write "
@@ -84,11 +88,13 @@ def read_rows(
     columns: Sequence[str],
     *,
     numeric: Collection[str] = (),
+    last_number: str | None = None,
     encoding: str | None = None,
 ) -> Iterator[Row]:
     """Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces.
 
-    A header or JSON keys find the columns by name; without a header they stand in this order.
+    A header or JSON keys find the columns by name; without a header they stand in this order,
+    and a numeric column may follow them if `last_number` names it.
     """
     found = False
     for path, lines in filled_files(source, encoding):
@@ -96,15 +102,22 @@ def read_rows(
         if not first:
             continue
         records: Iterator[tuple[Line, list[Any]]]
+        names, number_names = list(columns), list(numeric)
         if named_format(path) == "jsonl" or looks_like_json(first[0].text):
             records = ((line, json_fields(line, columns)) for line in lines if line.text.strip())
         else:
-            records = read_delimited(lines, columns, tabs=named_format(path) != "csv")
-        numbers = {name: _NumberColumn(name, first[0].number, columns) for name in numeric}
+            sample, lines = peek(lines, HEADER_WITHIN)
+            if last_number and has_further_column(
+                sample, columns, lambda cell: _NUMBER.fullmatch(_digits(cell))
+            ):
+                names.append(last_number)
+                number_names.append(last_number)
+            records = read_delimited(lines, names, tabs=named_format(path) != "csv")
+        numbers = {name: _NumberColumn(name, first[0].number, names) for name in number_names}
         for line, cells in records:
             values = {
                 name: numbers[name].read(cell, line) if name in numbers else _text(cell, name, line)
-                for name, cell in zip(columns, cells, strict=True)
+                for name, cell in zip(names, cells, strict=True)
             }
             _refuse_totals(values, line)
             found = True

@@ -87,3 +87,22 @@ def test_the_relevance_command_takes_one_pair_or_a_file(cli):
     _, query, passage = first.split("\t")
     assert cli("relevance", FIXTURE, "--query", query, "--passage", passage).out == first + "\n"
     assert cli("relevance", FIXTURE, "--query", query).code == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "who\tshe, alone\t1\nwhat\tbread, salt\t0\n",
+        "who;she, alone;1\n;;\nwhat;bread, salt;0\n",
+        'who,"she, alone",1.0\nwhat,"bread, salt",0.0\n',
+        "who;she, alone\nwhat;bread, salt\n",
+        "query\tpassage\tgrade\nwho\tshe, alone\t1\nwhat\tbread, salt\t0\n",
+    ],
+)
+def test_the_relevance_command_reads_a_training_file_with_or_without_header(cli, tmp_path, content):
+    (tmp_path / "pairs").write_text(content)
+    lines = cli("relevance", FIXTURE, tmp_path / "pairs").out.splitlines()
+    assert [line.split("\t")[1:] for line in lines] == [
+        ["who", "she, alone"],
+        ["what", "bread, salt"],
+    ]
