@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -199,6 +200,13 @@ def subword_tokenizer(document: str, place: object, rules: TextRules) -> Tokeniz
     return Tokenizer(subwords.vocabulary, rules, subwords=subwords)
 
 
+def _recomposed(tokens: list[str]) -> list[str]:
+    """In NFC, as text is, if the whole list was saved in NFD. Published ones mix both, and stay."""
+    if not all(unicodedata.is_normalized("NFD", token) for token in tokens):
+        return tokens
+    return [unicodedata.normalize("NFC", token) for token in tokens]
+
+
 def load_tokenizer(path: str | Path, lowercase: bool = False) -> Tokenizer:
     """From a tokenizer.json, a BERT vocab.txt, a folder with either, a store or a model folder."""
     path, rules = Path(path), TextRules(lowercase=lowercase)
@@ -217,6 +225,8 @@ def load_tokenizer(path: str | Path, lowercase: bool = False) -> Tokenizer:
         raise LmbucketError(
             f"{path} lacks [UNK], so it is no BERT vocab.txt; give a list of words as --vocab"
         )
+    if not lowercase:  # BERT's lowercasing decomposes the text
+        tokens = _recomposed(tokens)
     if not lowercase and not any(re.match("[A-Z]", token) for token in tokens):
         log.warning("%s has no capital letters; it probably needs --lowercase", path)
     return subword_tokenizer(wordpiece_document(tokens, lowercase, as_bert=True), path, rules)

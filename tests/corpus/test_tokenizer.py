@@ -170,3 +170,11 @@ def test_bad_tokenizer_files(tmp_path, content, message):
     (tmp_path / "given").write_text(content)
     with pytest.raises(LmbucketError, match=f"given.*{message}"):
         load_tokenizer(tmp_path / "given")
+
+
+def test_a_vocab_txt_saved_in_nfd_still_knows_its_accented_words(tmp_path):
+    path = tmp_path / "vocab.txt"
+    path.write_text("[UNK]\n[SEP]\nCafe\u0301\n", encoding="utf-8")
+    assert load_tokenizer(path).encode("Caf\xe9 Cafe\u0301") == [2, 2]
+    path.write_text("[UNK]\n[SEP]\nCafe\u0301\nCaf\xe9\n", encoding="utf-8")
+    assert load_tokenizer(path).vocabulary.tokens[2:] == ["Cafe\u0301", "Caf\xe9"]
