@@ -32,9 +32,14 @@ class BaseBatchSampler:
 
     @classmethod
     def from_config(cls, config: Any) -> Any:
-        """Build from a `Config`, or any object with its attributes."""
-        names = [field.name for field in fields(cls.Config) if hasattr(config, field.name)]
-        return cls(**{name: getattr(config, name) for name in names})
+        """Build from a `Config`, any object with its attributes, or a dict of them."""
+        names = [field.name for field in fields(cls.Config)]
+        if isinstance(config, Mapping):
+            for key in config:
+                if key not in names:
+                    raise unknown_choice(f"{cls.__name__} setting", key, names or ["(it has none)"])
+            return cls(**config)
+        return cls(**{name: getattr(config, name) for name in names if hasattr(config, name)})
 
     def batchify(self, iterators: Tasks) -> Turns:
         raise NotImplementedError

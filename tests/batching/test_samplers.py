@@ -163,6 +163,12 @@ def test_from_config():
     assert spell(RoundRobinBatchSampler.from_config(foreign)) == "AaBbCaDb"
 
 
+def test_from_config_reads_a_dict_and_names_a_misspelt_key():
+    assert spell(RoundRobinBatchSampler.from_config({"iter_to_set_epoch": "X"})) == "AaBbCaDb"
+    with pytest.raises(LmbucketError, match="did you mean 'iter_to_set_epoch'"):
+        RoundRobinBatchSampler.from_config({"iter_to_set_epochs": "X"})
+
+
 @pytest.mark.parametrize("empty", [[], Again([]), iter([]), Counting(0)])
 @pytest.mark.parametrize(
     "make",
