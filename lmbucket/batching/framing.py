@@ -99,5 +99,13 @@ def encode_sequence(
 
 def to_ids(text: Sequence[str] | str, tokenizer: Any) -> list[int]:
     """A text's or a token list's ids. GluonNLP's tokenizers are called, having no `tokenize`."""
-    tokens = getattr(tokenizer, "tokenize", tokenizer)(text) if isinstance(text, str) else text
-    return list(tokenizer.convert_tokens_to_ids(list(tokens)))
+    if isinstance(text, str):
+        tokens = list(getattr(tokenizer, "tokenize", tokenizer)(text))
+    else:
+        tokens = list(text)
+        if not all(isinstance(token, str) for token in tokens):  # ids would all come out unknown
+            raise LmbucketError(
+                f"a sequence must be a text or a list of token strings, not {tokens!r:.60}; "
+                "give the tokens, not their ids"
+            )
+    return list(tokenizer.convert_tokens_to_ids(tokens))

@@ -21,7 +21,7 @@ from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.reader import read_texts
 from lmbucket.corpus.sources import is_store
 from lmbucket.corpus.store import Store
-from lmbucket.corpus.tokenizer import Tokenizer
+from lmbucket.corpus.tokenizer import TextOptions, Tokenizer
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
 from lmbucket.io.arrays import to_ndarray
 from lmbucket.io.bert_types import BatchType, PretrainDataType
@@ -141,6 +141,7 @@ class PreTrainingDataset(_FramedDataset):
         ctx: Any = None,
         pairing: Pairing = "next",
         side_sentences: int = 1,
+        encoding: str | None = None,
         **masking: Any,
     ) -> None:
         super().__init__(tokenizer, max_seq_length, ctx)
@@ -153,7 +154,7 @@ class PreTrainingDataset(_FramedDataset):
             tokenizer, max_predictions=max_predictions_per_seq, seed=seed, **masking
         )
         path = _partition(Path(folder), require_integer("index", index, 0))
-        documents = _read_documents(path, tokenizer)
+        documents = _read_documents(path, tokenizer, TextOptions(encoding=encoding))
         self._documents = DocumentRows(documents, max_seq_length, pairing, side_sentences)
         self.set_epoch(index)
         self._announce(logger, path)
@@ -182,9 +183,9 @@ def _partition(folder: Path, index: int) -> Path:
     return stores[index % len(stores)] if stores else Path(get_random_partition(folder, index))
 
 
-def _read_documents(path: Path, tokenizer: Any) -> Store | Documents:
+def _read_documents(path: Path, tokenizer: Any, options: TextOptions) -> Store | Documents:
     if isinstance(tokenizer, Tokenizer):
-        return load_corpora([path], tokenizer=tokenizer)[0]
+        return load_corpora([path], options, tokenizer)[0]
     if is_store(path):
         store = Store.open(path)
         if token_ids(store.tokenizer) != dict(token_ids(tokenizer)):
@@ -193,7 +194,7 @@ def _read_documents(path: Path, tokenizer: Any) -> Store | Documents:
             )
         return store
     tokens, offsets, starts = array("i"), array("q", [0]), {0}
-    for line in read_texts(path):
+    for line in read_texts(path, options):
         if line.text.strip():
             tokens.extend(to_ids(line.text, tokenizer))
             offsets.append(len(tokens))

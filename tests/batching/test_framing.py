@@ -57,3 +57,8 @@ def test_missing_special_tokens_and_a_small_length_are_errors():
         encode_sequence(["a"], ["a"], 8, word_tokenizer(Vocabulary(["a"])))
     with pytest.raises(LmbucketError, match="too small"):
         encode_sequence(["w0"], ["w0"], 2, TOKENIZER)
+
+
+def test_ids_in_place_of_tokens_are_refused_not_made_unknown():
+    with pytest.raises(LmbucketError, match="tokens, not their ids"):
+        encode_sequence(["w0"], [5, 6], 8, TOKENIZER)

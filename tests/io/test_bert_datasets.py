@@ -1,5 +1,6 @@
 import json
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from tests.bert_support import (
     documents_text,
     store_of,
     tiny_network,
+    tokenizer_of,
 )
 
 
@@ -151,3 +153,14 @@ def test_the_reader_masks_a_lazy_datasets_examples_by_their_place(tmp_path):
     assert reader.create_token_masked_lm_predictions({"src": [5]})["mlm_labels"] == [5]
     with pytest.raises(LmbucketError, match="token ids"):
         reader.create_token_masked_lm_predictions({"src": "text"})
+
+
+def test_pretraining_text_may_be_in_another_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes("café café\ncafé\n\ncafé\ncafé\n".encode("cp1252"))
+    ours = tokenizer_of(["café"])
+    foreign = SimpleNamespace(
+        vocab=ours.vocab, tokenize=str.split, convert_tokens_to_ids=ours.convert_tokens_to_ids
+    )
+    for tokenizer in (ours, foreign):
+        dataset = PreTrainingDataset(tokenizer, tmp_path, None, 8, 0, encoding="cp1252")
+        assert set(lists(dataset[0])[-1]) == {-1, ours.vocab["café"]}
