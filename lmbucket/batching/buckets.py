@@ -60,7 +60,12 @@ def optimal_buckets(lengths: Iterable[int], num_buckets: int, *, batch_size: int
 
 
 def _checked_lengths(lengths: Iterable[int]) -> np.ndarray:
-    array = lengths if isinstance(lengths, np.ndarray) else np.array(list(lengths))
+    if hasattr(lengths, "asnumpy"):  # an NDArray, which is float32 unless told otherwise
+        array = lengths.asnumpy()
+        if np.isfinite(array).all() and (array == np.floor(array)).all():
+            array = array.astype(np.int64)
+    else:
+        array = lengths if isinstance(lengths, np.ndarray) else np.array(list(lengths))
     if not array.size:
         raise LmbucketError("lengths is empty; buckets need at least one sentence")
     if array.ndim != 1 or array.dtype.kind not in "iu":

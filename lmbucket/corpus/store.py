@@ -97,8 +97,8 @@ class Store:
     def from_sentences(
         cls, sentences: Iterable[Sequence[int]], tokenizer: Tokenizer | None = None
     ) -> "Store":
-        """One document, from lists of ids."""
-        rows = list(sentences)
+        """One document, from lists, arrays or NDArrays of ids."""
+        rows = [row.asnumpy() if hasattr(row, "asnumpy") else row for row in sentences]
         ids = _checked_ids(rows, len(tokenizer.vocabulary) if tokenizer else 1 << 31)
         kind = token_type(len(tokenizer.vocabulary) if tokenizer else ids.max(initial=0) + 1)
         values = (ids, list(map(len, rows)), [0, len(rows)] if rows else [0])

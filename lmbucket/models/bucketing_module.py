@@ -18,6 +18,8 @@ from lmbucket.randomness import keyed_seed
 
 log = logging.getLogger(__name__)
 
+Callback = Callable[[mx.model.BatchEndParam], None]
+
 
 class BucketingModule:
     """Fits, scores and predicts with a language model of your own. Padding is never counted.
@@ -54,19 +56,20 @@ class BucketingModule:
         train_data: Any,
         eval_data: Any = None,
         *,
+        eval_metric: Any = None,
         num_epoch: int = 1,
         num_batch: int | None = None,
         optimizer: "str | mx.optimizer.Optimizer" = "adam",
         optimizer_params: Mapping[str, Any] | None = None,
         initializer: mx.init.Initializer | None = None,
         clip: float | None = None,
-        batch_end_callback: Callable[[mx.model.BatchEndParam], None] | None = None,
+        batch_end_callback: Callback | Sequence[Callback] | None = None,
     ) -> list[dict[str, float]]:
         """Minimise the mean loss of each batch's real labels, from where `train_data` stands.
 
-        Returns each epoch's tokens, nll and perplexity, and `score(eval_data)` under "valid_"
-        names. `clip` limits the gradient's global norm. A second call goes on from the first, and
-        keeps the optimizer's state if its settings are the same.
+        Returns each epoch's tokens, nll and perplexity, and `score(eval_data, eval_metric)` under
+        "valid_" names. `clip` limits the gradient's global norm. A second call goes on from the
+        first, and keeps the optimizer's state if its settings are the same.
         """
         require_integer("num_epoch", num_epoch)
         if clip is not None and not clip > 0:
@@ -80,6 +83,7 @@ class BucketingModule:
             parameters = self.block.collect_params()
             self.trainer = mx.gluon.Trainer(parameters, *chosen, update_on_kvstore=False)
             self._optimizer = chosen
+        callbacks = [batch_end_callback] if callable(batch_end_callback) else batch_end_callback
         history = []
         for epoch in range(num_epoch):
             tokens, nll = 0, 0.0
@@ -92,12 +96,14 @@ class BucketingModule:
                         tokens + count,
                         nll + self._step(batch, parts, count, clip, carried),
                     )
-                if batch_end_callback is not None:
-                    batch_end_callback(mx.model.BatchEndParam(epoch, number, None, locals()))
+                for callback in callbacks or ():
+                    callback(mx.model.BatchEndParam(epoch, number, None, locals()))
             train_data.reset()
             result = _totals(tokens, nll)
             if eval_data is not None:
-                scores = self.score(eval_data, num_batch=num_batch if _endless(eval_data) else None)
+                scores = self.score(
+                    eval_data, eval_metric, num_batch if _endless(eval_data) else None
+                )
                 result |= {f"valid_{name}": value for name, value in scores.items()}
             log.info("epoch %d: %s", epoch + 1, result)
             history.append(result)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from lmbucket.backend import mx
+from lmbucket.batching.buckets import optimal_buckets
 from lmbucket.corpus.prepare import prepare
 from lmbucket.errors import LmbucketError
 from lmbucket.io.bucket_iter import BucketSentenceIter
@@ -251,3 +252,12 @@ def test_the_stock_bucketing_module_learns_from_it(contexts, dtype):
         optimizer="adam", optimizer_params={"learning_rate": 0.05},
     )  # fmt: skip
     assert module.score(iterator, metric)[0][1] < 1.1
+
+
+def test_sentences_and_lengths_may_be_ndarrays():
+    for sentences in (mx.nd.array([[1, 2], [3, 4]]), [mx.nd.array([1, 2]), [3, 4]]):
+        (batch,) = from_sentences(sentences, 2, layout="NT")
+        assert sorted(batch.data[0].asnumpy().tolist()) == [[1, 2], [3, 4]]
+    assert optimal_buckets(mx.nd.array([3, 4, 9]), 2) == [4, 9]
+    with pytest.raises(LmbucketError, match="whole numbers"):
+        optimal_buckets(mx.nd.array([3.5]), 2)

@@ -228,3 +228,11 @@ def test_a_gpu_scores_as_the_cpu_does():
     block, data = started(), from_sentences(SEVEN, 4)
     on_cpu = BucketingModule(block).score(data)
     assert BucketingModule(block, "gpu:0").score(data) == pytest.approx(on_cpu, rel=1e-4)
+
+
+def test_fit_takes_a_metric_and_a_list_of_callbacks_as_the_stock_module_does():
+    data, seen = from_sentences(SEVEN, 4, [12]), []
+    module = BucketingModule(started())
+    (result,) = module.fit(data, data, eval_metric="acc", batch_end_callback=[seen.append] * 2)
+    assert [step.nbatch for step in seen] == [0, 0, 1, 1]
+    assert result["valid_accuracy"] == module.score(data, "acc")["accuracy"]
