@@ -9,7 +9,7 @@ from lmbucket.kernels.dense import add_rows, take_rows
 from lmbucket.kernels.native import COUNT, FLOAT, POINTER, Workspace, address, check_ids, library
 from lmbucket.threads import thread_count
 
-CHUNK_WORDS = 512
+CHUNK_WORDS = 256
 BLOCK_TOKENS = 1024
 BLOCK_LOGITS = 8 << 20
 FEWEST_TOKENS = 256  # below this, repacking the weights for each block outweighs the cache
@@ -81,8 +81,8 @@ class FusedSoftmax:
             raise ValueError(f"features {features.shape} do not fit {len(labels)} by {width}")
         check_ids(labels, words)
         labels = np.ascontiguousarray(labels, np.int32)
-        # The same number of chunks for each thread, in whole vectors.
-        chunk = 8 * -(-words // (8 * threads * -(-words // (CHUNK_WORDS * threads))))
+        # The same number of chunks for each thread, in whole cache lines.
+        chunk = 16 * -(-words // (16 * threads * -(-words // (CHUNK_WORDS * threads))))
         chunks = -(-words // chunk)
         losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
         for part in token_blocks(len(labels), words):

@@ -33,7 +33,10 @@ _SIGNATURES: dict[str, list[Any]] = {
 def _installed(module: str) -> Path:
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
-        raise LmbucketError(f"{module} is not built or installed; run `pip install .` again")
+        raise LmbucketError(
+            f"{module} is missing. If {Path(__file__).parents[2]} is a checkout, which hides an "
+            "installed lmbucket, run `pip install -e .` there; otherwise install lmbucket again"
+        )
     return Path(spec.origin)
 
 

@@ -6,7 +6,9 @@ from lmbucket.kernels import native
 from lmbucket.kernels.dense import add_rows, drop_out, matrix_product
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (37, 5, 9), (5, 37, 1), (1, 20, 3)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 1), (37, 5, 9), (5, 37, 1), (1, 20, 3), (61, 531, 270), (300, 43, 515)]
+)
 def test_products_of_plain_and_transposed_factors(variant, m, n, k):
     rng = np.random.default_rng(0)
     a, b = rng.random((m, k), np.float32), rng.random((k, n), np.float32)

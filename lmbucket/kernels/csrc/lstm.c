@@ -37,16 +37,24 @@ INLINE vec cell_before(const lstm_layer *layer, count_t step, count_t row, count
     return cells ? load_some(cells + row * hidden + unit, hidden - unit, 0) : splat(0);
 }
 
+/* out (rows, vectors * LANES) = a (rows, depth) . panel */
+static __attribute__((noinline)) void panel_product(count_t rows, int vectors, count_t depth,
+                                                    const float *a, const float *panel, float *out,
+                                                    count_t out_stride) {
+    for (count_t row = 0, taken; row < rows; row += taken) {
+        taken = tile_rows(rows - row);
+        any_tile(taken, depth, (strided){a + row * depth, depth, 1}, panel, 0,
+                 out + row * out_stride, out_stride, vectors * LANES);
+    }
+}
+
 /* Two panels for LANES units: their input and forget gates, then their candidate and output. */
 static void pack_forward(const lstm_layer *layer, count_t unit) {
     count_t hidden = layer->hidden;
     for (int gate = 0; gate < 4; gate++) {
         float *to = layer->packed + (unit * 4 + gate / 2 * 2 * LANES) * hidden + gate % 2 * LANES;
-        const float *from[LANES]; /* lanes past the last unit repeat it, and are never stored */
-        for (int lane = 0; lane < LANES; lane++)
-            from[lane] = layer->h2h_weight + (gate * hidden + least(unit + lane, hidden - 1)) * hidden;
-        for (count_t k = 0; k < hidden; k++)
-            for (int lane = 0; lane < LANES; lane++) to[k * 2 * LANES + lane] = from[lane][k];
+        const float *from = layer->h2h_weight + (gate * hidden + unit) * hidden;
+        pack_transposed(hidden, hidden - unit, from, hidden, to, 2 * LANES);
     }
 }
 
@@ -106,14 +114,6 @@ void lstm_forward(count_t threads, const lstm_layer *layer) {
     }
 }
 
-static void pack_backward(const lstm_layer *layer, count_t unit, int vectors) {
-    count_t hidden = layer->hidden;
-    float *to = layer->packed + unit * 4 * hidden;
-    for (count_t k = 0; k < 4 * hidden; k++)
-        for (count_t at = unit; at < unit + vectors * LANES; at += LANES, to += LANES)
-            store(to, load_some(layer->h2h_weight + k * hidden + at, hidden - at, 0));
-}
-
 /* `later` holds, two vectors to a row, what the next step sends back to these units. */
 static void gates_backward(const lstm_layer *layer, const lstm_gradients *d, count_t step,
                            span rows, count_t unit, const vec *later) {
@@ -168,7 +168,8 @@ void lstm_backward(count_t threads, const lstm_layer *layer, const lstm_gradient
         WITHOUT_DENORMALS;
         span units = own_span(hidden, LANES);
         for (count_t unit = units.begin; unit < units.end; unit += 2 * LANES)
-            pack_backward(layer, unit, 1 + (unit + LANES < units.end));
+            pack_panel(width, least(2 * LANES, units.end - unit), layer->h2h_weight + unit, hidden,
+                       layer->packed + unit * width);
         for (count_t step = layer->steps - 1; step >= 0; step--) {
             count_t rows = rows_at(layer, step);
             for (count_t row = 0; row < rows; row += ROWS_AT_ONCE)

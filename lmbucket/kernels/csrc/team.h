@@ -34,7 +34,7 @@ INLINE void restore_denormals(unsigned *before) { _mm_setcsr(*before); }
 
 enum { PLAIN = 111, TRANSPOSED = 112 }; /* as CBLAS numbers them */
 
-/* c (m, n) = keep * c + a (m, k) . b (k, n), all row-major, on the calling thread. */
+/* c (m, n) = keep * c + a (m, k) . b (k, n), row-major, on the calling thread. keep is 0 or 1. */
 void product(int a_form, int b_form, count_t m, count_t n, count_t k, const float *a,
              count_t a_stride, const float *b, count_t b_stride, float keep, float *c,
              count_t c_stride);
