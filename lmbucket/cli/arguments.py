@@ -1,7 +1,7 @@
 """Flags from a dataclass, and results to standard output."""
 
 import io
-import sys
+import re
 from collections.abc import Mapping
 from contextlib import redirect_stderr
 from typing import Any, TypeVar
@@ -14,19 +14,38 @@ from lmbucket.errors import LmbucketError
 T = TypeVar("T")
 
 
+def _split_lists(argv: list[str]) -> list[str]:
+    """Let `--buckets 10,20` and `--buckets=10,20` stand for `--buckets 10 20`."""
+    words, in_list = [], False
+    for word in argv:
+        if word.startswith("--"):
+            in_list = word.partition("=")[0] == "--buckets"
+        words += word.replace(",", " ").replace("=", " ").split() if in_list else [word]
+    return words
+
+
+def _unboxed(box: str) -> str:
+    lines = re.findall(r"│(.*)│", re.sub(r"\x1b\[[\d;]*m", "", box)) or [box]
+    text = " ".join(" ".join(lines).replace("─", "").split())
+    return text.partition("For full helptext")[0].rstrip(" .")
+
+
 def parse(command: str, shape: type[T], argv: list[str], default: T | None = None) -> T:
     start: Any = tyro.MISSING_NONPROP if default is None else default
     complaint = io.StringIO()
     try:
         with redirect_stderr(complaint):
-            return tyro.cli(shape, prog=f"lmbucket {command}", args=argv, default=start)
+            return tyro.cli(
+                shape, prog=f"lmbucket {command}", args=_split_lists(argv), default=start
+            )
     except SystemExit as stop:
-        # tyro draws a box around what a dataclass's own checks raise; the plain line reads better.
+        # tyro draws a box around every complaint, those of a dataclass's own checks included.
         cause: BaseException | None = stop
         while cause := cause and cause.__context__:
             if isinstance(cause, LmbucketError):
                 raise cause from None
-        sys.stderr.write(complaint.getvalue())
+        if stop.code:
+            raise LmbucketError(f"{_unboxed(complaint.getvalue())}; see --help") from None
         raise
 
 
@@ -43,7 +62,8 @@ def print_result(result: Mapping[str, Any], as_json: bool, indent: str = "") -> 
     for name, value in result.items():
         label = f"{indent}{name.replace('_', ' '):<{width}}"
         if isinstance(value, Mapping):
-            print(f"{indent}{name}")
+            if value:
+                print(f"{indent}{name}")
             print_result(value, False, indent + "  ")
         elif isinstance(value, float):
             print(f"{label}  {value:,.1f}" if abs(value) >= 1000 else f"{label}  {value:.5g}")

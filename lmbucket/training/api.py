@@ -19,13 +19,19 @@ def settings_from(shape: type[S], keywords: dict[str, Any]) -> S:
     """Keywords over the `config` file's settings, as flags would be."""
     start = read_settings(Path(keywords["config"]), shape) if keywords.get("config") else shape()
     try:
-        given = msgspec.json.decode(msgspec.json.encode(keywords, enc_hook=_plain))
+        given = msgspec.to_builtins(keywords, enc_hook=_plain)
+        if isinstance(given.get("ctx"), list | tuple):
+            given["ctx"] = ",".join(given["ctx"])
         return convert_settings({**start.as_json(), **given}, shape)
     except msgspec.ValidationError as error:
         raise LmbucketError(f"bad setting: {error}") from error
 
 
 def _plain(value: Any) -> Any:
+    if hasattr(value, "device_id"):  # an MXNet context
+        return f"{value.device_type}:{value.device_id}"
+    if isinstance(value, range):
+        return list(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -112,13 +112,15 @@ def _held_out(stores: Mapping[str, Store], settings: TrainSettings) -> dict[str,
 def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     corpora = settings.named_corpora()
     start = _trained_model(settings.init, settings, contexts) if settings.init else None
+    context = settings.context or (start.context if start else "sentence")
+    settings = replace(settings, context=context)
     train = _load(corpora, "train", settings, start.tokenizer if start else None)
     tokenizer = next(iter(train.values())).tokenizer
     assert tokenizer is not None
     valid, test = (_load(corpora, split, settings, tokenizer) for split in ("valid", "test"))
     vocabulary = tokenizer.vocabulary
     block = start.block if start else _new_block(settings, len(vocabulary), contexts)
-    model = Model(block, tokenizer, settings.context)
+    model = Model(block, tokenizer, context)
 
     streams = {name: _training_stream(train[name], settings, n) for n, name in enumerate(train)}
     data = {name: {**train[name].counts, **streams[name].summary()} for name in train}

@@ -14,7 +14,7 @@ def run(settings: TrainSettings) -> dict[str, Any]:
     result = run_training(settings, partial(language_job, settings))
     if not result:
         return result
-    pooled: dict[str, Any] = {"context": settings.context}
+    pooled: dict[str, Any] = {}
     for split in ("valid", "test"):
         tokens = sum(own["tokens"] for own in result[split].values())
         nll = sum(own["nll"] for own in result[split].values())

@@ -9,7 +9,7 @@ from lmbucket.batching.mix import MixOptions
 from lmbucket.batching.sentences import BucketOptions
 from lmbucket.corpus.tokenizer import TextOptions
 from lmbucket.errors import LmbucketError, require_fraction, require_integer
-from lmbucket.training.settings import RunSettings
+from lmbucket.training.settings import TOKENIZER_SETTINGS, RunSettings
 
 SINGLE_CORPUS = "text"
 
@@ -49,8 +49,8 @@ class ModelOptions:
     """Share the embeddings with the output layer."""
     samples: int | None = None
     """Train with a sampled softmax over this many drawn words. Measuring uses the full one."""
-    context: Literal["sentence", "stream"] = "sentence"
-    """Start each sentence afresh, or read the text as one stream and carry the state."""
+    context: Literal["sentence", "stream"] | None = None
+    """Start each sentence afresh, or carry the state (default: sentence, or as --init did)."""
     window: int = 35
     """Tokens in each row of a batch, with --context stream."""
 
@@ -77,6 +77,12 @@ class TrainSettings(MixOptions, TextOptions, BucketOptions, RunSettings, ModelOp
         for base in TrainSettings.__bases__:
             if hasattr(base, "__post_init__"):
                 base.__post_init__(self)
+        if self.init is not None:
+            self.refuse_beside_init(("model", *TOKENIZER_SETTINGS))
+        if self.context == "stream" and (self.batch_tokens or self.buckets):
+            raise LmbucketError(
+                "a stream has no buckets or token budget; size it by --batch-size and --window"
+            )
 
     def named_corpora(self) -> dict[str, Corpus]:
         if self.corpora and (self.train or self.valid or self.test):

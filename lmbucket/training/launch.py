@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lmbucket.errors import LmbucketError, unknown_choice
-from lmbucket.threads import use_threads
+from lmbucket.threads import thread_count, use_threads
 from lmbucket.training.settings import RunSettings
 from lmbucket.training.supervisor import supervise
 
@@ -23,9 +23,15 @@ def launch(function: str, settings: RunSettings) -> dict[str, Any]:
     role = os.environ.get("DMLC_ROLE")
     if role is None and settings.workers > 1:
         return supervise(function, settings)
+    before = thread_count()
     use_threads(settings.threads)
-    if role is None:
-        return resolve_name(function)(settings)
+    try:
+        return _join(role, function, settings) if role else resolve_name(function)(settings)
+    finally:
+        use_threads(before)
+
+
+def _join(role: str, function: str, settings: RunSettings) -> dict[str, Any]:
     if role not in _ROLES:
         raise unknown_choice("DMLC_ROLE", role, _ROLES)
     if missing := [name for name in _NEEDED if not os.environ.get(name)]:

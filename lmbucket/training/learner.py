@@ -38,7 +38,7 @@ def _added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 def _diverged(what: str) -> LmbucketError:
     return LmbucketError(
         f"training diverged: {what}. No saved model or checkpoint was overwritten; "
-        "lower --lr or --clip and start again"
+        "lower --lr or --clip, and start again with a new --out"
     )
 
 

@@ -12,7 +12,6 @@ from lmbucket.batching.batch import Batch
 from lmbucket.batching.prefetch import prefetch
 from lmbucket.errors import Interrupted
 from lmbucket.models.folder import save_model
-from lmbucket.models.weights import get_weights
 from lmbucket.training.checkpoints import Arrays, Checkpoints, Header, flatten, regroup
 from lmbucket.training.job import Job
 from lmbucket.training.learner import Learner
@@ -43,12 +42,22 @@ class Loop:
         self._job.stream.load_state_dict(header.data_state)
         self.learner.set_state(state)
         self.progress = header.progress
-        is_best = self.progress.best_step == self.progress.step
-        self.best_weights = state["weights"] if is_best else state.get("best", {})
+        self.best_weights = state["weights"] if self._is_best else state.get("best", {})
         if self._team.leads:
             log.info("resuming from step %d", self.progress.step)
-            if self.best_weights:
-                save_model(self._settings.folder, self._job.model, self.best_weights)
+            save_model(self._settings.folder, self._job.model, self.best_weights)
+
+    @property
+    def _is_best(self) -> bool:
+        """Until something has been validated, the latest weights count as the best."""
+        return not self.progress.best or self.progress.best_step == self.progress.step
+
+    @property
+    def paused(self) -> bool:
+        """Whether the run stands at a step that an unbroken run would not validate."""
+        stream = self._job.stream
+        in_mid_epoch = stream.position != stream.epoch_start(stream.epoch_of(stream.position))
+        return in_mid_epoch and self.progress.step != self._schedule.horizon
 
     @property
     def stopped_early(self) -> bool:
@@ -94,7 +103,12 @@ class Loop:
         if monitor:
             monitor.stepped(epoch, result.losses)
         if ends_epoch:
-            self._end_epoch(epoch, monitor)
+            valid = self.learner.measure(self._job.valid)
+            is_best = progress.record_epoch(epoch, valid)
+            if monitor:
+                monitor.ended_epoch(epoch, valid, is_best)
+        elif progress.step == self._schedule.horizon:
+            progress.beats_best(self.learner.measure(self._job.valid))
         every = settings.checkpoint_every
         on_count = every is not None and progress.step % every == 0
         if ends_epoch or ends_run or on_count or any(result.votes.values()):
@@ -105,24 +119,17 @@ class Loop:
                 signal.SIGINT if result.votes["interrupt"] else signal.SIGTERM,
             )
 
-    def _end_epoch(self, epoch: int, monitor: Monitor | None) -> None:
-        valid = self.learner.measure(self._job.valid)
-        is_best = self.progress.record_epoch(epoch, valid)
-        if is_best:
-            self.best_weights = get_weights(self._job.model.block)
-        if monitor:
-            monitor.ended_epoch(epoch, valid, is_best)
-
     def _save(self, monitor: Monitor | None) -> None:
         state: dict[str, Arrays] = {**self.learner.get_state()}
-        is_best = self.progress.best_step == self.progress.step
-        if not is_best:
+        if self._is_best:
+            self.best_weights = state["weights"]
+        else:
             state["best"] = self.best_weights
 
         def write() -> None:
             header = Header(self._identity, self._job.stream.state_dict(), self.progress)
             self._checkpoints.save(header, flatten(state))
-            if is_best:
+            if self._is_best:
                 save_model(self._settings.folder, self._job.model, self.best_weights)
             if monitor:
                 monitor.write_metrics()

@@ -56,7 +56,7 @@ class Monitor:
         self._drawn = self._written = time.monotonic()
         self._loss = 0.0
         self._board: Any = None
-        self._boarded = len(progress.history)
+        self._boarded = progress.step, True  # the last record written: its step, and if an epoch
 
     @contextmanager
     def open(self, tensorboard: bool) -> Iterator[None]:
@@ -110,7 +110,9 @@ class Monitor:
         # Written whole from the history, so a resumed run repeats no record.
         history = self._progress.history
         write_atomically(self._folder / METRICS, msgspec.json.Encoder().encode_lines(history))
-        for record in history[self._boarded :] if self._board else ():
-            for name, value in _scalars(record, f"{record['kind']}/"):
-                self._board.add_scalar(name, value, record["step"])
-        self._written, self._boarded = time.monotonic(), len(history)
+        for record in history if self._board else ():
+            if (place := (record["step"], record["kind"] == "epoch")) > self._boarded:
+                self._boarded = place
+                for name, value in _scalars(record, f"{record['kind']}/"):
+                    self._board.add_scalar(name, value, record["step"])
+        self._written = time.monotonic()

@@ -10,7 +10,7 @@ from lmbucket.batching.masking import Strategy
 from lmbucket.batching.mix import MixOptions
 from lmbucket.corpus.tokenizer import TextOptions
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
-from lmbucket.training.settings import RunSettings
+from lmbucket.training.settings import TOKENIZER_SETTINGS, RunSettings
 
 KINDS = ("masked_words", "next_sentence", "relevance", "ranking")
 SIZES = ("layers", "units", "hidden", "heads")
@@ -98,13 +98,8 @@ class PretrainSettings(MixOptions, TextOptions, RunSettings):
                 require_integer(name, getattr(self, name))
         if self.max_length is not None:
             room_for_pair(self.max_length, "max_length")
-        for name in ("model", *SIZES):
-            if self.init is not None and getattr(self, name) is not None:
-                raise LmbucketError(f"--init fixes the architecture; leave out --{name}")
-        if self.init is not None and (self.tokenizer, self.vocab) != ("word", None):
-            raise LmbucketError(
-                "--init brings its own tokenizer; leave out --tokenizer and --vocab"
-            )
+        if self.init is not None:
+            self.refuse_beside_init(("model", *SIZES, *TOKENIZER_SETTINGS))
 
     def resolved(self, name: str) -> float:
         """A recurrent model's rates would wreck a transformer, and a trained one above all."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+MOST_RECORDS = 20_000  # the history is in every checkpoint, so a longer one is thinned
 Metrics = dict[str, dict[str, float]]  # by source, then by name
 Sums = dict[str, tuple[float, float]]
 
@@ -53,6 +54,9 @@ class Progress:
 
     def record_steps(self, epoch: int, rate: float, norm: float) -> dict[str, Any]:
         """Record the mean losses of the steps since the last such record."""
+        if len(self.history) >= MOST_RECORDS:
+            kept = (r for n, r in enumerate(self.history) if n % 2 or r["kind"] != "steps")
+            self.history = list(kept)
         speed = (self.tokens - self.recent_from[0]) / (self.seconds - self.recent_from[1])
         losses, self.recent_sums = _means(self.recent_sums), {}
         self.recent_from = self.tokens, self.seconds
@@ -64,9 +68,16 @@ class Progress:
         """Record an epoch's end, and say whether it is the best; with nothing held out, it is."""
         losses, self.epoch_sums = _means(self.epoch_sums), {}
         self._record("epoch", epoch, train=losses, valid=valid)
+        if self.beats_best(valid):
+            self.stale_epochs = 0
+            return True
+        self.stale_epochs += 1
+        self.plateaus += 1
+        return False
+
+    def beats_best(self, valid: Metrics) -> bool:
+        """Make this step the best, if it is."""
         if self.best and mean_loss(valid) >= mean_loss(self.best):
-            self.stale_epochs += 1
-            self.plateaus += 1
             return False
-        self.best, self.best_step, self.stale_epochs = valid, self.step, 0
+        self.best, self.best_step = valid, self.step
         return True

@@ -72,7 +72,7 @@ def _quality(result: Mapping[str, Any], job: Job) -> str:
     if not measured:
         return "<p>No text was held out, so the model is the last one. Give --valid to measure.</p>"
     terms = f"Measured on the model of step {result['best_step']:,}, the best on validation."
-    if job.model.block.kind != "bert":
+    if "context" in result:
         terms += (
             " Perplexity is exp(nll / tokens), without padding and with unknown words as one "
             f"token. {_RULES[job.model.context]}"

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,7 +12,8 @@ import msgspec
 from lmbucket.backend import mx, parse_contexts
 from lmbucket.batching.stream import describe_changes
 from lmbucket.errors import LmbucketError
-from lmbucket.models.folder import MANIFEST, WEIGHTS, save_model
+from lmbucket.models.folder import WEIGHTS, read_model, save_model
+from lmbucket.models.language import LanguageBlock
 from lmbucket.models.weights import set_weights
 from lmbucket.training.checkpoints import Arrays, Checkpoints, Header
 from lmbucket.training.job import Job
@@ -53,16 +55,36 @@ def _require_same(saved: dict[str, Any], identity: dict[str, Any], settings: Run
         )
 
 
+def _opens(folder: Path) -> bool:
+    try:
+        read_model(folder, [mx.cpu()])
+    except LmbucketError:
+        return False
+    return True
+
+
+def _agree(settings: RunSettings, job: Job, team: Team, identity: dict[str, Any]) -> None:
+    """Workers that differed in any of these would fall out of step, or count wrongly."""
+    own = {name: getattr(settings, name) for name in ("patience", "checkpoint_every")}
+    own |= {"steps": Schedule(settings, job.stream).stop, "shards": team.size}
+    own |= {**identity, "test data": _fingerprints(job.test)}
+    if changes := describe_changes(team.from_leader(lambda: own, dict), own):
+        raise LmbucketError(
+            f"worker {team.rank} differs from worker 0: {'; '.join(changes)}. "
+            "Give every worker the same files and the same command"
+        )
+
+
 def _earlier_result(settings: RunSettings, job: Job, identity: dict[str, Any]) -> Result | None:
     """The result of this very run, if it has ended. Refuses a folder with another run's work."""
     folder, record = settings.folder, read_record(settings.folder)
-    has_model = (folder / MANIFEST).exists() and (folder / WEIGHTS).exists()
+    has_model = (folder / WEIGHTS).exists()
     has_checkpoint = bool(Checkpoints(folder).paths())
     if record is None or not (has_model or has_checkpoint):
         return None
     _require_same(record.identity, identity, settings)
     result = record.result
-    if result and has_model and record.tested_on == _fingerprints(job.test):
+    if result and record.tested_on == _fingerprints(job.test) and _opens(folder):
         as_patient = settings.patience == record.settings["patience"]
         long_enough = result["steps"] >= Schedule(settings, job.stream).stop
         if long_enough or (result["stopped_early"] and as_patient):
@@ -96,7 +118,7 @@ def _conclude(loop: Loop, job: Job) -> Result:
     """Leave the best weights in the block, and measure them."""
     progress, stream = loop.progress, job.stream
     valid, step = progress.best, progress.best_step
-    if stream.position != stream.epoch_start(stream.epoch_of(stream.position)):
+    if loop.paused:
         # Kept out of the checkpoint, so that a pause leaves no mark on the rest of the run.
         latest = loop.learner.measure(job.valid)
         if not valid or mean_loss(latest) < mean_loss(valid):
@@ -114,6 +136,8 @@ def _conclude(loop: Loop, job: Job) -> Result:
         "valid": valid,
         "test": loop.learner.measure(job.test),
     }
+    if isinstance(job.model.block, LanguageBlock):
+        result["context"] = job.model.context
     if any(progress.drawn):
         result["batches_drawn"] = progress.drawn
     return result
@@ -126,13 +150,10 @@ def run_training(settings: RunSettings, build: Callable[[list[mx.Context]], Job]
     with ExitStack() as stack:
         team.from_leader(lambda: stack.enter_context(claim(folder)), None)
         job = build(team.contexts)
+        if not job.valid and (settings.patience or settings.schedule == "plateau"):
+            raise LmbucketError("--patience and --schedule plateau go by validation; give --valid")
         identity = _identity(settings, job)
-        own = {**identity, "steps": Schedule(settings, job.stream).stop, "shards": team.size}
-        if changes := describe_changes(team.from_leader(lambda: own, dict), own):
-            raise LmbucketError(
-                f"worker {team.rank} differs from worker 0: {'; '.join(changes)}. "
-                "Give every worker the same files and the same command"
-            )
+        _agree(settings, job, team, identity)
         result = team.from_leader(lambda: _earlier_result(settings, job, identity), dict | None)
         if result is None:
             loop = Loop(settings, job, team, identity)

@@ -1,6 +1,8 @@
 """The settings of every training run. Each is a flag and a key of the TOML file."""
 
 import math
+import os
+from collections.abc import Container
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -14,6 +16,7 @@ OPTIMIZER_DEFAULTS = {
     "adamw": {"lr": 5e-3, "clip": 1.0, "weight_decay": 0.1},
     "sgd": {"lr": 10.0, "clip": 0.25, "weight_decay": 0.0},
 }
+TOKENIZER_SETTINGS = ("tokenizer", "vocab", "max_vocab", "min_count")
 SCHEDULES = ("linear", "cosine", "plateau", "constant")
 
 
@@ -92,7 +95,7 @@ class RunSettings:
     def folder(self) -> Path:
         if self.out is None:
             raise LmbucketError("no model folder was named; give --out FOLDER")
-        return Path(self.out)
+        return Path(self.out).expanduser()
 
     def resolved(self, name: str) -> float:
         """The value of lr, clip or weight_decay, with the optimizer's default filled in."""
@@ -103,8 +106,18 @@ class RunSettings:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return msgspec.json.decode(msgspec.json.encode(values, enc_hook=str))
 
+    def refuse_beside_init(self, names: Container[str]) -> None:
+        """A trained model brings its own, so a value other than the default would be ignored."""
+        for field in fields(self):
+            if field.name in names and getattr(self, field.name) != field.default:
+                flag = field.name.replace("_", "-")
+                raise LmbucketError(f"--init fixes the model and its tokenizer; leave out --{flag}")
+
     def identity(self) -> dict[str, Any]:
         """The settings that a resumed run must share with the one that it continues."""
         resolved = {name: self.resolved(name) for name in OPTIMIZER_DEFAULTS[self.optimizer]}
         settings = {**self.as_json(), **resolved}
+        for name in ("init", "tokenizer"):  # these may be paths
+            if settings.get(name):
+                settings[name] = os.path.normpath(settings[name])
         return {name: value for name, value in settings.items() if name not in self.CHANGEABLE}

@@ -22,6 +22,8 @@ from lmbucket.training.signals import deferred_signals
 
 LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
+_SERVE = "import lmbucket.backend"  # a scheduler or server runs inside MXNet's import
+_WORK = "from lmbucket.training.worker import main; main(*sys.argv[1:])"
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,17 @@ def cluster_environment(workers: int) -> dict[str, str]:
     }
 
 
-def _start(name: str, module: list[str], environment: dict[str, str], stack: ExitStack) -> _Member:
+def _start(name: str, call: list[str], environment: dict[str, str], stack: ExitStack) -> _Member:
+    """Run code with arguments, on our own import path; `-m` would search the current folder."""
+    code, *arguments = call
     output = tempfile.TemporaryFile()  # noqa: SIM115  (closed when the member ends)
     process = subprocess.Popen(
-        [sys.executable, "-m", *module],
+        [
+            sys.executable,
+            "-c",
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {code}",
+            *arguments,
+        ],
         env={**os.environ, **environment, "DMLC_ROLE": name.split()[0]},
         stdin=subprocess.DEVNULL,
         stdout=output,
@@ -92,13 +101,11 @@ def supervise(function: str, settings: RunSettings) -> dict[str, Any]:
     environment = cluster_environment(settings.workers)
     threads = settings.threads or max(1, thread_count() // settings.workers)
     shape = f"{type(settings).__module__}:{type(settings).__qualname__}"
-    call = ["lmbucket.training.worker", function, shape, msgspec.json.encode(values).decode()]
+    call = [_WORK, function, shape, msgspec.json.encode(values).decode()]
     with ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
         serving = {**environment, "OMP_NUM_THREADS": "1"}
-        hubs = [
-            _start(role, ["lmbucket.backend"], serving, stack) for role in ("scheduler", "server")
-        ]
+        hubs = [_start(role, [_SERVE], serving, stack) for role in ("scheduler", "server")]
         working = {**environment, "OMP_NUM_THREADS": str(threads)}
         workers = [
             _start(f"worker {n}", [*call, str(n)], working, stack) for n in range(settings.workers)

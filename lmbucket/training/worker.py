@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import traceback
 from pkgutil import resolve_name
 from typing import Any
@@ -12,11 +11,13 @@ import msgspec
 from lmbucket.errors import Interrupted, LmbucketError
 from lmbucket.training.settings_file import convert_settings
 
+_ABOUT_THE_RUN = ("checkpoints", "loop", "monitor", "run", "watchdog")
+
 
 def main(function: str, shape: str, settings: str, number: str) -> None:
     handler = logging.StreamHandler()
     if number != "0":  # notices about the data would come once from each worker
-        handler.addFilter(logging.Filter("lmbucket.training"))
+        handler.addFilter(lambda record: record.name.rpartition(".")[2] in _ABOUT_THE_RUN)
     logging.getLogger("lmbucket").addHandler(handler)
     logging.getLogger("lmbucket").setLevel(logging.INFO)
     outcome: dict[str, Any]
@@ -31,7 +32,3 @@ def main(function: str, shape: str, settings: str, number: str) -> None:
         outcome = {"error": f"worker {number} failed:\n{traceback.format_exc()}"}
     print(msgspec.json.encode(outcome).decode(), flush=True)
     os._exit(2 if "error" in outcome else 0)  # an ordinary exit would wait for the other workers
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

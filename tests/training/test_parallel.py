@@ -85,9 +85,12 @@ def test_no_process_outlives_the_supervisor(tmp_path, number):
         assert process.returncode == 130 and complaint.count("stopped and saved") == 1
 
 
-def test_a_workers_error_reaches_the_caller(tmp_path):
+def test_a_workers_error_reaches_the_caller(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lmbucket.py").write_text("raise SystemExit('the current folder was searched')")
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     with pytest.raises(LmbucketError, match=r"absent\.txt"):
-        train(out=tmp_path, workers=2, **{**UNEVEN, "valid": tmp_path / "absent.txt"})
+        train(out="m", workers=2, **{**UNEVEN, "valid": tmp_path / "absent.txt"})
 
 
 def join(stack, environment, role, **settings):

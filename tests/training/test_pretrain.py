@@ -72,7 +72,10 @@ def test_roberta_learns_masked_words_alone(tmp_path):
         (["--train", DOCUMENTS, "--model", "lstm"], "bert_12_768_12"),
         (["--train", DOCUMENTS, "--init", HUB_FOLDER, "--max-length", 64], "32 positions"),
         (["--train", DOCUMENTS, "--init", HUB_FOLDER, "--layers", 3], "--init fixes"),
-        (["--train", DOCUMENTS, "--init", HUB_FOLDER, "--tokenizer", "bpe"], "--init brings"),
+        (
+            ["--train", DOCUMENTS, "--init", HUB_FOLDER, "--tokenizer", "bpe"],
+            "leave out --tokenizer",
+        ),
         (["--train", DOCUMENTS, "--config", RECIPE], "not as both"),
     ],
 )

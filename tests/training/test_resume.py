@@ -9,11 +9,13 @@ import pytest
 from benchmarks.faults import fault_run
 from lmbucket import LmbucketError, load_model, train
 from lmbucket.tensor_file import read_tensors, write_tensors
+from lmbucket.training.schedule import Schedule
 from tests.training.support import (
     ROOT,
     TEST,
     TINY,
     TRAIN,
+    VALID,
     assert_same_run,
     records,
     running,
@@ -170,3 +172,38 @@ def test_a_version_1_run_opens_and_resumes(tmp_path):
     texts = {"train": fixture / "text.txt", "valid": fixture / "text.txt"}
     result = train(out=out, **texts, **expected["settings"])
     assert result["valid_perplexity"] == pytest.approx(expected["finished"], rel=1e-4)
+
+
+def test_extending_a_run_that_ended_in_mid_epoch_keeps_its_best_model(tmp_path, monkeypatch):
+    settings = {**TINY, "epochs": None}
+    first = train(out=tmp_path, max_steps=9, **settings)
+    assert first["best_step"] == 9 and first["epochs"] == 1
+    monkeypatch.setattr(Schedule, "rate", lambda *_: -0.05)  # every further step does harm
+    assert train(out=tmp_path, max_steps=20, **settings)["valid"] == first["valid"]
+    assert load_model(tmp_path).evaluate(VALID)["nll"] == pytest.approx(
+        first["valid"]["text"]["nll"]
+    )
+
+
+def test_a_checkpoint_in_the_first_epoch_leaves_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(Schedule, "rate", lambda _, step, __: 0.01 / (2 - step))
+    with pytest.raises(ZeroDivisionError):
+        train(out=tmp_path, checkpoint_every=1, **TINY)
+    assert load_model(tmp_path).score("the").tokens == 2
+
+
+def test_a_finished_run_restores_its_damaged_model(tmp_path):
+    result = train(out=tmp_path, **TINY)
+    (tmp_path / "weights.safetensors").write_bytes(b"junk")
+    assert train(out=tmp_path, **TINY) == result
+    assert load_model(tmp_path).evaluate(VALID)["nll"] == pytest.approx(
+        result["valid"]["text"]["nll"]
+    )
+
+
+def test_a_long_history_is_thinned_but_keeps_every_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr("lmbucket.training.progress.MOST_RECORDS", 12)
+    result = train(out=tmp_path, log_every=1, **{**TINY, "epochs": 4})
+    steps = [record["step"] for record in records(tmp_path, "steps")]
+    assert len(steps) <= 12 and steps[-1] == result["steps"] > 20
+    assert len(records(tmp_path, "epoch")) == 4

@@ -230,6 +230,10 @@ def test_a_bad_settings_file_is_named(tmp_path, text, message):
         ({"batch_size": 0}, "batch_size must be"),
         ({"model": "lsmt"}, "did you mean 'lstm'"),
         ({"model": "bert_12_768_12"}, "pretrain"),
+        ({"hiden": 3}, "--hiden"),
+        ({"epochs": "two"}, "--epochs"),
+        ({"context": "stream", "batch_tokens": 50}, "--window"),
+        ({"init": "m0", "tokenizer": "char"}, "leave out --tokenizer"),
         ({"ctx": "tpu"}, "not a context"),
         ({"ctx": "gpu:99"}, "gpu:99 is not available"),
     ],
@@ -264,6 +268,16 @@ def test_a_run_that_diverged_at_once_can_start_again_with_a_lower_rate(tmp_path)
     with pytest.raises(LmbucketError, match=r"diverged.*lower --lr"):
         train(out=tmp_path, optimizer="sgd", lr=1e30, **TINY)
     assert train(out=tmp_path, optimizer="sgd", lr=1, **TINY)["epochs"] == 2
+
+
+def test_keywords_take_python_objects_and_flags_take_commas(tmp_path, cli):
+    first = train(out=tmp_path, ctx=[mx.cpu(0), mx.cpu(1)], buckets=range(5, 16, 5), **TINY)
+    same = cli("train", "--json", *flags(out=tmp_path, buckets="5,10,15", **TINY))
+    assert json.loads(same.out) == first
+    with pytest.raises(LmbucketError, match="lr must be"):
+        train(out=tmp_path, lr=math.nan, **TINY)
+    with pytest.raises(LmbucketError, match="give --valid"):
+        train(out=tmp_path / "other", train=TRAIN, patience=1)
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
