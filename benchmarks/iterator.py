@@ -1,9 +1,8 @@
-"""The iterator alone on Penn Treebank, beside MXNet's own; and start-up on large inputs."""
+"""The iterator alone on Penn Treebank, beside MXNet's own; and the bucket search."""
 
 import contextlib
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -46,20 +45,6 @@ def race(corpora, layout, epochs):
     return {name: tokens[name] / statistics.median(own) for name, own in seconds.items()}
 
 
-def first_batch(corpora, repeats):
-    """Seconds from mapping Penn Treebank, repeated, to its first batch with automatic buckets."""
-    from lmbucket.batching.sentences import SentenceStream
-    from lmbucket.corpus.prepare import prepare
-    from lmbucket.corpus.store import Store
-
-    with tempfile.TemporaryDirectory() as folder:
-        prepare([Path(corpora) / "ptb.train.txt"] * repeats, Path(folder) / "store")
-        start = time.perf_counter()
-        store = Store.open(Path(folder) / "store")
-        SentenceStream(store).batch_at(0)
-        return len(store), time.perf_counter() - start
-
-
 def bucket_search(distinct):
     from lmbucket.batching.buckets import DEFAULT_NUM_BUCKETS, optimal_buckets
 
@@ -70,9 +55,7 @@ def bucket_search(distinct):
 
 
 def main():
-    parser = harness.parser(__doc__)
-    parser.add_argument("--repeats", type=int, default=100, help="copies in the large corpus")
-    arguments = parser.parse_args()
+    arguments = harness.parser(__doc__).parse_args()
     rows = []
     for layout in ("TN", "NT"):
         epochs = arguments.rounds * EPOCHS_A_ROUND
@@ -84,12 +67,7 @@ def main():
     header = ["Layout", "lmbucket, tokens/s", "mx.rnn.BucketSentenceIter, tokens/s", "Ratio"]
     harness.print_table(header, rows)
     print()
-    sentences, seconds = first_batch(arguments.corpora, arguments.repeats)
-    rows = [
-        [f"First batch of {sentences:,} mapped sentences", f"{seconds:.2f}"],
-        ["Bucket search on 100,000 distinct lengths", f"{bucket_search(100_000):.2f}"],
-    ]
-    harness.print_table(["Work", "Seconds"], rows)
+    print(f"Bucket search on 100,000 distinct lengths: {bucket_search(100_000):.2f} s")
 
 
 if __name__ == "__main__":

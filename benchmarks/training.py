@@ -1,5 +1,6 @@
 """Training speed and memory on Penn Treebank: 2 layers, untied, batch 32, SGD, no dropout."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ CONTESTANTS = {
 
 def time_steps(batches: int, **options: Any) -> dict[str, float]:
     """The training loop's own steps and prefetching, for any settings of `train`."""
+    began = time.perf_counter()
     from lmbucket.backend import mx
     from lmbucket.batching.prefetch import prefetch
     from lmbucket.training.language_job import language_job
@@ -32,7 +34,12 @@ def time_steps(batches: int, **options: Any) -> dict[str, float]:
         learner.step([batch], job.stream.position, settings.resolved("lr") / 10)
         return job.task.tokens(batch)
 
-    return workload.tokens_per_second(prefetch(job.stream), step, batches)
+    source = prefetch(job.stream)
+    step(next(source))
+    return {
+        "start": time.perf_counter() - began,
+        **workload.tokens_per_second(source, step, batches),
+    }
 
 
 def ours(corpora: str, width: int, batches: int) -> dict[str, float]:

@@ -315,3 +315,11 @@ def test_penn_treebank_test_has_its_exact_token_count(tmp_path, corpora):
     data = {split: corpora / f"ptb.{split}.txt" for split in ("train", "test")}
     result = train(out=tmp_path, hidden=16, max_steps=60, lr=0.05, **data)
     assert result["test_tokens"] == 82_430 and result["test_perplexity"] < 1000
+
+
+def test_one_line_of_a_million_words_is_trained_on_and_scored(tmp_path):
+    text = tmp_path / "line.txt"
+    text.write_text("a b c d " * 250_000)
+    result = train(train=text, valid=text, out=tmp_path / "m", hidden=8, epochs=1, lr=0.05)
+    assert result["tokens"] == result["valid_tokens"] == 1_000_001
+    assert result["valid_perplexity"] < 1.5
