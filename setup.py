@@ -23,5 +23,6 @@ setup(
             py_limited_api=True,  # loaded with ctypes, so one build serves every Python
         )
         for variant, flags in VARIANTS.items()
-    ]
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )
