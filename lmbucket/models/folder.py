@@ -1,7 +1,7 @@
 """The model folder: all that scoring needs, with a format version."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal
@@ -38,6 +38,14 @@ class Model:
     block: mx.gluon.Block
     tokenizer: Tokenizer
     context: ContextRule = "sentence"
+
+    def with_dropout(self, rate: float | None, contexts: Sequence[mx.Context]) -> "Model":
+        """The same weights under another dropout rate; None keeps the model's own."""
+        if rate in (None, self.block.config.dropout):
+            return self
+        block = type(self.block)(replace(self.block.config, dropout=rate))
+        set_weights(block, get_weights(self.block), "the trained model", contexts)
+        return replace(self, block=block)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,6 @@ from lmbucket.models.language_task import LanguageTask
 from lmbucket.models.path import WINDOW_TOKENS
 from lmbucket.models.recurrent import CELLS, RecurrentConfig, RecurrentLM
 from lmbucket.models.sources import open_model
-from lmbucket.models.weights import get_weights, set_weights
 from lmbucket.models.zoo import ZOO_NAMES, zoo_block
 from lmbucket.randomness import keyed_seed
 from lmbucket.training.job import Job
@@ -71,10 +70,7 @@ def _trained_model(name: str, settings: TrainSettings, contexts: list[mx.Context
     for size, value in sizes.items():
         if size != "dropout" and own.get(size) != value:
             raise LmbucketError(f"--init {name} has its own {size}; leave that setting out")
-    if "dropout" in sizes:
-        block = type(block)(replace(block.config, dropout=sizes["dropout"]))
-        set_weights(block, get_weights(model.block), name, contexts)
-    return replace(model, block=block)
+    return model.with_dropout(settings.dropout, contexts)
 
 
 def _load(

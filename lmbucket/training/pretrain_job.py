@@ -14,7 +14,6 @@ from lmbucket.models.bert.network import HEADS, BertConfig, BertNetwork
 from lmbucket.models.bert.task import BertTask
 from lmbucket.models.folder import Model
 from lmbucket.models.sources import open_model
-from lmbucket.models.weights import get_weights, set_weights
 from lmbucket.models.zoo.catalog import ZOO, zoo_config
 from lmbucket.training.job import Job
 from lmbucket.training.pretrain_data import PretrainData
@@ -53,11 +52,7 @@ def _trained_model(name: str, settings: PretrainSettings, contexts: list[mx.Cont
             f"max_length is {settings.max_length}, and {name} has {config.max_length} positions; "
             "lower it"
         )
-    if settings.dropout in (None, config.dropout):
-        return model
-    network = BertNetwork(replace(config, dropout=settings.dropout))
-    set_weights(network, get_weights(model.block), name, contexts)
-    return replace(model, block=network)
+    return model.with_dropout(settings.dropout, contexts)
 
 
 def _tasks(settings: PretrainSettings, config: BertConfig) -> dict[str, TaskSettings]:
