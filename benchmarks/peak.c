@@ -25,3 +25,13 @@ double run_tile(count_t bf16, count_t turns) {
     result = 0;
     return 2.0 * (1 + !!bf16) * LANES * SUMS * turns;
 }
+
+/* Reads `count` floats, a multiple of 4 * LANES, and returns the bytes. */
+double read_memory(const float *from, count_t count) {
+    vec sums[4] = {{0}};
+    for (count_t at = 0; at < count / 4; at += LANES)
+        UNROLLED for (int n = 0; n < 4; n++) sums[n] += load(from + n * (count / 4) + at);
+    result = lane_sum(sums[0] + sums[1] + sums[2] + sums[3]);
+    result = 0;
+    return 4.0 * count;
+}

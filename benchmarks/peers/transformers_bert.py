@@ -15,7 +15,7 @@ from benchmarks.peers.pytorch_lm import OneDnnLinear, keep_freed_memory
 from benchmarks.workload import BATCH_SIZE, PAD, read_ptb, sorted_batches
 
 # transformers' own "kernels" are code that it would fetch from the hub.
-_LOADING = {"attn_implementation": "sdpa", "use_kernels": False}
+LOADING = {"attn_implementation": "sdpa", "use_kernels": False}
 
 
 class _OneDnnOverTime(OneDnnLinear):
@@ -23,7 +23,7 @@ class _OneDnnOverTime(OneDnnLinear):
         return super().forward(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
 
 
-def _tuned(model: Any, onednn: bool) -> Any:
+def tuned(model: Any, onednn: bool) -> Any:
     keep_freed_memory()
     torch.set_flush_denormal(True)
     for layer in model.modules():
@@ -32,7 +32,7 @@ def _tuned(model: Any, onednn: bool) -> Any:
     return model
 
 
-def _stepper(model: nn.Module) -> Callable[[torch.Tensor], None]:
+def stepper(model: nn.Module) -> Callable[[torch.Tensor], None]:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
 
     def step(loss: torch.Tensor) -> None:
@@ -55,8 +55,8 @@ def masked_words(corpora: str, layers: int, units: int, onednn: bool) -> Iterato
         max_position_embeddings=128,
         attn_implementation="sdpa",
     )
-    model = _tuned(transformers.BertForMaskedLM(config), onednn)
-    step, generator = _stepper(model), np.random.default_rng(0)
+    model = tuned(transformers.BertForMaskedLM(config), onednn)
+    step, generator = stepper(model), np.random.default_rng(0)
     while True:
         for batch in sorted_batches(train, BATCH_SIZE, generator):
             ids = torch.from_numpy(batch.T.copy())
@@ -80,12 +80,12 @@ def pair_batches(name: str, pairs: list[tuple[str, str]], size: int) -> list[tup
 
 def _classifier(name: str, onednn: bool) -> Any:
     load = transformers.AutoModelForSequenceClassification.from_pretrained
-    return _tuned(load(name, num_labels=1, **_LOADING), onednn)
+    return tuned(load(name, num_labels=1, **LOADING), onednn)
 
 
 def fine_tuning(corpora: str, onednn: bool) -> Iterator[int]:
     pairs, model = encoder_work.pairs(corpora, 64), _classifier(encoder_work.BERT, onednn)
-    step = _stepper(model)
+    step = stepper(model)
     for numbers, batch in cycle(pair_batches(encoder_work.BERT, pairs, encoder_work.PAIRS_A_STEP)):
         labels = torch.tensor(numbers % 2, dtype=torch.float32)
         step(nn.functional.binary_cross_entropy_with_logits(model(**batch).logits[:, 0], labels))
@@ -136,7 +136,7 @@ def pseudo_likelihoods(corpora: str, scores: str, onednn: bool) -> Iterator[int]
     """A sentence's masked copies are one batch, which has no padding at all."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder_work.BERT)
     load = transformers.AutoModelForMaskedLM.from_pretrained
-    model = _tuned(load(encoder_work.BERT, **_LOADING), onednn).eval()
+    model = tuned(load(encoder_work.BERT, **LOADING), onednn).eval()
     encoded = tokenizer(encoder_work.sentences(corpora, 3))["input_ids"]
 
     def score(ids: torch.Tensor) -> float:

@@ -5,11 +5,12 @@ import tyro
 
 from lmbucket.cli.arguments import print_result
 from lmbucket.cli.model_flags import ScoringFlags, values_of
+from lmbucket.inference.cache_options import CacheOptions
 from lmbucket.text.reader import ReadOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ReadOptions, ScoringFlags):
+class Flags(CacheOptions, ReadOptions, ScoringFlags):
     """Measure a model's perplexity on a text."""
 
     input: tyro.conf.Positional[str]
@@ -19,9 +20,12 @@ class Flags(ReadOptions, ScoringFlags):
     context: Literal["sentence", "stream"] | None = None
     """A fresh state for each sentence, or one carried through the text. Default: as trained."""
 
+    def __post_init__(self) -> None:
+        ReadOptions.__post_init__(self)
+        CacheOptions.__post_init__(self)
+
 
 def main(flags: Flags) -> None:
-    report = flags.load().evaluate(
-        flags.input, **values_of(ReadOptions, flags, "batch_size", "context", "pll")
-    )
+    options = values_of(ReadOptions, flags, "batch_size", "context", "pll", "stride")
+    report = flags.load().evaluate(flags.input, **options, **values_of(CacheOptions, flags))
     print_result(report, flags.json)

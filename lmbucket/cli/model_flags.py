@@ -37,6 +37,8 @@ class ModelFlags:
 class ScoringFlags(ModelFlags):
     pll: Pll | None = None
     """What BERT masks to score a token: it alone (the default), or its word's later pieces too."""
+    stride: int | None = None
+    """How far GPT's window moves over a text that is longer than it (default: half of it)."""
 
 
 def values_of(options: type, flags: object, *more: str) -> dict[str, Any]:

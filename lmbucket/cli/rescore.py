@@ -35,7 +35,7 @@ def main(flags: Flags) -> None:
     names = ("lm_weight", "length_bonus", "tune_on", "tune_nbest", "references", "encoding")
     options = {name: getattr(flags, name) for name in names}
     result = flags.load().rescore(
-        flags.nbest, batch_size=flags.batch_size, pll=flags.pll, **options
+        flags.nbest, batch_size=flags.batch_size, pll=flags.pll, stride=flags.stride, **options
     )
     if flags.tune_on is not None:
         log.info(

@@ -50,7 +50,7 @@ def main(flags: Flags) -> None:
     if limit is not None and not limit >= 1:
         raise LmbucketError(f"no perplexity is below 1; give a larger max_perplexity than {limit}")
     scores = flags.load().score_stream(
-        flags.input, **values_of(ReadOptions, flags, "batch_size", "per_token", "pll")
+        flags.input, **values_of(ReadOptions, flags, "batch_size", "per_token", "pll", "stride")
     )
     for score in scores:
         if limit is None or (score.perplexity is not None and score.perplexity <= limit):

@@ -40,6 +40,10 @@ def _clean_bytes(sentences: list[str]) -> int:
     return int(total)
 
 
+def _plain_bytes(sentences: list[str]) -> int:
+    return sum(len(sentence.encode()) + 1 for sentence in sentences)
+
+
 class Sentences:
     """Iterate once; the counts and `documents`, each one's first sentence, fill up meanwhile."""
 
@@ -84,5 +88,5 @@ class Sentences:
         self.counts["lines"] += len(lines) - separators
         self.counts["blank_lines"] += int((sizes == 0).sum()) - separators
         self.counts["sentences"] += len(sentences)
-        self.counts["bytes"] += _clean_bytes(sentences)
+        self.counts["bytes"] += (_plain_bytes if self._rules.verbatim else _clean_bytes)(sentences)
         return sentences

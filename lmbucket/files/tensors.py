@@ -1,8 +1,12 @@
 """Named arrays with a JSON header and a checksum, in one safetensors file."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -12,9 +16,29 @@ from lmbucket.errors import LmbucketError
 from lmbucket.files.atomic import write_atomically
 
 
-def _checksum(arrays: Mapping[str, np.ndarray], header: str) -> str:
+@dataclass(frozen=True)
+class StoredArray:
+    """An array that takes no memory: `np.asarray` reads it, each time anew."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def viewed(self, view: Callable[[np.ndarray], np.ndarray]) -> "StoredArray":
+        """A slice or a transpose of it."""
+        shape = view(np.broadcast_to(np.float32(0), self.shape)).shape
+        return StoredArray(shape, lambda: view(self.read()))
+
+
+def _checksum(arrays: Mapping[str, Any], header: str) -> str:
     digest = hashlib.sha256(header.encode())
-    for name, array in sorted(arrays.items()):
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name])
         digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
         digest.update(array.reshape(-1).data)
     return digest.hexdigest()
@@ -26,22 +50,51 @@ def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], header: str = "{
     write_atomically(path, safetensors.numpy.save(dense, metadata))
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Anyone's file: its arrays and its metadata."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="numpy") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+        yield
     except (SafetensorError, OSError, TypeError) as error:
         raise LmbucketError(
             f"cannot read {path} ({error}): it is missing or damaged, or not of floats; restore it"
         ) from error
 
 
-def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], str]:
-    """The arrays and the header, or an error if any byte of them changed."""
-    arrays, metadata = read_safetensors(path)
+def open_safetensors(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]]:
+    """Anyone's file: its arrays and its metadata. It stays open, so it may be moved or replaced."""
+    with _reading(path):
+        opened, place = path.stat(), path.absolute()
+        file = safe_open(path, framework="numpy", backend="pread")  # mapped pages would stay
+
+    def read(name: str) -> np.ndarray:
+        with suppress(OSError):
+            now = place.stat()
+            if now.st_ino == opened.st_ino and now.st_mtime_ns != opened.st_mtime_ns:
+                raise LmbucketError(f"{path} was written to after it was opened; load it again")
+        with _reading(path):
+            return file.get_tensor(name)
+
+    names = file.keys()
+    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    return {n: StoredArray(shapes[n], partial(read, n)) for n in names}, file.metadata() or {}
+
+
+def _checked(path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
     header = metadata.get("header", "")
     if metadata.get("sha256") != _checksum(arrays, header):
         raise LmbucketError(f"{path} is damaged (its checksum does not match); restore it")
-    return arrays, header
+    return header
+
+
+def open_tensors(path: Path) -> dict[str, StoredArray]:
+    """The arrays, or an error if any byte of them changed."""
+    arrays, metadata = open_safetensors(path)
+    _checked(path, arrays, metadata)
+    return arrays
+
+
+def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], str]:
+    """The same in memory, with the header."""
+    stored, metadata = open_safetensors(path)
+    arrays = {name: array.read() for name, array in stored.items()}
+    return arrays, _checked(path, arrays, metadata)

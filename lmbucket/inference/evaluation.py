@@ -7,6 +7,7 @@ import numpy as np
 
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_choice
+from lmbucket.inference.cache import Cache
 from lmbucket.models.scorer import Scorer, perplexity
 
 
@@ -19,10 +20,22 @@ def context_rule(scorer: Scorer, asked: str | None, trained_by: str) -> str:
     return rule if rule in scorer.rules else scorer.rules[0]
 
 
-def evaluate(scorer: Scorer, store: Store, batch_size: int, rule: str) -> dict[str, Any]:
+def cache_rule(scorer: Scorer, asked: str | None) -> str:
+    """A stream. If the model carries no state, the cache alone goes on from the sentence before."""
+    if "stream" not in scorer.rules:
+        return context_rule(scorer, asked, "sentence")
+    if context_rule(scorer, asked, "stream") != "stream":
+        raise LmbucketError("a cache reads the text as one stream; leave out context")
+    return "stream"
+
+
+def evaluate(
+    scorer: Scorer, store: Store, batch_size: int, rule: str, cache: Cache | None = None
+) -> dict[str, Any]:
     vocabulary = scorer.tokenizer.vocabulary
     tokens, unknown, nll, unknown_nll = 0, 0, 0.0, 0.0
-    for _, labels, losses in scorer.losses(store, rule, batch_size):
+    found = cache.losses(scorer, store, rule) if cache else scorer.losses(store, rule, batch_size)
+    for _, labels, losses in found:
         unknown_losses = losses[labels == vocabulary.unk_id]
         tokens += len(losses)
         unknown += len(unknown_losses)
@@ -40,6 +53,8 @@ def evaluate(scorer: Scorer, store: Store, batch_size: int, rule: str) -> dict[s
         "bits_per_byte": nll / math.log(2) / size if size else None,
         "context": rule,
         **({"pll": scorer.pll} if scorer.pll else {}),
+        **({"window": scorer.window, "stride": scorer.stride} if scorer.window else {}),
+        **(cache.report() if cache else {}),
         "precision": scorer.precision,
         "vocab_size": len(vocabulary),
         "vocab_hash": vocabulary.digest,

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.files.atomic import write_atomically
 from lmbucket.files.manifests import write_manifest
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import MANIFEST, WEIGHTS, Model
 from lmbucket.models.onnx_graph import Graph
+from lmbucket.models.weights import value_of
 from lmbucket.models.zoo.loading import EXPORT_VERSION, Description, beside
 from lmbucket.models.zoo.params import write_params
 
@@ -48,7 +48,7 @@ def _write_gluonnlp(block: Architecture, path: Path) -> Written:
     if (form := block.gluonnlp) is None:
         raise LmbucketError(f"GluonNLP has no model of kind {block.kind}; choose another format")
     name, arguments = form.arguments(block)
-    write_params(path, {name: mx.nd.array(array) for name, array in form.arrays(block).items()})
+    write_params(path, form.arrays(block))
     return [path], {"name": name, "arguments": arguments}
 
 
@@ -67,7 +67,7 @@ def _write_symbol(block: Architecture, prefix: Path) -> Written:
     used = dict.fromkeys(outputs.list_arguments(), "arg")
     used |= dict.fromkeys(outputs.list_auxiliary_states(), "aux")
     parameters = block.collect_params().items()
-    arrays = {f"{used[n]}:{n}": p.list_data()[0] for n, p in parameters if n in used}
+    arrays = {f"{used[n]}:{n}": value_of(p) for n, p in parameters if n in used}
     files = [beside(prefix, "-symbol.json"), beside(prefix, "-0000.params")]
     write_params(files[1], arrays)
     write_atomically(files[0], outputs.tojson())

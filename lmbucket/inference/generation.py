@@ -25,6 +25,7 @@ class _Decoder:
         banned = banned if unknown else banned | {vocabulary.unk_id}
         self.banned = np.array([token for token in banned if token not in (None, self.eos)], int)
         self.scores, self.state = scorer.read(prompts)
+        self.words = len(vocabulary)  # a checkpoint may have further rows, for no token
         wordless = [row for row, prompt in enumerate(prompts) if not prompt]
         if self.eos is not None:
             self.scores[wordless, self.eos] = -np.inf  # a sentence has at least one word
@@ -35,7 +36,7 @@ class _Decoder:
         if self.unread:
             self.scores, self.state = self.scorer.step(self.state, self.unread)
         scores = self.scores
-        scores[:, self.banned] = -np.inf
+        scores[:, self.banned] = scores[:, self.words :] = -np.inf
         if not np.isfinite(scores[np.arange(len(scores)), scores.argmax(axis=1)]).all():
             raise LmbucketError("the model gives no usable next word; check its weights")
         return scores
@@ -162,6 +163,11 @@ def generate(scorer: Scorer, prompts: Sequence[str], options: GenerateOptions) -
         [*ids, space] if space is not None and ids and prompt[-1].isspace() else ids
         for ids, prompt in zip(typed, prompts, strict=True)
     ]
+    if scorer.window and (longest := max(map(len, encoded), default=0)) >= scorer.window:
+        log.warning(
+            "a prompt has %d tokens and the model sees %d at most, so its start is out of sight",
+            *(longest, scorer.window),
+        )
     texts = [(number, copy) for number in range(len(prompts)) for copy in range(options.count)]
     written: list[list[int]] = []
     if options.beam is None:
@@ -177,7 +183,8 @@ def generate(scorer: Scorer, prompts: Sequence[str], options: GenerateOptions) -
             written += _search(decoder, options.beam, options)
     decode = tokenizer.decode
     # The prompt stays as it was typed, unknown words and capitals included.
+    shown = list(prompts) if tokenizer.rules.verbatim else [own.rstrip() for own in prompts]
     return [
-        prompts[number].rstrip() + decode(encoded[number] + new)[len(decode(typed[number])) :]
+        shown[number] + decode(encoded[number] + new)[len(decode(typed[number])) :]
         for (number, _), new in zip(texts, written, strict=True)
     ]

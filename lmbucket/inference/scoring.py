@@ -128,9 +128,8 @@ class TextScorer:
         """Each sentence's, from a fresh state, in the order given."""
         if not sentences:
             return []
-        store, rule = Store.from_sentences(sentences, self.scorer.tokenizer), self.scorer.rules[0]
-        found = {n: own for n, _, own in self.scorer.losses(store, rule, self.batch_size)}
-        return [found.get(number, np.zeros(0)) for number in range(len(sentences))]
+        store = Store.from_sentences(sentences, self.scorer.tokenizer)
+        return self.scorer.sentence_losses(store, self.batch_size)
 
     def _score(self, chunk: list[_Entry], groups: list[list[list[int]]]) -> Iterator[Score]:
         """`groups` holds each text's encoded sentences."""

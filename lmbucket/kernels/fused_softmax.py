@@ -46,11 +46,22 @@ class FusedSoftmax:
 
     def __init__(self, precision: Precision = "float32") -> None:
         self._full, self._drawn, self._space = Linear(precision), Linear(precision), Workspace()
+        self._precision = precision
 
     def use(self, weight: np.ndarray, bias: np.ndarray) -> "FusedSoftmax":
         self._bias = bias
         self._full.use(weight, bias)
         return self
+
+    def keep_packed_alone(self) -> None:
+        """For scoring. Rounded weights could not serve as embeddings, so bf16 keeps both."""
+        self._full.packed(transposed=True)
+        if self._precision == "float32":
+            self._full.keep_packed_alone()
+
+    def embeddings(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """The weight's rows, for a model that ties the two."""
+        return self._full.rows(ids, out)
 
     def log_probabilities(self, features: np.ndarray) -> np.ndarray:
         """A new (rows, words) array."""
@@ -107,7 +118,11 @@ class FusedSoftmax:
     ) -> Pair:
         assert layer.bias is not None
         labels = np.ascontiguousarray(labels, np.int32)
-        label_logits = dot_rows(layer.weight, labels, features)
+        table, rows = layer.weight, labels
+        if not table.size:
+            table = layer.rows(labels, self._space("label rows", *features.shape))
+            rows = np.arange(len(labels), dtype=np.int32)
+        label_logits = dot_rows(table, rows, features)
         if layer.ids is not None:
             labels = np.searchsorted(layer.ids, labels).astype(np.int32)
         label_logits += layer.bias.take(labels)

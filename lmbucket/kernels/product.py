@@ -8,10 +8,12 @@ import numpy as np
 
 from lmbucket.kernels import native
 from lmbucket.kernels.native import COUNT, POINTER, Precision, Workspace, address, fields
+from lmbucket.kernels.rows import take_rows
 from lmbucket.threads import thread_count
 
 Activation = Literal["identity", "tanh", "gelu", "approx_gelu", "relu", "by_slopes"]
 _ACTIVATIONS = {"identity": 0, "tanh": 1, "gelu": 3, "approx_gelu": 4, "relu": 5, "by_slopes": 6}
+_NO_WEIGHT = np.zeros((0, 0), np.float32)
 
 
 class _Matrix(ctypes.Structure):
@@ -45,6 +47,8 @@ class PackedMatrix:
         """Become `source[ids]`, or its transpose. The memory of an earlier packing is reused."""
         if ids is not None:
             native.check_ids(ids, len(source))
+        elif not source.flags.c_contiguous and source.flags.f_contiguous:
+            source, transposed = source.T, not transposed
         shape = len(source if ids is None else ids), source.shape[1]
         self.shape = self._matrix.depth, self._matrix.columns = shape[::-1] if transposed else shape
         self._cells = self._space("cells", self.kernels.packed_size(self.address))
@@ -53,6 +57,14 @@ class PackedMatrix:
             thread_count(), self.address, address(source), transposed, address(ids, np.int32)
         )
         return self
+
+    def take_columns(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """As rows, from a float32 matrix."""
+        native.check_ids(ids, self.shape[1])
+        if self._matrix.bf16 or out.shape != (len(ids), self.shape[0]):
+            raise ValueError(f"cannot take {out.shape} from this matrix of {self.shape}")
+        self.kernels.unpack_columns(self.address, len(ids), address(ids, np.int32), address(out))
+        return out
 
 
 def strided_rows(array: np.ndarray) -> tuple[int, int]:
@@ -149,6 +161,17 @@ class Linear:
     def _whole(self) -> np.ndarray:
         return self.weight
 
+    def keep_packed_alone(self) -> None:
+        """Pack the weight for going forward, and let go of it. `weight` is then empty."""
+        self.packed(transposed=True)
+        self.weight = _NO_WEIGHT
+
+    def rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """`weight[ids]`"""
+        if self.weight is _NO_WEIGHT:
+            return self.packed(transposed=True).take_columns(ids, out)
+        return take_rows(self.weight, ids, out)
+
     def forward(
         self,
         inputs: np.ndarray,
@@ -199,6 +222,10 @@ class JointLinear(Linear):
 
     def _whole(self) -> np.ndarray:
         return np.concatenate(self._weights)
+
+    def keep_packed_alone(self) -> None:
+        super().keep_packed_alone()
+        self._weights = ()
 
     def weight_gradients(
         self,

@@ -5,7 +5,7 @@ a normalisation, and then a branch and a normalisation for each half of each lay
 only in what the residual carries on, the sum or its normalised form.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class StackArrays(NamedTuple):
     """The parameters, or their gradients."""
 
     first_norm: Pair
-    layers: Sequence[Mapping[str, Pair]]
+    layers: Iterable[Mapping[str, Pair]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Dropout(NamedTuple):
     rate: float  # on the embeddings and on each branch
     attention_rate: float
     seed: int
+    embedding_rate: float | None = None  # if it is not `rate`
 
 
 class Past(NamedTuple):
@@ -73,7 +74,8 @@ class _Pass:
         past: Past | None,
     ) -> None:
         self.learns, self.past, self.read = dropout is not None, past, read
-        self.rate, self.attention_rate, seed = dropout or (0.0, 0.0, 0)
+        self.rate, self.attention_rate, seed, first_rate = dropout or Dropout(0.0, 0.0, 0)
+        self.embedding_rate = self.rate if first_rate is None else first_rate
         self.seeds = count(seed)
         keys, rows = (past.key_counts, past.key_rows) if past else (lengths, None)
         starts, visible = starts_of(lengths), None
@@ -99,11 +101,17 @@ class _Layer:
         self._attention = Attention(design.heads, shared)
 
     def use(self, arrays: Mapping[str, Pair]) -> None:
-        self._arrays = arrays
+        self._norm_arrays = {name: arrays[f"{name}_norm"] for name in self._norms}
         for names, projection in self._projections.items():
             projection.use_all([arrays[name] for name in names])
         for name, dense in self._dense.items():
             dense.use(*arrays[name])
+
+    def keep_packed_alone(self, is_last: bool) -> None:
+        if not is_last:
+            self._projections = {_PROJECTED: self._projections[_PROJECTED]}
+        for linear in (*self._projections.values(), *self._dense.values()):
+            linear.keep_packed_alone()
 
     def forward(self, flow: _Flow, number: int, call: _Pass) -> _Flow:
         """The last layer computes all keys and values, and the rest only for what is read."""
@@ -148,7 +156,7 @@ class _Layer:
 
     def _join(self, name: str, inputs: np.ndarray, flow: _Flow, call: _Pass) -> _Flow:
         total = self._dense[name].forward(inputs, self._space(name, *flow.residual.shape))
-        out, norm = self._space(f"{name}_norm", *total.shape), self._arrays[f"{name}_norm"]
+        out, norm = self._space(f"{name}_norm", *total.shape), self._norm_arrays[name]
         self._norms[name].forward(total, flow.residual, norm, out, call.rate, next(call.seeds))
         return _Flow(out, total if self._design.norm_first else out)
 
@@ -236,10 +244,13 @@ class PackedTransformer:
             _Layer(design, precision, packing, self._space) for _ in range(design.layers)
         ]
 
-    def use(self, arrays: StackArrays) -> None:
+    def use(self, arrays: StackArrays, *, forward_only: bool = False) -> None:
+        """If `forward_only`, each layer's weights are packed and let go before the next's come."""
         self._first_arrays = arrays.first_norm
         for layer, own in zip(self._layers, arrays.layers, strict=True):
             layer.use(own)
+            if forward_only:
+                layer.keep_packed_alone(layer is self._layers[-1])
 
     def forward(
         self,
@@ -257,7 +268,7 @@ class PackedTransformer:
         call = _Pass(self._design.causal, lengths, read, dropout, past)
         out = self._space("first_norm", *embedded.shape)
         self._first_norm.forward(
-            embedded, None, self._first_arrays, out, call.rate, next(call.seeds)
+            embedded, None, self._first_arrays, out, call.embedding_rate, next(call.seeds)
         )
         flow = _Flow(out, embedded if self._design.norm_first else out)
         for number, layer in enumerate(self._layers):
@@ -268,6 +279,6 @@ class PackedTransformer:
         """Add to `gradients`, and return that of the embeddings."""
         d_flow = _gradient_flow(self._design, self._space, "d_flow", d_features.shape)
         d_flow.normalised[:] = d_features
-        for layer, own in zip(self._layers[::-1], gradients.layers[::-1], strict=True):
+        for layer, own in zip(self._layers[::-1], list(gradients.layers)[::-1], strict=True):
             d_flow = layer.backward(d_flow, own)
         return _norm_backward(self._first_norm, d_flow, gradients.first_norm, self._space)

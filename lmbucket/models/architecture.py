@@ -28,6 +28,7 @@ class Preset:
     settings: Settings = field(default_factory=dict)
     dataset: str | None = None  # of the pretrained weights that the bare name means
     following: Callable[[Settings], Settings] = dict  # defaults that follow from other settings
+    hub: str | None = None  # where those weights are, if not in GluonNLP's store
 
 
 class Architecture(mx.gluon.Block):
@@ -43,6 +44,7 @@ class Architecture(mx.gluon.Block):
     penalties: ClassVar[tuple[str, ...]] = ()  # like the rates, these may change after training
     gluonnlp: ClassVar[GluonNlpForm | None] = None
     hub: ClassVar[Mapping[str, HubForm]] = {}  # by transformers' `model_type`
+    packs_from_file: ClassVar[bool] = False  # whether its packed scorer needs no NDArrays
 
     def __init__(self, config: Any) -> None:
         super().__init__()

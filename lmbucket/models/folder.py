@@ -12,7 +12,7 @@ from lmbucket.backend import mx
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.errors import LmbucketError
 from lmbucket.files.manifests import read_manifest, write_manifest
-from lmbucket.files.tensors import read_tensors, write_tensors
+from lmbucket.files.tensors import open_tensors, write_tensors
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.registry import architecture_of, make_config
 from lmbucket.models.weights import get_weights, set_weights
@@ -64,5 +64,5 @@ def read_model(folder: Path, contexts: Sequence[mx.Context]) -> Model:
     if tokenizer.vocabulary.digest != manifest.vocabulary:
         raise LmbucketError(f"the vocabulary in {folder} is not the model's own; restore it")
     block = architecture(config)
-    set_weights(block, read_tensors(folder / WEIGHTS)[0], folder / WEIGHTS, contexts)
+    set_weights(block, open_tensors(folder / WEIGHTS), folder / WEIGHTS, contexts)
     return Model(block, tokenizer, manifest.context)

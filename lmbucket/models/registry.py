@@ -19,6 +19,7 @@ ARCHITECTURES = [
     "lmbucket.models.bert.network:BertNetwork",
     "lmbucket.models.bert.distilbert:DistilBert",
     "lmbucket.models.bert.xlm_roberta:XlmRoberta",
+    "lmbucket.models.gpt.network:GptLM",
     "lmbucket.models.own.network:OwnLM",
 ]
 ENTRY_POINTS = "lmbucket.architectures"
@@ -82,7 +83,7 @@ def make_config(architecture: type[Architecture], settings: Settings, place: obj
 
 def own_settings(architecture: type[Architecture], given: Settings, name: str) -> dict[str, Any]:
     """The settings under the names of its Config. None counts as not given."""
-    known, own = [each.name for each in fields(architecture.Config)], {}
+    known, own = [each.name for each in fields(architecture.Config)], dict[str, Any]()
     for spelt, value in given.items():
         setting = spelt if spelt in known else _GLUONNLP_SPELLINGS.get(spelt, spelt)
         setting = architecture.synonyms.get(setting, setting)
@@ -96,7 +97,8 @@ def own_settings(architecture: type[Architecture], given: Settings, name: str) -
             homes = [f"; or add --model {n}" for n, each, _ in kin if hasattr(each.Config, setting)]
             problem = unknown_choice(f"setting of {name}:", spelt, known[1:])
             raise LmbucketError("".join([str(problem), *homes[:1]]))
-        own[setting] = value
+        if own.setdefault(setting, value) != value:
+            raise LmbucketError(f"in {name}, {spelt} and {setting} are one setting; give only one")
     return dict.fromkeys(architecture.drop_rates, 0.0) | own if own.get("dropout") == 0 else own
 
 

@@ -1,10 +1,16 @@
 """What every way of running a block on one context has in common."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from lmbucket.backend import mx, numpy_view
-from lmbucket.models.weights import value_of
+from lmbucket.kernels.native import Pair
+from lmbucket.models.weights import is_placed, value_of
+
+ArrayOf = Callable[[mx.gluon.Parameter], np.ndarray]
 
 
 class BlockRunner:
@@ -24,14 +30,20 @@ class KernelRunner(BlockRunner):
 
     def __init__(self, block: Any, ctx: mx.Context) -> None:
         super().__init__(block, ctx)
-        self._value = cache(lambda parameter: numpy_view(parameter.data(ctx)))
+        self._value = cache(self._uncached_value)
         self._gradient = cache(lambda parameter: numpy_view(parameter.grad(ctx)))
-        self._is_stale = True
+        self._is_stale, self._takes_copies = True, False
+
+    def _uncached_value(self, parameter: mx.gluon.Parameter) -> np.ndarray:
+        if self._takes_copies or not is_placed(parameter):
+            return value_of(parameter)
+        return numpy_view(parameter.data(self.ctx))
 
     def weights_changed(self, *, by_operators: bool = False) -> None:
         self._is_stale = True
-        if by_operators:  # MKLDNN may rearrange an array under a view, so take copies
-            self._value = cache(value_of)
+        if by_operators:  # MKLDNN may rearrange an array under a view
+            self._takes_copies = True
+            self._value.cache_clear()
 
     def _load(self) -> None:
         """Hand each parameter's `_value` to the kernels."""
@@ -40,5 +52,12 @@ class KernelRunner(BlockRunner):
     def _refresh(self) -> None:
         """Call it before any kernel reads a weight."""
         if self._is_stale:
-            self._is_stale = False
             self._load()
+            self._is_stale = False
+
+
+def layer_arrays(layer: mx.gluon.Block, array_of: ArrayOf) -> Pair:
+    """Of a LayerNorm or a Dense layer."""
+    if isinstance(layer, mx.gluon.nn.LayerNorm):
+        return array_of(layer.gamma), array_of(layer.beta)
+    return array_of(layer.weight), array_of(layer.bias)

@@ -15,6 +15,8 @@ from lmbucket.tokenization.tokenizer import Tokenizer
 
 # A stretch of text: its sentence's number, its target ids, and each one's loss.
 Losses = tuple[int, np.ndarray, np.ndarray]
+# A stretch's target ids, their losses, and the (tokens, width) features that predicted them.
+Traced = tuple[np.ndarray, np.ndarray, np.ndarray]
 _NOT_LEFT_TO_RIGHT = "this model does not write text left to right; use fill-mask"
 _NOT_AN_ENCODER = "this needs a BERT model, such as one that `lmbucket pretrain` made"
 
@@ -29,6 +31,8 @@ class Scorer(ABC):
     rules: tuple[str, ...]  # what a token may see; the first needs no other sentence
     scores_ending: ClassVar[bool]  # whether a sentence's end is one of its targets
     pll: Pll | None = None  # how it masks, if it does
+    window: int | None = None  # the most tokens that it sees at once, if it slides over more
+    stride: int | None = None  # how far that window moves at a time
 
     def __init__(self, tokenizer: Tokenizer, precision: Precision) -> None:
         self.tokenizer, self.precision = tokenizer, precision
@@ -36,6 +40,23 @@ class Scorer(ABC):
     @abstractmethod
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         """Every target once, in the order that is fastest."""
+
+    def traced(self, store: Store, rule: str) -> Iterator[Traced]:
+        """Every target once, in the order of the text."""
+        raise LmbucketError("a cache needs a model that reads left to right; leave it out")
+
+    def sentence_losses(self, store: Store, batch_size: int) -> list[np.ndarray]:
+        """Each sentence's, from a fresh state."""
+        found = {number: own for number, _, own in self.losses(store, self.rules[0], batch_size)}
+        return [found.get(number, np.zeros(0)) for number in range(len(store))]
+
+    def shared_losses(
+        self, store: Store, given: Sequence[int], batch_size: int
+    ) -> list[np.ndarray]:
+        """The same without each one's first `given` targets, and fast where they begin alike."""
+        return [
+            own[n:] for own, n in zip(self.sentence_losses(store, batch_size), given, strict=True)
+        ]
 
     def weights_changed(self) -> None:  # noqa: B027  (stock operators keep nothing)
         """Call it after changing the block's weights."""
@@ -46,6 +67,9 @@ class Scorer(ABC):
     def with_pll(self, pll: Pll) -> "Scorer":
         """This model under another way to mask."""
         raise LmbucketError("pll says how BERT masks, and this model masks nothing; leave it out")
+
+    def with_stride(self, stride: int) -> "Scorer":
+        raise LmbucketError("stride moves a GPT's window, and this model has none; leave it out")
 
     def start(self, rows: int) -> tuple[np.ndarray, Any]:
         """The log-probabilities of a sentence's first token, and the state, for each row."""

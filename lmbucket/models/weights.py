@@ -1,6 +1,8 @@
 """A block's parameters as named NumPy arrays, and back."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -8,6 +10,9 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 
 Arrays = Mapping[str, np.ndarray]
+
+# The values of parameters that are on no context yet: arrays, or stored ones.
+_unplaced: WeakKeyDictionary[mx.gluon.Parameter, Any] = WeakKeyDictionary()
 
 
 def _walk(block: mx.gluon.Block, prefix: str) -> Iterator[tuple[str, mx.gluon.Parameter]]:
@@ -29,7 +34,13 @@ def named_parameters(block: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
     return {name: parameter for parameter, name in first_names.items()}
 
 
+def is_placed(parameter: mx.gluon.Parameter) -> bool:
+    return parameter not in _unplaced
+
+
 def value_of(parameter: mx.gluon.Parameter) -> np.ndarray:
+    if (stored := _unplaced.get(parameter)) is not None:
+        return np.asarray(stored, parameter.dtype)
     return parameter.list_data()[0].asnumpy()
 
 
@@ -39,11 +50,14 @@ def get_weights(block: mx.gluon.Block) -> dict[str, np.ndarray]:
 
 def set_weights(
     block: mx.gluon.Block,
-    weights: Arrays,
+    weights: Mapping[str, Any],
     place: object,
     contexts: Sequence[mx.Context] | None = None,
 ) -> None:
-    """Give every parameter its array. Pass `contexts` for a block that is not yet initialised."""
+    """Give every parameter its array. Pass `contexts` for a block that is not yet initialised.
+
+    With an empty list of them, stored arrays stay in their file until `place_weights`.
+    """
     parameters = named_parameters(block)
     for name, parameter in parameters.items():
         if name not in weights:
@@ -57,9 +71,25 @@ def set_weights(
                 "check that the weights, settings and vocabulary belong together"
             )
     for name, parameter in parameters.items():
-        if contexts is not None:
-            parameter.shape = weights[name].shape
+        if contexts is None:
+            _fill(parameter, weights[name])
+        else:
+            parameter.shape, _unplaced[parameter] = weights[name].shape, weights[name]
+    if contexts:
+        place_weights(block, contexts)
+
+
+def place_weights(block: mx.gluon.Block, contexts: Sequence[mx.Context]) -> None:
+    """Put those that are on no context yet on these."""
+    for parameter in named_parameters(block).values():
+        if not is_placed(parameter):
+            value = value_of(parameter)
             parameter.initialize(mx.init.Zero(), list(contexts), force_reinit=True)
-        parameter.set_data(mx.nd.array(weights[name], dtype=parameter.dtype))
-        for copy in parameter.list_data():
-            copy.wait_to_read()  # the kernels may hold a view of it
+            _fill(parameter, value)
+            del _unplaced[parameter]
+
+
+def _fill(parameter: mx.gluon.Parameter, value: Any) -> None:
+    parameter.set_data(mx.nd.array(np.asarray(value), dtype=parameter.dtype))
+    for copy in parameter.list_data():
+        copy.wait_to_read()  # the kernels may hold a view of it

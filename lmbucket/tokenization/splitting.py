@@ -12,7 +12,7 @@ from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK
 
 SLICE = 1 << 16
 
-_SPACE = re.compile(r"\s")
+_SPACE = re.compile(r"(?<=\S)\s")
 _KEPT_UPPER = re.compile(f"({any_of(BERT_SPECIALS)})")
 _CLOSERS = "\"'”’»)\\]」』"
 _OPENERS = "\"'“‘«„([¿¡"
@@ -80,6 +80,7 @@ class TextRules:
     lowercase: bool = False
     split_sentences: bool = False
     split_punctuation: bool = False
+    verbatim: bool = False  # no NFC, and white space stays as it is: for tokens made of bytes
 
     def line_sentences(self, line: str) -> list[str]:
         if self.split_sentences:
@@ -89,7 +90,7 @@ class TextRules:
 
     def spaced(self, text: str) -> str:
         """The text with white space between all its words, and its line breaks kept."""
-        text = normalise(text)
+        text = text if self.verbatim else normalise(text)
         if self.lowercase:
             parts = _KEPT_UPPER.split(text)
             parts[::2] = map(str.lower, parts[::2])
@@ -103,6 +104,10 @@ class TextRules:
         if len(text) <= SLICE:
             return self.spaced(text).split()
         return chain.from_iterable(self.spaced(piece).split() for piece in slices(text))
+
+    def cleaned(self, text: str) -> str:
+        """What subwords are found in."""
+        return self.spaced(text) if self.verbatim else " ".join(self.words(text))
 
     def characters(self, text: str) -> Iterable[str]:
         text = " ".join(self.words(text))

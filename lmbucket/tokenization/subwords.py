@@ -16,10 +16,13 @@ MAX_WORD = 100  # BERT's rule: a longer word is unknown to WordPiece
 
 
 class Subwords:
-    """Holds `document`, the text of a tokenizer.json, and encodes with it."""
+    """Holds `document`, the text of a tokenizer.json, and encodes with it.
 
-    def __init__(self, document: str, place: object) -> None:
-        self.document = document
+    With an `end_of_text` id, that is its one special token. Without, they go by their spellings.
+    """
+
+    def __init__(self, document: str, place: object, end_of_text: int | None = None) -> None:
+        self.document, self.end_of_text = document, end_of_text
         fields = decode_json(document, place)
         try:
             fields.update(padding=None, truncation=None)  # either would change the token count
@@ -39,6 +42,13 @@ class Subwords:
         check_size(self._size, place)
         tokens = [by_id.get(number, f"<unused id {number}>") for number in range(self._size)]
         specials = special_tokens.find_specials(tokens)
+        if end_of_text is not None:
+            if end_of_text not in by_id:
+                raise LmbucketError(
+                    f"{place} has no token {end_of_text}, with which the model ends a text; check "
+                    "that they belong together"
+                )
+            specials = {"unk": None, "eos": by_id[end_of_text], "pad": None}
         unk = model.get("unk_token") or specials["unk"]
         self.vocabulary = Vocabulary(
             tokens, unk=unk, eos=specials["eos"] or EOS, pad=specials["pad"]
@@ -61,10 +71,12 @@ def _added_tokens(ids: Mapping[str, int], specials: Sequence[str]) -> list[dict[
     return [{"id": ids[t], "content": t, **flags, "special": True} for t in specials if t in ids]
 
 
-def byte_level_document(ids: Mapping[str, int], merges: Sequence[str]) -> str:
-    """GPT-2's tokenizer, with RoBERTa's special tokens."""
+def byte_level_document(
+    ids: Mapping[str, int], merges: Sequence[str], specials: Sequence[str]
+) -> str:
+    """GPT-2's kind of tokenizer."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    fields = {"version": "1.0", "added_tokens": _added_tokens(ids, special_tokens.ROBERTA_SPECIALS)}
+    fields = {"version": "1.0", "added_tokens": _added_tokens(ids, specials)}
     model = {"type": "BPE", "vocab": ids, "merges": merges}
     return json.dumps(
         {**fields, "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}

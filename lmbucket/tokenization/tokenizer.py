@@ -19,9 +19,11 @@ from lmbucket.tokenization.splitting import TextRules, slices, text_lines
 from lmbucket.tokenization.subwords import Subwords, wordpiece_document
 from lmbucket.tokenization.vocabulary import VOCABULARY_FILE, Vocabulary, listed_tokens
 
-TOKENIZER_VERSION = 1
+TOKENIZER_VERSION = 2
 MANIFEST = "tokenization.json"
 SUBWORD_FILE = "tokenizer.json"
+
+TEXT_RULES = ("lowercase", "split_sentences", "split_punctuation")  # those that are options
 
 Unit = Literal["word", "char", "subword"]
 
@@ -62,6 +64,7 @@ class _Saved:
     unit: Unit
     rules: TextRules
     vocabulary: str
+    end_of_text: int | None = None
 
 
 class _Lookup(dict[str, int]):
@@ -122,7 +125,7 @@ class Tokenizer:
 
     def require_agreement(self, options: TextOptions, owner: str) -> None:
         """Refuse options that ask for another tokenizer than this one, which `owner` brings."""
-        wrong = [name for name, on in vars(self.rules).items() if getattr(options, name) > on]
+        wrong = [name for name in TEXT_RULES if getattr(options, name) > getattr(self.rules, name)]
         unit = {"char": "char", "bpe": "subword", "wordpiece": "subword"}.get(options.tokenizer)
         wrong += ["tokenizer"] * (unit not in (None, self.unit))
         wrong += ["max_vocab"] * (len(self.vocabulary) > (options.max_vocab or math.inf))
@@ -139,8 +142,7 @@ class Tokenizer:
         if not self._subwords:
             split = self.rules.characters if self.unit == "char" else self.rules.words
             return [list(map(self.id_of, split(text))) for text in texts]
-        cleaned = [" ".join(self.rules.words(text)) for text in texts]
-        return self.encode_words(cleaned)
+        return self.encode_words(list(map(self.rules.cleaned, texts)))
 
     def encode_words(self, cleaned: Sequence[str]) -> list[list[int]]:
         """The ids of each word, or character, that the rules have already been applied to."""
@@ -182,7 +184,8 @@ class Tokenizer:
             write_atomically(folder / SUBWORD_FILE, self._subwords.document)
         else:
             self.vocabulary.save(folder / VOCABULARY_FILE)
-        saved = _Saved(self.unit, self.rules, self.vocabulary.digest)
+        end = self._subwords.end_of_text if self._subwords else None
+        saved = _Saved(self.unit, self.rules, self.vocabulary.digest, end)
         write_manifest(folder / MANIFEST, "tokenizer", TOKENIZER_VERSION, saved)
 
     @classmethod
@@ -192,7 +195,7 @@ class Tokenizer:
         saved = read_manifest(folder / MANIFEST, "tokenizer", TOKENIZER_VERSION, _Saved)
         if saved.unit == "subword":
             path = folder / SUBWORD_FILE
-            tokenizer = subword_tokenizer(read_text(path), path, saved.rules)
+            tokenizer = subword_tokenizer(read_text(path), path, saved.rules, saved.end_of_text)
         else:
             path = folder / VOCABULARY_FILE
             tokenizer = cls(Vocabulary.load(path), saved.rules, characters=saved.unit == "char")
@@ -207,8 +210,10 @@ def word_tokenizer(vocabulary: Vocabulary, lowercase: bool = False) -> Tokenizer
     return Tokenizer(vocabulary, TextRules(lowercase=lowercase))
 
 
-def subword_tokenizer(document: str, place: object, rules: TextRules) -> Tokenizer:
-    subwords = Subwords(document, place)
+def subword_tokenizer(
+    document: str, place: object, rules: TextRules, end_of_text: int | None = None
+) -> Tokenizer:
+    subwords = Subwords(document, place, end_of_text)
     return Tokenizer(subwords.vocabulary, rules, subwords=subwords)
 
 

@@ -20,3 +20,4 @@ class Job:
     samples: Callable[[], list[str]] = list  # for the report, from the best weights
     facts: Mapping[str, str] = field(default_factory=dict)  # for the result
     objective: Mapping[str, Any] = field(default_factory=dict)  # settings of the loss itself
+    rate_factor: float = 1.0  # on the default learning rate

@@ -10,7 +10,8 @@ from lmbucket.models.folder import Model
 from lmbucket.models.registry import find_preset, make_config, own_settings, preset_config, presets
 from lmbucket.models.sources import open_model
 from lmbucket.models.weights import get_weights, set_weights
-from lmbucket.training.settings import TEXT_RULES, RunSettings
+from lmbucket.tokenization.tokenizer import TEXT_RULES
+from lmbucket.training.settings import RunSettings
 
 
 def _require_command(architecture: type[Architecture], name: str, command: str) -> None:

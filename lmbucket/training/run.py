@@ -118,6 +118,7 @@ def run_training(settings: RunSettings, build: Callable[[list[mx.Context]], Job]
     with ExitStack() as stack:
         group.from_leader(lambda: stack.enter_context(run_folder.claim(folder)), None)
         job = build(group.contexts)
+        settings = settings.with_rate_factor(job.rate_factor)
         if not job.valid and (settings.patience or settings.schedule == "plateau"):
             raise LmbucketError("--patience and --schedule plateau go by validation; give --valid")
         loop, identity = new_loop(settings, job, group), identity_of(settings, job)

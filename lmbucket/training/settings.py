@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -12,11 +12,10 @@ import tyro
 
 from lmbucket.batching.mixing.mix import UNUSED_BY, MixOptions
 from lmbucket.errors import LmbucketError, refuse_settings, require_fractions, require_integers
-from lmbucket.tokenization.tokenizer import TextOptions
+from lmbucket.tokenization.tokenizer import TEXT_RULES, TextOptions
 
 DEFAULT_EPOCHS = 6
 TOKENIZER_SETTINGS = ("tokenizer", "vocab", "max_vocab", "min_count")
-TEXT_RULES = ("lowercase", "split_sentences", "split_punctuation")
 
 
 class Rates(NamedTuple):
@@ -33,7 +32,7 @@ class RunSettings(MixOptions, TextOptions):
     """A TOML file of settings, which flags override."""
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: float | None = None
-    """The peak learning rate (default: 0.005, or 10 * (1 - momentum) for sgd)."""
+    """The peak learning rate (default: 0.005, or 10 * (1 - momentum) for sgd; less for gpt)."""
     momentum: float = 0.0
     """For sgd."""
     clip: float | None = None
@@ -140,6 +139,12 @@ class RunSettings(MixOptions, TextOptions):
     @cached_property
     def rates(self) -> Rates:
         return self.default_rates()._replace(**self.given_of(Rates._fields))
+
+    def with_rate_factor(self, factor: float) -> "RunSettings":
+        """On the learning rate, unless one was given."""
+        if factor == 1 or "lr" in self.given:
+            return self
+        return replace(self, lr=float(f"{self.rates.lr * factor:.2g}"), given=(*self.given, "lr"))
 
     @cached_property
     def sizes(self) -> dict[str, Any]:

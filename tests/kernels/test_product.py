@@ -108,3 +108,12 @@ def test_an_unknown_build_lists_the_choices(monkeypatch):
     monkeypatch.setenv("LMBUCKET_KERNELS", "avx3")
     with pytest.raises(LmbucketError, match="choose from: portable"):
         native.library()
+
+
+@pytest.mark.parametrize("rows", [1, 17, 50, 100, 145])
+def test_a_weight_that_is_kept_packed_alone_still_gives_its_rows(variant, rows):
+    weight = np.random.default_rng(0).normal(size=(7, rows)).astype(np.float32).T
+    layer, ids = Linear().use(weight), np.arange(rows, dtype=np.int32)[::-1].copy()
+    layer.keep_packed_alone()
+    assert not layer.weight.size
+    np.testing.assert_array_equal(layer.rows(ids, np.empty((rows, 7), np.float32)), weight[ids])

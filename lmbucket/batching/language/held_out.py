@@ -1,6 +1,9 @@
 """Held-out text in batches, for validation and for scoring alike."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from lmbucket.batching.language.rows import Delimiters, SentenceRows
 from lmbucket.batching.language.sentences import MAX_BATCH_SLOTS
@@ -30,3 +33,23 @@ def held_out_stream(store: Store, rule: str, batch_size: int = BATCH_SIZE) -> St
     plan = bounded_plan(rows.lengths, batch_size, min(batch_size * _SLOTS_A_ROW, MAX_BATCH_SLOTS))
     known = {**delimiters.fingerprint(store), "batch_size": batch_size}
     return StreamOf(lambda at: rows.collate(*plan[at % len(plan)]), plan.__len__, **known)
+
+
+class Row(NamedTuple):
+    number: int  # of its sentence
+    inputs: np.ndarray
+    labels: np.ndarray
+
+
+def rows_of(batch: Batch) -> Iterator[Row]:
+    """Without padding."""
+    arrays = batch.index.tolist(), batch["inputs"], batch["labels"], batch["lengths"].tolist()
+    return (
+        Row(n, inputs[:end], labels[:end]) for n, inputs, labels, end in zip(*arrays, strict=True)
+    )
+
+
+def sentence_rows(store: Store) -> Iterator[Row]:
+    """Those that have a target, shortest first."""
+    batches = held_out_stream(store, "sentence", 1024).epoch()
+    return (row for batch in batches for row in rows_of(batch) if len(row.labels))

@@ -8,6 +8,7 @@
 #include "product.h"
 
 #define BLOCK_QUERIES 48
+#define MIXED_VECTORS 4 /* sums that a lone query keeps going at once */
 
 typedef struct {
     count_t sequences, heads, head_width;
@@ -122,6 +123,32 @@ static void block_forward(const query_block *block) {
                    of->mixed + block->mixed_offset, of->heads * of->head_width);
 }
 
+/* One query reads each key once, so packing them would cost more than it saves. */
+static void query_forward(const query_block *block) {
+    const attention *of = block->of;
+    const float *query = of->queries + block->query_offset;
+    float *weights = block->own->weights;
+    count_t width = of->head_width;
+#define KEY_ROW (block->key_offset + (block->key_rows ? block->key_rows[key] : key) * of->key_stride)
+    for (count_t key = 0; key < block->seen; key++) {
+        const float *own = of->keys + KEY_ROW;
+        vec sums = {0};
+        for (count_t at = 0; at < width; at += LANES) {
+            sums += load_some(query + at, width - at) * load_some(own + at, width - at);
+            __builtin_prefetch(of->values + KEY_ROW + at, 0, 2);
+        }
+        weights[key] = lane_sum(sums);
+    }
+    float share = exponentiate(block, 0, weights, 1 / sqrtf(width));
+    for (count_t first = 0; first < width; first += MIXED_VECTORS * LANES) {
+        vec sums[MIXED_VECTORS] = {{0}};
+#define EACH_PART UNROLLED for (count_t part = 0, at = first; part < MIXED_VECTORS; part++, at += LANES)
+        for (count_t key = 0; key < block->seen; key++)
+            EACH_PART sums[part] += weights[key] * load_some(of->values + KEY_ROW + at, width - at);
+        EACH_PART store_some(of->mixed + block->mixed_offset + at, sums[part] * share, width - at);
+    }
+}
+
 static void block_backward(const query_block *block) {
     const attention *of = block->of;
     const buffers *own = block->own;
@@ -181,7 +208,10 @@ static void attend_head(const attention *of, const buffers *own, count_t sequenc
         for (count_t query = 0; of->visible && query < block.queries; query++)
             block.seen = most(block.seen, keys_seen(&block, query));
         block.sees_more = block.seen > before;
-        (of->d_keys ? block_backward : block_forward)(&block);
+        if (of->d_keys)
+            block_backward(&block);
+        else
+            (queries == 1 && !of->rate ? query_forward : block_forward)(&block);
     }
 }
 

@@ -109,3 +109,14 @@ void pack_alone(const packed_matrix *matrix, const float *source, count_t stride
     else
         pack_plain(&job, (span){0, cells_of(matrix->depth, matrix->bf16)});
 }
+
+/* Row n of `out` becomes column ids[n] of a float32 matrix. */
+EXPORT void unpack_columns(const packed_matrix *matrix, count_t count, const int32_t *ids, float *out) {
+    for (count_t row = 0; row < count; row++) {
+        count_t panel = ids[row] / TILE_COLUMNS;
+        while (panel_start(matrix, panel + 1) <= ids[row]) panel++;
+        count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
+        const float *from = matrix->cells + start * matrix->depth + ids[row] - start;
+        for (count_t at = 0; at < matrix->depth; at++) *out++ = from[at * width];
+    }
+}

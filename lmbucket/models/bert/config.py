@@ -5,9 +5,9 @@ from typing import Any
 
 from lmbucket.errors import LmbucketError, require_choice, require_fractions, require_integers
 from lmbucket.models.architecture import Preset, Settings
+from lmbucket.models.transformer_graph import ACTIVATIONS
 
 HEADS = ("masked_words", "next_sentence", "relevance", "ranking")
-ACTIVATIONS = ("gelu", "approx_gelu", "relu")
 ROBERTA: dict[str, Any] = {
     "roberta": True,
     "layer_norm_eps": 1e-5,

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from lmbucket.models.architecture import Preset
 from lmbucket.models.bert.config import BertConfig
-from lmbucket.models.bert.hub import EMBEDDINGS, EncoderForm, activation_of
+from lmbucket.models.bert.hub import EMBEDDINGS, EncoderForm
 from lmbucket.models.bert.network import BertNetwork
-from lmbucket.models.hub.form import read_json
+from lmbucket.models.hub.form import activation_of, read_json
 
 
 @dataclass(frozen=True)

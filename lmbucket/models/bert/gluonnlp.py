@@ -50,7 +50,9 @@ class BertForm(GluonNlpForm):
         if ROBERTA_SPECIALS[0] in ids and any(token.startswith(_BYTE_LEVEL_SPACE) for token in ids):
             pairs = [line.text.split(" ") for line in read_lines(fetch_merges()) if line.number > 1]
             merges = [" ".join(pair) for pair in pairs if {*pair, "".join(pair)} <= ids.keys()]
-            return subword_tokenizer(byte_level_document(ids, merges), vocabulary, TextRules())
+            return subword_tokenizer(
+                byte_level_document(ids, merges, ROBERTA_SPECIALS), vocabulary, TextRules()
+            )
         cased = any(re.search("[A-Z]", token) and not _SPECIAL.fullmatch(token) for token in ids)
         return bert_tokenizer(list(ids), vocabulary, lowercase=not cased)
 

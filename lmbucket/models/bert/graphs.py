@@ -5,40 +5,13 @@ from typing import Any
 import numpy as np
 
 from lmbucket.models.onnx_graph import FLOAT, INT64, Graph
+from lmbucket.models.transformer_graph import activate, attend, normalize
 from lmbucket.models.weights import Arrays
 
 
-def _activate(graph: Graph, flow: str, activation: str) -> str:
-    if activation == "relu":
-        return graph.op("Relu", flow)
-    if activation == "gelu":
-        gate = graph.op("Erf", graph.op("Mul", flow, np.float32(0.5**0.5)))
-    else:
-        cubic = graph.op("Mul", graph.op("Pow", flow, np.float32(3)), np.float32(0.044715))
-        slope = np.float32((2 / np.pi) ** 0.5)
-        gate = graph.op("Tanh", graph.op("Mul", graph.op("Add", flow, cubic), slope))
-    half = graph.op("Mul", flow, np.float32(0.5))
-    return graph.op("Mul", half, graph.op("Add", gate, np.float32(1)))
-
-
-def _attend(graph: Graph, flow: str, bias: str, config: Any, weights: Arrays, at: str) -> str:
-    def heads(part: str, order: list[int]) -> str:
-        projected = graph.dense(flow, weights, f"{at}attention_cell.proj_{part}.")
-        split = graph.op("Reshape", projected, [0, 0, config.heads, -1])
-        return graph.op("Transpose", split, perm=order)
-
-    products = graph.op("MatMul", heads("query", [0, 2, 1, 3]), heads("key", [0, 2, 3, 1]))
-    scaled = graph.op("Mul", products, np.float32((config.units / config.heads) ** -0.5))
-    attention = graph.op("Softmax", graph.op("Add", scaled, bias), axis=-1)
-    mixed = graph.op("MatMul", attention, heads("value", [0, 2, 1, 3]))
-    joined = graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
-    return graph.dense(joined, weights, f"{at}proj.")
-
-
 def build_bert(graph: Graph, config: Any, weights: Arrays) -> None:
-    def normalize(flow: str, at: str) -> str:
-        scale, shift = weights[f"{at}gamma"], weights[f"{at}beta"]
-        return graph.op("LayerNormalization", flow, scale, shift, epsilon=config.layer_norm_eps)
+    def norm(flow: str, at: str) -> str:
+        return normalize(graph, flow, weights, at, config.layer_norm_eps)
 
     ids = graph.input("ids", ["batch", "time"], INT64)
     embedding = graph.constant(weights["word_embed.0.weight"])
@@ -52,19 +25,22 @@ def build_bert(graph: Graph, config: Any, weights: Arrays) -> None:
     padding = graph.op("Cast", graph.op("GreaterOrEqual", places, lengths), to=FLOAT)
     bias = graph.op("Mul", padding, np.float32(-1e18))
     flow = graph.op("Add", flow, graph.op("Gather", weights["encoder.position_weight"], places))
-    flow = normalize(flow, "encoder.layer_norm.")
+    flow = norm(flow, "encoder.layer_norm.")
     for depth in range(config.layers):
         at = f"encoder.transformer_cells.{depth}."
-        attended = _attend(graph, flow, bias, config, weights, at)
-        flow = normalize(graph.op("Add", flow, attended), f"{at}layer_norm.")
-        inner = _activate(graph, graph.dense(flow, weights, f"{at}ffn.ffn_1."), config.activation)
+        parts = (f"{at}attention_cell.proj_{name}." for name in ("query", "key", "value"))
+        inputs = [graph.dense(flow, weights, part) for part in parts]
+        mixed = attend(graph, inputs, bias, config.heads, config.units)
+        attended = graph.dense(mixed, weights, f"{at}proj.")
+        flow = norm(graph.op("Add", flow, attended), f"{at}layer_norm.")
+        inner = activate(graph, graph.dense(flow, weights, f"{at}ffn.ffn_1."), config.activation)
         fed = graph.dense(inner, weights, f"{at}ffn.ffn_2.")
-        flow = normalize(graph.op("Add", flow, fed), f"{at}ffn.layer_norm.")
+        flow = norm(graph.op("Add", flow, fed), f"{at}ffn.layer_norm.")
     for head in config.exported_heads:
         if head == "masked_words":
             inner = graph.dense(flow, weights, "decoder.0.")
-            inner = _activate(graph, inner, config.head_activation or "gelu")
-            words = normalize(inner, "decoder.2.")
+            inner = activate(graph, inner, config.head_activation or "gelu")
+            words = norm(inner, "decoder.2.")
             logits = graph.decode(words, embedding, weights["decoder.3.bias"])
             graph.output("logits", logits, ["batch", "time", config.vocab_size])
         else:

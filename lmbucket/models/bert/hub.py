@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.models.bert.config import HEADS, BertConfig
-from lmbucket.models.hub.form import HubForm, read_json, require_settings
+from lmbucket.models.hub.form import (
+    HubForm,
+    activation_of,
+    read_json,
+    require_no_more_layers,
+    require_settings,
+    require_shapes,
+)
 from lmbucket.models.weights import named_parameters, set_weights
 
-_ACTIVATIONS = {
-    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "approx_gelu"),
-    "relu": "relu",
-}
 # Parts that a checkpoint may lack as a whole. They get fresh weights and count as untrained.
 _OPTIONAL = {
     "pooler": "bert.pooler.",
@@ -27,6 +28,7 @@ _OPTIONAL = {
     "relevance": "relevance.",
     "ranking": "ranking.",
 }
+_ONLY = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
 _CELL = re.compile(r"bert\.encoder\.transformer_cells\.(\d+)\.(.+)")
 _POSITIONS = "embeddings.position_embeddings.weight"
 _SEGMENTS = "embeddings.token_type_embeddings.weight"
@@ -36,11 +38,6 @@ def _common_spelling(name: str) -> str:
     """One name for a tensor in old checkpoints and new, with heads or without."""
     name = re.sub(r"^(bert|roberta|distilbert)\.", "", name)
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-
-
-def activation_of(name: str, setting: str, path: Path) -> str:
-    require_choice(f"{setting} in {path}:", name, _ACTIVATIONS)
-    return _ACTIVATIONS[name]
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class EncoderForm(HubForm):
     folds_segments: bool = False
 
     def config(self, path: Path) -> BertConfig:
-        require_settings(path, {"position_embedding_type": "absolute", "is_decoder": False})
+        require_settings(path, _ONLY)
         return self.read_config(path)
 
     def _source(self, parameter: str) -> str:
@@ -68,17 +65,13 @@ class EncoderForm(HubForm):
     def load(
         self,
         block: Any,
-        tensors: dict[str, np.ndarray],
+        tensors: dict[str, Any],
         folder: Path,
         contexts: Sequence[mx.Context],
     ) -> None:
         config = block.config
         tensors = {_common_spelling(name): array for name, array in tensors.items()}
-        if any(name.startswith(f"{self.layers}{config.layers}.") for name in tensors):
-            raise LmbucketError(
-                f"{folder}: the weights have more layers than the {config.layers} of config.json; "
-                "check that the two belong together"
-            )
+        require_no_more_layers(tensors, self.layers, config.layers, folder)
         if self.folds_segments:
             _fold_segments(tensors, config)
         if len(tensors.get("classifier.bias", ())) != 1:  # only one score is a relevance head
@@ -89,23 +82,18 @@ class EncoderForm(HubForm):
         absent = [p for p, at in _OPTIONAL.items() if not any(n.startswith(at) for n in weights)]
         prefixes = tuple(_OPTIONAL[part] for part in absent)
         weights |= block.fresh_weights(0, [name for name in sources if name.startswith(prefixes)])
-        for name, parameter in named_parameters(block).items():
-            if name not in weights or weights[name].shape != parameter.shape:
-                found = f"has shape {weights[name].shape}" if name in weights else "is missing"
-                raise LmbucketError(
-                    f"{folder}: the tensor {sources[name]} {found}, and config.json calls for "
-                    f"shape {parameter.shape}; check that they belong together, or fetch them again"
-                )
+        require_shapes(block, weights, sources, folder)
         set_weights(block, weights, folder, contexts)
         block.config = replace(config, trained_heads=tuple(h for h in HEADS if h not in absent))
 
 
-def _fold_segments(tensors: dict[str, np.ndarray], config: BertConfig) -> None:
+def _fold_segments(tensors: dict[str, Any], config: BertConfig) -> None:
     """GluonNLP's RoBERTa has no segments and no unused positions: keep one table for both."""
     positions, segments = tensors.pop(_POSITIONS, None), tensors.get(_SEGMENTS)
     # Otherwise it is reported as missing, since it is of no use without the other.
     if positions is not None and segments is not None and segments.shape[1:] == positions.shape[1:]:
-        tensors[_POSITIONS] = np.add(positions[-config.max_length :], segments[0], dtype=np.float32)
+        used = np.asarray(positions, np.float32)[-config.max_length :]
+        tensors[_POSITIONS] = used + np.asarray(segments, np.float32)[0]
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from lmbucket.models.bert.task import BertTask
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.task import Task
+from lmbucket.models.transformer_weights import draw_weights
 from lmbucket.models.weights import named_parameters, value_of
-from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 _WORDS_STEP = 32  # MKLDNN compiles and keeps a kernel for each shape, so shapes are kept few
@@ -53,13 +53,6 @@ def _gluonnlp_model(config: BertConfig) -> mx.gluon.HybridBlock:
     return model
 
 
-def _waves(positions: int, units: int) -> np.ndarray:
-    """Sinusoids, so that near positions start alike; random ones take far longer to learn that."""
-    rates = np.geomspace(1.5, 1 / positions, -(-units // 2)).repeat(2)[:units]
-    phases = np.arange(units) % 2 * np.pi / 2
-    return np.sin(np.arange(positions)[:, None] * rates + phases).astype(np.float32)
-
-
 class BertNetwork(Architecture):
     """`bert` is GluonNLP's own block; `relevance` and `ranking` each give a pair one score.
 
@@ -70,6 +63,7 @@ class BertNetwork(Architecture):
     Config = BertConfig
     command, presets, gluonnlp = "pretrain", PRESETS, BertForm()
     hub: ClassVar = {"bert": BERT_FORM, "roberta": ROBERTA_FORM}
+    packs_from_file = True
     drop_rates = ("dropout", "attention_dropout")
     synonyms: ClassVar = {"embed": "units"}
     fixed: ClassVar = {"tie": True}
@@ -166,19 +160,8 @@ class BertNetwork(Architecture):
         return other - follows
 
     def fresh_weights(self, seed: int, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-        weights = {}
-        # BERT's 0.02 suits its 768 units; narrower models start learning sooner from wider draws.
-        spread = 0.02 * (768 / self.config.units) ** 0.5
-        for number, (name, parameter) in enumerate(named_parameters(self).items()):
-            if names is not None and name not in names:
-                continue
-            if len(parameter.shape) == 1:
-                weights[name] = np.full(parameter.shape, name.endswith("gamma"), np.float32)
-            elif name.endswith("position_weight"):
-                weights[name] = _waves(*parameter.shape) * spread
-            else:
-                generator = keyed_generator(seed, "weights", index=number)
-                weights[name] = generator.standard_normal(parameter.shape, np.float32) * spread
-                if "token_type" in name:  # or it would drown the words that all rows add it to
-                    weights[name] *= 0.3
+        weights = draw_weights(self, self.config.units, seed, names)
+        for name in weights:
+            if "token_type" in name:  # or it would drown the words that all rows add it to
+                weights[name] *= 0.3
         return weights

@@ -1,6 +1,5 @@
 """BERT and its heads wholly in C, on packed tokens, reading and writing the block's own arrays."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,32 +13,27 @@ from lmbucket.kernels.product import Linear, PackedMatrix
 from lmbucket.kernels.rows import add_rows, take_rows
 from lmbucket.kernels.transformer import Design, Dropout, PackedTransformer, StackArrays
 from lmbucket.models.bert.runner import NOTHING, EncoderRunner, Places, Rows
-from lmbucket.models.runner import KernelRunner
+from lmbucket.models.runner import ArrayOf, KernelRunner, layer_arrays
 
-_ArrayOf = Callable[[mx.gluon.Parameter], np.ndarray]
 _OTHER_MINUS_FOLLOWS = np.array([-1, 1], np.float32)  # of the next-sentence head's two outputs
 
 
-def _pair(layer: mx.gluon.Block, array_of: _ArrayOf) -> Pair:
-    if isinstance(layer, mx.gluon.nn.LayerNorm):
-        return array_of(layer.gamma), array_of(layer.beta)
-    return array_of(layer.weight), array_of(layer.bias)
-
-
-def _stack_arrays(encoder: Any, array_of: _ArrayOf) -> StackArrays:
-    layers = []
-    for cell in encoder.transformer_cells:
+def _stack_arrays(encoder: Any, array_of: ArrayOf) -> StackArrays:
+    def of_cell(cell: Any) -> dict[str, Pair]:
         parts = {"mix": cell.proj, "mix_norm": cell.layer_norm, "expand": cell.ffn.ffn_1}
         parts |= {"contract": cell.ffn.ffn_2, "contract_norm": cell.ffn.layer_norm}
-        layers.append({name: _pair(part, array_of) for name, part in parts.items()})
+        arrays = {name: layer_arrays(part, array_of) for name, part in parts.items()}
         for name in ("query", "key", "value"):
             weight, bias = (getattr(cell.attention_cell, f"{name}_{n}") for n in ("weight", "bias"))
-            layers[-1][name] = array_of(weight), array_of(bias)
-    return StackArrays(_pair(encoder.layer_norm, array_of), layers)
+            arrays[name] = array_of(weight), array_of(bias)
+        return arrays
+
+    first = layer_arrays(encoder.layer_norm, array_of)
+    return StackArrays(first, map(of_cell, encoder.transformer_cells))
 
 
 class PackedEncoder(KernelRunner, EncoderRunner):
-    """One that `trains` keeps no packed copy of the layers' weights."""
+    """One that `trains` keeps no packed copy of the layers' weights, and any other no plain one."""
 
     def __init__(self, block: Any, ctx: mx.Context, precision: Precision, trains: bool) -> None:
         super().__init__(block, ctx)
@@ -48,14 +42,18 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         self._stack, self._space = PackedTransformer(design, precision, packing), Workspace()
         self._transform, self._softmax = Linear(precision, packing), FusedSoftmax(precision)
         self._norm, self._pooler, self._head = LayerNorm(design.epsilon), Linear(), Linear()
+        self._trains = trains
 
     def _load(self) -> None:
         bert, value = self.block.bert, self._value
-        self._stack.use(_stack_arrays(bert.encoder, value))
-        self._transform.use(*_pair(bert.decoder[0], value))
-        self._softmax.use(*_pair(self.block.decoder, value))
+        large = value if self._trains else self._uncached_value
+        self._softmax.use(*layer_arrays(self.block.decoder, large))
+        if not self._trains:
+            self._softmax.keep_packed_alone()
+        self._stack.use(_stack_arrays(bert.encoder, large), forward_only=not self._trains)
+        self._transform.use(*layer_arrays(bert.decoder[0], value))
         if not self.block.config.roberta:
-            self._pooler.use(*_pair(bert.pooler, value))
+            self._pooler.use(*layer_arrays(bert.pooler, value))
 
     def _embed(self, rows: Rows) -> np.ndarray:
         bert, config = self.block.bert, self.block.config
@@ -66,8 +64,8 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         }
         if not config.roberta:
             self._looked_up[bert.token_type_embed[0].weight] = rows.segments[real].astype(np.int32)
-        (words, ids), *others = self._looked_up.items()
-        embedded = take_rows(self._value(words), ids, self._space("sum", len(ids), config.units))
+        (_, ids), *others = self._looked_up.items()
+        embedded = self._softmax.embeddings(ids, self._space("sum", len(ids), config.units))
         for table, ids in others:
             embedded += take_rows(self._value(table), ids, self._space("term", *embedded.shape))
         return embedded
@@ -96,7 +94,7 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         inner = self._transform.forward(
             self._masked, space("inner", *shape), activation or "gelu", self._slopes
         )
-        norm = _pair(self.block.bert.decoder[2], self._value)
+        norm = layer_arrays(self.block.bert.decoder[2], self._value)
         self._words = self._norm.forward(inner, None, norm, space("words", *shape))
 
     def _pair_logits(self, features: np.ndarray, head: str) -> np.ndarray:
@@ -104,7 +102,7 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         if not self.block.config.roberta:
             self._summary = self._pooler.forward(self._firsts, np.empty_like(self._firsts), "tanh")
         self._head_layer = self.block.pair_head(head)
-        self._head.use(*_pair(self._head_layer, self._value))
+        self._head.use(*layer_arrays(self._head_layer, self._value))
         self._signs = _OTHER_MINUS_FOLLOWS[-self._head.shape[0] :]
         outputs = self._space("outputs", len(self._summary), len(self._signs))
         return (self._head.forward(self._summary, outputs) * self._signs).sum(axis=1)
@@ -118,7 +116,7 @@ class PackedEncoder(KernelRunner, EncoderRunner):
     def learn(self, labels: np.ndarray, scale: float, d_logits: np.ndarray) -> np.ndarray:
         losses, d_features = NOTHING, np.zeros((self._read, self.block.config.units), np.float32)
         if len(labels):
-            gradients = _pair(self.block.decoder, self._gradient)
+            gradients = layer_arrays(self.block.decoder, self._gradient)
             losses, d_words = self._softmax.learn(self._words, labels, gradients, scale)
             add_rows(d_features, self._word_places, self._words_backward(d_words))
         if len(d_logits):
@@ -131,19 +129,19 @@ class PackedEncoder(KernelRunner, EncoderRunner):
 
     def _words_backward(self, d_words: np.ndarray) -> np.ndarray:
         dense, _, norm, _ = self.block.bert.decoder
-        self._norm.backward(d_words, None, d_words, d_words, _pair(norm, self._gradient))
+        self._norm.backward(d_words, None, d_words, d_words, layer_arrays(norm, self._gradient))
         d_words *= self._slopes
-        self._transform.weight_gradient(self._masked, d_words, *_pair(dense, self._gradient))
+        self._transform.weight_gradient(self._masked, d_words, *layer_arrays(dense, self._gradient))
         return self._transform.input_gradient(d_words, self._space("d_masked", *d_words.shape))
 
     def _pair_backward(self, d_logits: np.ndarray) -> np.ndarray:
         d_outputs = d_logits.astype(np.float32)[:, None] * self._signs
-        gradients = _pair(self._head_layer, self._gradient)
+        gradients = layer_arrays(self._head_layer, self._gradient)
         self._head.weight_gradient(self._summary, d_outputs, *gradients)
         d_summary = self._head.input_gradient(d_outputs, np.empty_like(self._summary))
         if self.block.config.roberta:
             return d_summary
         d_summary *= 1 - self._summary**2
-        gradients = _pair(self.block.bert.pooler, self._gradient)
+        gradients = layer_arrays(self.block.bert.pooler, self._gradient)
         self._pooler.weight_gradient(self._firsts, d_summary, *gradients)
         return self._pooler.input_gradient(d_summary, np.empty_like(d_summary))

@@ -168,7 +168,7 @@ class OutputLayer:
         weight, *bias = map(array_of, self.inputs[1:])
         return weight, bias[0] if bias else np.zeros(len(weight), np.float32)
 
-    def _read(self, flow: Flow, rows: np.ndarray) -> np.ndarray:
+    def read(self, flow: Flow, rows: np.ndarray) -> np.ndarray:
         self._rows, self._width = rows, flow.shapes[self.inputs[1]][1]
         self._features = flow.array(self.inputs[0]).reshape(-1, self._width)[rows]
         return self._features
@@ -178,7 +178,7 @@ class OutputLayer:
 
     def losses(self, flow: Flow, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray:
         """In training, also adds the gradients of `scale` times their sum."""
-        softmax, features = self._softmax.use(*self._layer(flow.array)), self._read(flow, rows)
+        softmax, features = self._softmax.use(*self._layer(flow.array)), self.read(flow, rows)
         if flow.seed is None:
             return softmax.score(features, labels)[0]
         add = flow.stale.pop(self.inputs[1], None) is None
@@ -190,7 +190,7 @@ class OutputLayer:
     def outputs(self, flow: Flow, rows: np.ndarray) -> np.ndarray:
         linear = self._linear.use(*self._layer(flow.array))
         out = np.empty((len(rows), linear.shape[0]), np.float32)
-        return linear.forward(self._read(flow, rows), out)
+        return linear.forward(self.read(flow, rows), out)
 
     def pull(self, flow: Flow, d_outputs: np.ndarray) -> None:
         linear, features = self._linear, self._features

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from lmbucket.errors import LmbucketError
-from lmbucket.files.tensors import read_safetensors
+from lmbucket.files.tensors import StoredArray, open_safetensors
 from lmbucket.models.hub.form import CONFIG, read_json
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -45,7 +43,7 @@ class Checkpoint:
                 "give a folder that holds its config.json, model.safetensors and tokenizer.json"
             ) from error
 
-    def tensors(self) -> dict[str, np.ndarray]:
+    def tensors(self) -> dict[str, StoredArray]:
         """From the one file, or else from the shards that the index names."""
         import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that some checkpoints hold)
 
@@ -61,5 +59,5 @@ class Checkpoint:
             if strays := [name for name in names if Path(name).name != name]:
                 raise LmbucketError(f"{found[0]} names {strays[0]}, outside its folder; restore it")
             self.fetch(*names)
-        shards = (read_safetensors(self.folder / name)[0] for name in names)
+        shards = (open_safetensors(self.folder / name)[0] for name in names)
         return {name: array for shard in shards for name, array in shard.items()}

@@ -1,21 +1,31 @@
 """How an architecture stands in transformers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, require_choice
+from lmbucket.files.tensors import StoredArray
+from lmbucket.models.weights import named_parameters
 
 T = TypeVar("T")
 CONFIG = "config.json"
+_ACTIVATIONS = {
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "approx_gelu"),
+    "relu": "relu",
+}
 
 
 class HubForm(ABC):
+    def end_of_text(self, path: Path) -> int | None:
+        """The id, for a model that reads text as it stands; else its tokenizer's usual one ends."""
+        return None
+
     @abstractmethod
     def config(self, path: Path) -> Any:
         """Ours, from a config.json. It refuses what it cannot heed, before any weights come."""
@@ -24,7 +34,7 @@ class HubForm(ABC):
     def load(
         self,
         block: Any,
-        tensors: dict[str, np.ndarray],
+        tensors: dict[str, StoredArray],
         folder: Path,
         contexts: Sequence[mx.Context],
     ) -> None:
@@ -45,4 +55,30 @@ def require_settings(path: Path, only: Mapping[str, Any]) -> None:
             raise LmbucketError(
                 f"{path}: {name} is {value!r:.60}, and lmbucket has only {only[name]!r}; choose "
                 "another checkpoint"
+            )
+
+
+def activation_of(name: str, setting: str, path: Path) -> str:
+    require_choice(f"{setting} in {path}:", name, _ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+def require_no_more_layers(names: Iterable[str], prefix: str, layers: int, folder: Path) -> None:
+    if any(name.startswith(f"{prefix}{layers}.") for name in names):
+        raise LmbucketError(
+            f"{folder}: the weights have more layers than the {layers} of config.json; "
+            "check that the two belong together"
+        )
+
+
+def require_shapes(
+    block: Any, weights: Mapping[str, Any], sources: Mapping[str, str], folder: Path
+) -> None:
+    """`sources` holds the checkpoint's name for each parameter."""
+    for name, parameter in named_parameters(block).items():
+        if name not in weights or weights[name].shape != parameter.shape:
+            found = f"has shape {weights[name].shape}" if name in weights else "is missing"
+            raise LmbucketError(
+                f"{folder}: the tensor {sources[name]} {found}, and config.json calls for "
+                f"shape {parameter.shape}; check that they belong together, or fetch them again"
             )

@@ -1,23 +1,25 @@
 """A model from a checkpoint. All that can be refused is, before the weights are fetched."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, require_choice
+from lmbucket.models.architecture import Architecture, Settings
 from lmbucket.models.folder import Model
 from lmbucket.models.hub.files import Checkpoint
-from lmbucket.models.hub.form import CONFIG, read_json, require_settings
+from lmbucket.models.hub.form import CONFIG, HubForm, read_json, require_settings
 from lmbucket.models.hub.tokenizer import read_tokenizer
-from lmbucket.models.registry import architectures
+from lmbucket.models.registry import architectures, make_config
+from lmbucket.tokenization.tokenizer import Tokenizer
 
 _ONLY: dict[str, object] = {
     "auto_map": None,  # code of the checkpoint's own
     "quantization_config": None,
     "pruned_heads": {},
     "add_cross_attention": False,
-    "tie_word_embeddings": True,
 }
 
 
@@ -30,8 +32,9 @@ def is_hf_folder(path: str | Path) -> bool:
     return (Path(path) / CONFIG).is_file()
 
 
-def load_hf(name_or_folder: str | Path, contexts: Sequence[mx.Context]) -> Model:
-    """From a folder in transformers' form, or from the hub as `[hf:]OWNER/NAME[@REVISION]`."""
+def _described(
+    name_or_folder: str | Path,
+) -> tuple[Checkpoint, type[Architecture], HubForm, Any, Tokenizer]:
     checkpoint = Checkpoint(str(name_or_folder).removeprefix("hf:"))
     folder, path = checkpoint.folder, checkpoint.folder / CONFIG
     forms = {name: (each, form) for each in architectures() for name, form in each.hub.items()}
@@ -39,12 +42,26 @@ def load_hf(name_or_folder: str | Path, contexts: Sequence[mx.Context]) -> Model
     require_choice(f"model_type in {path}:", model_type, forms)
     require_settings(path, _ONLY)
     architecture, form = forms[model_type]
-    config, tokenizer = form.config(path), read_tokenizer(checkpoint)
+    config, tokenizer = form.config(path), read_tokenizer(checkpoint, form.end_of_text(path))
     if len(tokenizer.vocabulary) > config.vocab_size:
         raise LmbucketError(
             f"{folder}: the tokenizer has {len(tokenizer.vocabulary):,} tokens and the model "
             f"{config.vocab_size:,}; check that they belong together"
         )
+    return checkpoint, architecture, form, config, tokenizer
+
+
+def hub_tokenizer(name: str) -> Tokenizer:
+    return _described(name)[-1]
+
+
+def load_hf(
+    name_or_folder: str | Path, contexts: Sequence[mx.Context], overrides: Settings | None = None
+) -> Model:
+    """From a folder in transformers' form, or from the hub as `[hf:]OWNER/NAME[@REVISION]`."""
+    checkpoint, architecture, form, config, tokenizer = _described(name_or_folder)
+    if overrides:
+        config = make_config(architecture, {**asdict(config), **overrides}, name_or_folder)
     tensors, block = checkpoint.tensors(), architecture(config)
-    form.load(block, tensors, folder, contexts)
+    form.load(block, tensors, checkpoint.folder, contexts)
     return Model(block, tokenizer)

@@ -1,6 +1,7 @@
 """What every left-to-right language model offers, whatever its body."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class LanguageBlock(Architecture):
 
     command = "train"
     decoder: mx.gluon.nn.Dense
+    length_setting: ClassVar[str | None] = None  # in its Config, if it reads so many ids at most
 
     @property
     def state_widths(self) -> list[int]:
@@ -48,6 +50,10 @@ class LanguageBlock(Architecture):
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         return LanguageScorer(self.runner(ctx, True, precision), tokenizer, precision)
+
+    def rate_factor(self, is_trained: bool) -> float:
+        """Its default learning rate, over that of a recurrent model."""
+        return 1.0
 
     def touched_rows(self, read: list[np.ndarray], drawn: list[np.ndarray]) -> dict[str, list]:
         """By parameter, the only rows with a gradient, given the ids read and those sampled."""

@@ -1,12 +1,14 @@
 """Ways to run a LanguageBlock over padded batches, on one context."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import last
 
 from lmbucket.backend import NDArray, mx
+from lmbucket.batching.language.prefix_tree import PrefixTree
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.native import check_ids
 from lmbucket.kernels.output_layer import learn_output, score_output
@@ -17,52 +19,58 @@ States = Sequence[np.ndarray]
 WINDOW_TOKENS = 4096  # scored at a time, however long the rows are
 
 
+class Encoded(NamedTuple):
+    """Some of a batch's real tokens, as the decoder takes them."""
+
+    features: Any  # (tokens, width): an NDArray, or a buffer that the next call overwrites
+    places: tuple[np.ndarray, ...]  # each one's row and time
+    states: States  # after them
+
+
 class Runner(BlockRunner, ABC):
     """States are (rows, width) arrays; None means zeros.
 
     The states that come back hold for rows that fill the batch's width, which are the only ones
-    that can go on.
+    that can go on. Those of `read`, `step` and `select` are opaque.
     """
 
     def zero_states(self, rows: int) -> list[np.ndarray]:
         return [np.zeros((rows, width), np.float32) for width in self.block.state_widths]
 
+    @abstractmethod
+    def encode(
+        self, inputs: np.ndarray, lengths: np.ndarray, states: States | None
+    ) -> Iterator[Encoded]:
+        """Every real token once, in bounded parts. A row's tokens come in order."""
+
+    @abstractmethod
+    def score(self, features: Any, labels: np.ndarray) -> np.ndarray:
+        """Each label's negative log-likelihood."""
+
     def losses(self, rows: Rows, states: States | None = None) -> tuple[np.ndarray, States]:
         """Each token's negative log-likelihood, 0 on padding, and the states after the end."""
         inputs, labels, lengths = rows
-        losses = np.zeros(inputs.shape, np.float32)
-        width = max(1, WINDOW_TOKENS // len(inputs))
-        for start in range(0, int(lengths.max()), width):
-            window = np.s_[:, start : start + width]
-            within = np.clip(lengths - start, 0, width)
-            states = self._score((inputs[window], labels[window], within), states, losses[window])
-        return losses, states or self.zero_states(len(inputs))
+        losses, after = np.zeros(inputs.shape, np.float32), states
+        for part in self.encode(inputs, lengths, states):
+            losses[part.places], after = self.score(part.features, labels[part.places]), part.states
+        return losses, after or self.zero_states(len(inputs))
 
-    def read(self, prefixes: Sequence[np.ndarray]) -> States:
+    @abstractmethod
+    def shared_losses(
+        self, inputs: Sequence[np.ndarray], labels: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Of sorted texts, as a `PrefixTree` takes them."""
+
+    @abstractmethod
+    def read(self, prefixes: Sequence[np.ndarray]) -> Any:
         """The states after each list of ids."""
-        # Prefixes of one length go together, so that no state ever sees padding.
-        states, lengths = self.zero_states(len(prefixes)), np.array([len(ids) for ids in prefixes])
-        for length in np.unique(lengths[lengths > 0]):
-            rows, own = np.flatnonzero(lengths == length), None
-            ids = np.array([prefixes[row] for row in rows], np.int32)
-            width = max(1, WINDOW_TOKENS // len(rows))
-            for start in range(0, length, width):
-                own = self._advance(ids[:, start : start + width], own)
-            for whole, part in zip(states, own or (), strict=True):
-                whole[rows] = part
-        return states
 
     @abstractmethod
-    def _advance(self, inputs: np.ndarray, states: States | None) -> States:
-        """The states after ids without padding."""
-
-    @abstractmethod
-    def step(self, ids: np.ndarray, states: States) -> tuple[np.ndarray, States]:
+    def step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, Any]:
         """Read one id a row: the (rows, vocabulary) log-probabilities, and new states."""
 
     @abstractmethod
-    def _score(self, rows: Rows, states: States | None, losses: np.ndarray) -> States:
-        """Fill in `losses` for a window that has at least one real token."""
+    def select(self, states: Any, rows: np.ndarray) -> Any: ...
 
     @abstractmethod
     def learn(
@@ -71,7 +79,77 @@ class Runner(BlockRunner, ABC):
         """Add the gradient of `scale` times the summed loss. Needs at least one real token."""
 
 
-class StockRunner(Runner):
+class CarryingRunner(Runner):
+    """For a model whose states hold all that it knows of the text so far."""
+
+    @abstractmethod
+    def _encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
+        """A window that has at least one real token."""
+
+    @abstractmethod
+    def log_probabilities(self, features: Any) -> np.ndarray:
+        """A new (rows, vocabulary) array."""
+
+    def _encode_one(self, ids: np.ndarray, states: States | None) -> Encoded:
+        return self._encode(ids[:, None], np.ones(len(ids), np.int32), states)
+
+    def encode(
+        self, inputs: np.ndarray, lengths: np.ndarray, states: States | None
+    ) -> Iterator[Encoded]:
+        width = max(1, WINDOW_TOKENS // len(inputs))
+        for start in range(0, int(lengths.max()), width):
+            within = np.clip(lengths - start, 0, width)
+            features, (rows, times), states = self._encode(
+                inputs[:, start : start + width], within, states
+            )
+            yield Encoded(features, (rows, start + times), states)
+
+    def shared_losses(
+        self, inputs: Sequence[np.ndarray], labels: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """A level of the tree is one step."""
+        tree = PrefixTree(inputs, labels)
+        depths, parents = tree.lineage()
+        levels = int(depths.max()) + 1
+        losses, rows = np.empty(len(tree.edge_nodes), np.float32), np.empty_like(depths)
+        states: States = ()
+        for nodes, edges in zip(
+            _grouped(depths, levels), _grouped(depths[tree.edge_nodes], levels), strict=True
+        ):
+            before = self.select(states, rows[parents[nodes]]) or None
+            features, _, states = self._encode_one(tree.ids[nodes], before)
+            rows[nodes] = np.arange(len(nodes))
+            if len(edges):
+                own = features[rows[tree.edge_nodes[edges]]]
+                losses[edges] = self.score(own, tree.edge_labels[edges])
+        return tree.by_text(losses)
+
+    def read(self, prefixes: Sequence[np.ndarray]) -> States:
+        # Prefixes of one length go together, so that no state ever sees padding.
+        states, lengths = self.zero_states(len(prefixes)), np.array([len(ids) for ids in prefixes])
+        for length in np.unique(lengths[lengths > 0]):
+            rows = np.flatnonzero(lengths == length)
+            ids = np.array([prefixes[row] for row in rows], np.int32)
+            own = last(self.encode(ids, lengths[rows], None)).states
+            for whole, part in zip(states, own, strict=True):
+                whole[rows] = part
+        return states
+
+    def step(self, ids: np.ndarray, states: States) -> tuple[np.ndarray, States]:
+        features, _, states = self._encode_one(ids, states)
+        return self.log_probabilities(features), states
+
+    def select(self, states: States, rows: np.ndarray) -> States:
+        return [each[rows] for each in states]
+
+
+def _grouped(keys: np.ndarray, count: int) -> list[np.ndarray]:
+    """Where each key from 0 up to `count` stands."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.searchsorted(keys[order], np.arange(1, count)))
+
+
+class StockRunner(CarryingRunner):
     """Any body on stock operators, with the output layer on real tokens alone."""
 
     def __init__(self, block: Any, ctx: mx.Context, tuned_output: bool) -> None:
@@ -91,26 +169,17 @@ class StockRunner(Runner):
     def _real_rows(self, features: NDArray, real: np.ndarray) -> NDArray:
         return features.reshape((-3, 0)).take(mx.nd.array(np.flatnonzero(real), self.ctx, "int32"))
 
-    def _read(self, inputs: np.ndarray, states: States | None) -> tuple[NDArray, States]:
-        ids, first, _ = self._enter(inputs, np.full(len(inputs), inputs.shape[1]), states)
-        features, last = self.block.features(ids, first)
-        return features, [state.asnumpy() for state in last]
-
-    def _advance(self, inputs: np.ndarray, states: States | None) -> States:
-        return self._read(inputs, states)[1]
-
-    def step(self, ids: np.ndarray, states: States) -> tuple[np.ndarray, States]:
-        features, states = self._read(ids[:, None], states)
-        return self.block.decoder(features)[0].log_softmax().asnumpy(), states
-
-    def _score(self, rows: Rows, states: States | None, losses: np.ndarray) -> States:
-        inputs, labels, lengths = rows
+    def _encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
         ids, first, real = self._enter(inputs, lengths, states)
-        features, last = self.block.features(ids, first)
-        decoder, places = self.block.decoder, np.nonzero(real)[::-1]
+        features, after = self.block.features(ids, first)
         kept = self._real_rows(features, real)
-        losses[places], _ = score_output(kept, decoder, labels[places], tuned=self._tuned)
-        return [state.asnumpy() for state in last]
+        return Encoded(kept, np.nonzero(real)[::-1], [state.asnumpy() for state in after])
+
+    def score(self, features: NDArray, labels: np.ndarray) -> np.ndarray:
+        return score_output(features, self.block.decoder, labels, tuned=self._tuned)[0]
+
+    def log_probabilities(self, features: NDArray) -> np.ndarray:
+        return self.block.decoder(features).log_softmax().asnumpy()
 
     def learn(
         self, rows: Rows, states: States | None, scale: float, seed: int, drawn: Candidates | None
@@ -119,7 +188,7 @@ class StockRunner(Runner):
         ids, first, real = self._enter(inputs, lengths, states)
         with mx.autograd.record():
             mask = mx.nd.array(real, self.ctx, "float32")
-            features, last, penalty = self.block.training_features(ids, first, mask)
+            features, after, penalty = self.block.training_features(ids, first, mask)
             kept = self._real_rows(features, real)
         decoder, targets = self.block.decoder, labels[np.nonzero(real)[::-1]]
         losses, d_rows = learn_output(kept, decoder, targets, scale, self._tuned, drawn)
@@ -127,4 +196,4 @@ class StockRunner(Runner):
             kept.backward(d_rows)
         else:
             mx.autograd.backward([kept, penalty], [d_rows, mx.nd.ones_like(penalty) * scale])
-        return float(losses.sum(dtype=np.float64)), [state.asnumpy() for state in last]
+        return float(losses.sum(dtype=np.float64)), [state.asnumpy() for state in after]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmbucket.batching.language.held_out import held_out_stream
+from lmbucket.batching.language.held_out import held_out_stream, sentence_rows
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
-from lmbucket.models.language.runner import Runner, States
-from lmbucket.models.scorer import Losses, Scorer
+from lmbucket.models.language.runner import Runner
+from lmbucket.models.scorer import Losses, Scorer, Traced
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 
@@ -98,11 +98,37 @@ class LanguageScorer(SteppingScorer):
             for row, (number, length) in enumerate(zip(batch.index, lengths, strict=True)):
                 yield number, labels[row, :length], losses[row, :length]
 
-    def _read(self, prefixes: Sequence[np.ndarray]) -> States:
+    def traced(self, store: Store, rule: str) -> Iterator[Traced]:
+        states = None
+        for batch in held_out_stream(store, "stream").epoch():
+            for part in self._runner.encode(batch["inputs"], batch["lengths"], states):
+                labels, states = batch["labels"][part.places], part.states
+                losses, features = self._runner.score(part.features, labels), part.features
+                yield (
+                    labels,
+                    losses,
+                    features.asnumpy() if hasattr(features, "asnumpy") else features.copy(),
+                )
+
+    def shared_losses(
+        self, store: Store, given: Sequence[int], batch_size: int
+    ) -> list[np.ndarray]:
+        rows = sorted(sentence_rows(store), key=lambda row: row.inputs.tobytes())
+        found = [np.zeros(0, np.float32)] * len(store)
+        if rows:
+            numbers, inputs, labels = zip(*rows, strict=True)
+            wanted = [own[given[number] :] for number, own in zip(numbers, labels, strict=True)]
+            for number, own in zip(
+                numbers, self._runner.shared_losses(inputs, wanted), strict=True
+            ):
+                found[number] = own
+        return found
+
+    def _read(self, prefixes: Sequence[np.ndarray]) -> Any:
         return self._runner.read(prefixes)
 
-    def _step(self, ids: np.ndarray, states: States) -> tuple[np.ndarray, States]:
+    def _step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, Any]:
         return self._runner.step(ids, states)
 
-    def _select(self, states: States, rows: np.ndarray) -> States:
-        return [each[rows] for each in states]
+    def _select(self, states: Any, rows: np.ndarray) -> Any:
+        return self._runner.select(states, rows)

@@ -8,7 +8,13 @@ import numpy as np
 from more_itertools import chunked
 
 from lmbucket.backend import mx
-from lmbucket.batching.language.held_out import BATCH_SIZE, held_out_stream
+from lmbucket.batching.language.held_out import (
+    BATCH_SIZE,
+    Row,
+    held_out_stream,
+    rows_of,
+    sentence_rows,
+)
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log
 from lmbucket.iterators.arrays import to_ndarray
@@ -17,7 +23,7 @@ from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import kinds_of
 from lmbucket.models.graphs.program import Pass, Program, new_kernels
 from lmbucket.models.language.scorer import SteppingScorer
-from lmbucket.models.scorer import Losses
+from lmbucket.models.scorer import Losses, Traced
 from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
 
@@ -117,25 +123,36 @@ class GraphScorer(SteppingScorer):
                     if len(rows):
                         yield found, group[rows], start + steps
 
+    def _scored(
+        self, rows: Sequence[Row], batch_size: int, traces: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' labels end to end, their losses, and the features if it `traces`."""
+        _, texts, labels = zip(*rows, strict=True)
+        flat, starts = np.concatenate(labels), np.cumsum([0, *map(len, labels)])
+        losses, features = np.empty(len(flat), np.float32), np.empty((0, 0), np.float32)
+        for found, own, times in self._passes(texts, batch_size, last_only=False):
+            places = starts[own] + times
+            losses[places] = _label_losses(found, flat[places])
+            if traces:
+                read = _features(found)
+                if not features.size:
+                    features = np.empty((len(flat), read.shape[1]), np.float32)
+                features[places] = read
+        return flat, losses, features
+
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
-        batches = held_out_stream(store, rule, 16 * batch_size).epoch()
-        for some in [batches] if rule == "stream" else ([batch] for batch in batches):
-            rows = [
-                (number, batch["inputs"][row, :length], batch["labels"][row, :length])
-                for batch in some
-                for row, (number, length) in enumerate(
-                    zip(batch.index, batch["lengths"], strict=True)
-                )
-            ]
-            numbers, texts, labels = map(list, zip(*rows, strict=True))
-            if rule == "stream":
-                numbers, texts, labels = [0], [np.concatenate(texts)], [np.concatenate(labels)]
-            flat, starts = np.concatenate(labels), np.cumsum([0, *map(len, labels)])
-            losses = np.empty(len(flat), np.float32)
-            for found, own, times in self._passes(texts, batch_size, last_only=False):
-                places = starts[own] + times
-                losses[places] = _label_losses(found, flat[places])
-            yield from zip(numbers, labels, np.split(losses, starts[1:-1]), strict=True)
+        if rule == "stream":
+            yield 0, *self._scored([_whole_text(store)], batch_size)[:2]
+            return
+        for batch in held_out_stream(store, rule, 16 * batch_size).epoch():
+            rows = list(rows_of(batch))
+            ends = np.cumsum([len(row.labels) for row in rows])
+            parts = np.split(self._scored(rows, batch_size)[1], ends[:-1])
+            yield from ((r.number, r.labels, own) for r, own in zip(rows, parts, strict=True))
+
+    def traced(self, store: Store, rule: str) -> Iterator[Traced]:
+        rows = [_whole_text(store)] if rule == "stream" else sorted(sentence_rows(store))
+        return (self._scored(some, BATCH_SIZE, traces=True) for some in chunked(rows, 1024))
 
     def _read(self, prefixes: Sequence[np.ndarray]) -> Any:
         self.require_comparable()
@@ -151,6 +168,18 @@ class GraphScorer(SteppingScorer):
 
     def _select(self, states: Any, rows: np.ndarray) -> Any:
         return [states[row] for row in rows]
+
+
+def _whole_text(store: Store) -> Row:
+    rows = [row for batch in held_out_stream(store, "stream").epoch() for row in rows_of(batch)]
+    _, inputs, labels = zip(*rows, strict=True)
+    return Row(0, np.concatenate(inputs), np.concatenate(labels))
+
+
+def _features(found: Pass) -> np.ndarray:
+    if found.program.output_layer is None:
+        raise LmbucketError("a cache needs a block that ends in a Dense layer; leave it out")
+    return found.program.output_layer.read(found.flow, found.rows)
 
 
 def _label_losses(found: Pass, labels: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from lmbucket.kernels.product import Linear
 from lmbucket.kernels.recurrent import PARAMETERS, PackedRecurrent
 from lmbucket.kernels.rows import add_rows, drop_out, take_rows
 from lmbucket.models.language.block import LanguageBlock
-from lmbucket.models.language.runner import Rows, Runner, States
+from lmbucket.models.language.runner import CarryingRunner, Encoded, Rows, States
 from lmbucket.models.runner import KernelRunner
 
 
@@ -69,7 +69,7 @@ class _Noise:
         return self.of.weight_drop, self._seed - 1 - level
 
 
-class PackedRunner(KernelRunner, Runner):
+class PackedRunner(KernelRunner, CarryingRunner):
     def __init__(
         self, block: LanguageBlock, ctx: mx.Context, stack: Stack, precision: Precision
     ) -> None:
@@ -118,20 +118,20 @@ class PackedRunner(KernelRunner, Runner):
         out = self._space("features", len(top), self._projection.shape[0])
         return self._projection.forward(top, out)
 
-    def _advance(self, inputs: np.ndarray, states: States | None) -> States:
-        packing = Packing(np.full(len(inputs), inputs.shape[1]))
-        return self._forward(packing, inputs[packing.places], states, len(inputs))[2]
-
-    def step(self, ids: np.ndarray, states: States) -> tuple[np.ndarray, States]:
-        _, top, last = self._forward(_one_step(len(ids)), ids, states, len(ids))
-        return self._softmax.log_probabilities(self._features(top)), last
-
-    def _score(self, rows: Rows, states: States | None, losses: np.ndarray) -> States:
-        inputs, labels, lengths = rows
+    def _encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
         packing = Packing(lengths)
         _, top, last = self._forward(packing, inputs[packing.places], states, len(inputs))
-        losses[packing.places], _ = self._softmax.score(self._features(top), labels[packing.places])
-        return last
+        return Encoded(self._features(top), packing.places, last)
+
+    def _encode_one(self, ids: np.ndarray, states: States | None) -> Encoded:
+        _, top, last = self._forward(packing := _one_step(len(ids)), ids, states, len(ids))
+        return Encoded(self._features(top), packing.places, last)
+
+    def score(self, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return self._softmax.score(features, labels)[0]
+
+    def log_probabilities(self, features: np.ndarray) -> np.ndarray:
+        return self._softmax.log_probabilities(features)
 
     def learn(
         self, rows: Rows, states: States | None, scale: float, seed: int, drawn: Candidates | None

@@ -15,6 +15,7 @@ from lmbucket.files.manifests import read_manifest
 from lmbucket.models import registry
 from lmbucket.models.architecture import Architecture, Preset
 from lmbucket.models.folder import Model
+from lmbucket.models.hub.loading import hub_tokenizer, load_hf
 from lmbucket.models.weights import Arrays
 from lmbucket.models.zoo.params import GluonNlpForm, read_params
 from lmbucket.models.zoo.store import fetch_vocabulary, fetch_weights, pretrained_datasets
@@ -67,7 +68,8 @@ def get_model(
         model = pretrained_model(name, dataset_name, contexts, **overrides)
         return model.block, model.tokenizer.vocabulary
     if vocab is None:
-        vocab = fetch_vocabulary(_dataset(name, dataset_name))
+        dataset, hub = _dataset(name, dataset_name), zoo()[name].hub
+        vocab = hub_tokenizer(hub).vocabulary if hub else fetch_vocabulary(dataset)
     if isinstance(vocab, str | Path):
         vocab = Vocabulary.load(vocab)
     size = max(vocab.values(), default=-1) + 1 if isinstance(vocab, Mapping) else len(vocab)
@@ -83,15 +85,19 @@ def zoo_listing() -> list[dict[str, Any]]:
         architecture = registry.find_preset(name)[0]
         config = msgspec.to_builtins(registry.preset_config(name, 1))
         sizes = {n: config[architecture.synonyms.get(n, n)] for n in ("layers", "embed", "hidden")}
-        datasets = sorted(pretrained_datasets(name), key=lambda each: each != entry.dataset)
+        datasets = sorted(_datasets(name), key=lambda each: each != entry.dataset)
         listing.append({"name": name, "kind": architecture.kind, **sizes, "datasets": datasets})
     return listing
+
+
+def _datasets(name: str) -> list[str]:
+    return [str(zoo()[name].dataset)] if zoo()[name].hub else pretrained_datasets(name)
 
 
 def _dataset(name: str, dataset: str | None) -> str:
     require_choice("zoo model", name, zoo())
     dataset = dataset or str(zoo()[name].dataset)
-    require_choice(f"dataset for {name}:", dataset, pretrained_datasets(name))
+    require_choice(f"dataset for {name}:", dataset, _datasets(name))
     return dataset
 
 
@@ -99,6 +105,9 @@ def pretrained_model(
     name: str, dataset: str | None, contexts: Sequence[mx.Context], **overrides: Any
 ) -> Model:
     dataset = _dataset(name, dataset)
+    if hub := zoo()[name].hub:
+        own = registry.own_settings(registry.find_preset(name)[0], overrides, name)
+        return load_hf(f"hf:{hub}", contexts, own)
     vocabulary, params = fetch_vocabulary(dataset), fetch_weights(name, dataset)
     model = _from_files(params, vocabulary, name, contexts, overrides)
     assert model.block.gluonnlp is not None

@@ -69,7 +69,9 @@ def read_params(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
-def write_params(path: Path, arrays: dict[str, mx.nd.NDArray]) -> None:
+def write_params(path: Path, arrays: Mapping[str, Any]) -> None:
+    """From NumPy's arrays or MXNet's."""
+    arrays = {name: mx.nd.array(own, mx.cpu(), own.dtype) for name, own in arrays.items()}
     with atomic_path(path) as partial:
         partial.touch()  # fails as an OSError, which says more than MXNet's error would
         try:

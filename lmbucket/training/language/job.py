@@ -21,6 +21,7 @@ from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.models.architecture import choose_precision
 from lmbucket.models.folder import Model
 from lmbucket.models.language.task import LanguageTask
+from lmbucket.models.registry import find_preset
 from lmbucket.models.scorer import perplexity
 from lmbucket.randomness import keyed_seed
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -59,6 +60,12 @@ def _training_stream(
     return SentenceStream(store, settings, seed=seed)
 
 
+def _longest_row(stream: SentenceStream | WindowStream) -> int:
+    if isinstance(stream, WindowStream):
+        return stream.window
+    return min(stream.buckets[-1], int(stream.delimiters.lengths(stream.store).max()))
+
+
 def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     corpora = settings.named_corpora()
     start = trained_model(settings, contexts) if settings.init else None
@@ -71,18 +78,23 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     assert tokenizer is not None
     valid, test = (_load(corpora, split, settings, tokenizer) for split in ("valid", "test"))
     vocabulary = tokenizer.vocabulary
+    architecture, config = (type(start.block), start.block.config) if start else fresh
+    length = architecture.length_setting
+    is_fixed = start or length in settings.network or find_preset(settings.model)[1].dataset
+    batching = settings.within(getattr(config, length), rule) if length and is_fixed else settings
+    streams = {
+        name: _training_stream(train[name], batching, rule, n) for n, name in enumerate(train)
+    }
     if start:
         block = start.block
     else:
-        architecture, config = fresh
+        if length and not is_fixed:  # a position that no row reaches would stay untrained
+            config = replace(config, **{length: max(map(_longest_row, streams.values()))})
         block = architecture(replace(config, vocab_size=len(vocabulary)))
         block.initialize_weights(settings.seed, contexts)
     model = Model(block, tokenizer, rule)
     precision = choose_precision(settings.precision, block, contexts, settings.kernels)
 
-    streams = {
-        name: _training_stream(train[name], settings, rule, n) for n, name in enumerate(train)
-    }
     data = {name: {**train[name].counts, **streams[name].summary()} for name in train}
     for name, summary in data.items():
         log.info(
@@ -98,7 +110,7 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         stream = StreamOf(
             stream.batch_at, lambda: steps, **stream.fingerprint, steps_per_epoch=steps
         )
-    counts = _label_counts(train, len(vocabulary), vocabulary.eos_id)
+    counts = _label_counts(train, block.config.vocab_size, vocabulary.eos_id)
     if start is None:  # or the first steps would go on learning how common each word is
         block.decoder.bias.set_data(mx.nd.array(np.log((counts + 1) / (counts + 1).sum())))
     sampler = CandidateSampler(counts, settings.samples) if settings.samples else None
@@ -112,6 +124,7 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         lambda: LoadedModel(model, contexts[0]).generate(count=5, seed=0),
         {"context": rule, "precision": precision},
         {"samples": settings.samples},
+        block.rate_factor(start is not None),
     )
 
 

@@ -1,7 +1,7 @@
 """The settings of `train`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import tyro
@@ -40,15 +40,17 @@ class ModelOptions:
     test: str | None = None
     """Held-out text, measured once on the best model."""
     model: str = "lstm"
-    """lstm, gru, rnn, rnn_relu, awd, a name from `lmbucket zoo list`, or one of your own."""
+    """lstm, gru, rnn, rnn_relu, awd, gpt, a name from `lmbucket zoo list`, or one of your own."""
     embed: int | None = None
     """The width of the embeddings (default: that of --hidden)."""
     hidden: int | None = None
-    """The width of the recurrent layers (default: 256)."""
+    """The width of the layers (default: 256)."""
     layers: int | None = None
-    """Recurrent layers (default: 1)."""
+    """How many (default: 1, or 2 for gpt)."""
+    heads: int | None = None
+    """gpt: attention heads (default: one for each 32 of --hidden)."""
     dropout: float | None = None
-    """On the embeddings and on each layer's output (default: 0.3)."""
+    """On the embeddings and on each layer's output (default: 0.3, or 0.1 for gpt)."""
     weight_drop: float | None = None
     """AWD models: dropout on the recurrent weights."""
     drop_e: float | None = None
@@ -84,14 +86,14 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
 
     COMMAND, RUN = "train", "lmbucket.training.language.job:run"
     SIZES = (
-        *("embed", "hidden", "layers", "dropout", "tie"),
+        *("embed", "hidden", "layers", "heads", "dropout", "tie"),
         *("weight_drop", "drop_e", "drop_i", "drop_h", "alpha", "beta"),
     )
 
     def __post_init__(self) -> None:
         BucketOptions.__post_init__(self)
         RunSettings.__post_init__(self)
-        require_integers(self, "embed", "hidden", "layers", "samples", "window")
+        require_integers(self, "embed", "hidden", "layers", "heads", "samples", "window")
         if self.dropout is not None:
             require_fractions(self, "dropout")
 
@@ -126,6 +128,23 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
         if self.batch_tokens and self.batch_size != BucketOptions.batch_size:
             log.warning("warning: batch_tokens sizes the batches, in place of batch_size")
         return rule
+
+    def within(self, positions: int, rule: ContextRule) -> "TrainSettings":
+        """With defaults lowered, so that no row is longer than a model's positions."""
+        name = "window" if rule == "stream" else "buckets" if self.buckets else "max_length"
+        longest = max(self.buckets) if name == "buckets" else getattr(self, name)
+        if longest <= positions:
+            return self
+        if name in self.given:
+            raise LmbucketError(
+                f"rows of {longest} tokens do not fit the model's {positions} positions; lower "
+                f"--{name.replace('_', '-')}"
+            )
+        return (
+            replace(self, window=positions)
+            if name == "window"
+            else replace(self, max_length=positions)
+        )
 
     def named_corpora(self) -> dict[str, Corpus]:
         if self.corpora and (self.train or self.valid or self.test):

@@ -100,7 +100,7 @@ def _check_alive(members: list[_Member]) -> None:
 
 
 def supervise(settings: RunSettings) -> dict[str, Any]:
-    values = settings.as_json()
+    values = {name: own for name, own in settings.as_json().items() if name in settings.given}
     if "-" in values.values():
         raise LmbucketError("workers cannot share standard input; `prepare` it into a store first")
     environment = cluster_environment(settings.workers)

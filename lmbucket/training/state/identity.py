@@ -11,6 +11,7 @@ from lmbucket.batching.state import as_json, describe_changes
 from lmbucket.batching.stream import Batch, Stream
 from lmbucket.errors import LmbucketError
 from lmbucket.models.weights import named_parameters, value_of
+from lmbucket.tokenization.splitting import TextRules
 from lmbucket.training.job import Job
 from lmbucket.training.optimizer import LearningRateSchedule
 from lmbucket.training.settings import RunSettings
@@ -20,6 +21,12 @@ Identity = dict[str, Any]
 
 def fingerprints(streams: Mapping[str, Stream[Batch]]) -> Identity:
     return as_json({name: stream.fingerprint for name, stream in streams.items()})
+
+
+def _stated(rules: TextRules) -> Identity:
+    """Rules that are newer than format version 1 stand only where they are in use."""
+    always = ("lowercase", "split_sentences", "split_punctuation")
+    return {name: value for name, value in vars(rules).items() if value or name in always}
 
 
 def identity_of(settings: RunSettings, job: Job) -> Identity:
@@ -34,7 +41,10 @@ def identity_of(settings: RunSettings, job: Job) -> Identity:
         found["optimizer"] += f" with momentum {settings.momentum}"
     found |= {"init": settings.init and os.path.normpath(settings.init), "first weights": first}
     found |= {"architecture": block.kind, "network": block.config}
-    found |= {"text rules": job.model.tokenizer.rules, "training data": job.stream.fingerprint}
+    found |= {
+        "text rules": _stated(job.model.tokenizer.rules),
+        "training data": job.stream.fingerprint,
+    }
     found |= {"validation data": fingerprints(job.valid), **job.objective}
     return as_json(settings.rates._asdict() | found)
 

@@ -4,7 +4,7 @@ import pytest
 from lmbucket import LmbucketError, LoadedModel, Model, load_model
 from lmbucket.backend import mx
 from lmbucket.models.folder import save_model
-from tests.inference.models import RECURRENT, random_model, surprisals
+from tests.inference.models import LEFT_TO_RIGHT, random_model, surprisals
 
 EOS = 2
 ROWS = np.array([[3, 4, 5, EOS], [6, 6, 1, EOS]])
@@ -19,7 +19,7 @@ def walked(scorer, rows):
     return totals
 
 
-@pytest.mark.parametrize("kind", RECURRENT)
+@pytest.mark.parametrize("kind", LEFT_TO_RIGHT)
 def test_steps_add_up_to_the_score(kind):
     model = random_model(kind)
     loaded = LoadedModel(model)
@@ -28,8 +28,9 @@ def test_steps_add_up_to_the_score(kind):
     assert totals == pytest.approx([s.logprob for s in loaded.score(["a b c", "d d x"])], 1e-5)
 
 
-def test_states_and_answers_outlive_later_calls():
-    loaded = LoadedModel(random_model())
+@pytest.mark.parametrize("kind", ["lstm", "gpt"])
+def test_states_and_answers_outlive_later_calls(kind):
+    loaded = LoadedModel(random_model(kind))
     scorer = loaded.scorer()
     first, state = scorer.step(scorer.start(2)[1], [3, 4])
     kept, once = first.copy(), scorer.step(state, [5, 6])[0]
@@ -37,7 +38,7 @@ def test_states_and_answers_outlive_later_calls():
     picked = scorer.step(scorer.select(state, [1, 1, 0]), [6, 7, 5])[0]
     assert np.array_equal(picked[[2, 0]], once) and not np.array_equal(picked[0], picked[1])
     assert np.array_equal(scorer.step(state, [5, 6])[0], once) and np.array_equal(first, kept)
-    assert np.array_equal(scorer.read([[3, 5], [4, 6]])[0], once)
+    assert np.allclose(scorer.read([[3, 5], [4, 6]])[0], once, 0, 1e-5)
     assert scorer.step(scorer.select(state, []), [])[0].shape == (0, 10)
 
 

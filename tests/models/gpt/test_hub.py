@@ -1,0 +1,158 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from lmbucket import LmbucketError, get_model, load_model, train
+from lmbucket.backend import mx
+from lmbucket.models.weights import is_placed, named_parameters
+from tests import gpt_reference
+from tests.gpt_reference import NEW_TOKENS, PROMPTS, TEXTS
+from tests.training.support import ROOT, TRAIN, VALID, assert_same_run
+
+TINY = ROOT / "tests" / "fixtures" / "gpt2-hub"
+
+
+def normalised(logits):
+    return logits - np.logaddexp.reduce(logits.astype(float), axis=-1, keepdims=True)
+
+
+def assert_agrees(model, expected, folder, tolerance):
+    """On the kernels, on stock operators and as ONNX."""
+    end = model.tokenizer.vocabulary.eos_id
+    greedy = [str(expected[f"greedy {n}"]) for n in range(len(PROMPTS))]
+    for options in ({"temperature": 0}, {"beam": 1}):
+        assert model.generate(PROMPTS, max_length=NEW_TOKENS, **options) == greedy
+    assert [model.generate(p, max_length=NEW_TOKENS, temperature=0)[0] for p in PROMPTS] == greedy
+    session = pytest.importorskip("onnxruntime").InferenceSession(model.export(folder)[0])
+    for number, score in enumerate(model.score(TEXTS, per_token=True)):
+        ids, logits = expected[f"ids {number}"], expected[f"logits {number}"]
+        assert [end, *model.tokenizer.encode(score.text)] == ids.tolist()
+        assert model.tokenizer.decode(ids[1:]) == score.text
+        costs = -normalised(logits)[np.arange(len(ids)), [*ids[1:], end]]
+        assert [cost for _, cost in score.per_token] == pytest.approx(costs, abs=tolerance)
+        stepped = model.scorer().read([ids[1:]])[0][0]
+        np.testing.assert_allclose(stepped, normalised(logits[-1]), atol=tolerance)
+        stock = model.block(mx.nd.array(ids[:, None]))[0].asnumpy()
+        for found in (stock, session.run(None, {"ids": ids[:, None]})[0]):
+            np.testing.assert_allclose(found[:, 0], logits, atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", gpt_reference.FIXTURES)
+def test_a_folder_gives_the_answers_of_transformers(kind, tmp_path):
+    folder = TINY.with_name(f"{kind}-hub")
+    model = load_model(folder)
+    assert model.tokenizer.vocabulary.eos == "<|endoftext|>"
+    assert_agrees(model, np.load(folder / "expected.npz"), tmp_path, 1e-4)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(TINY, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", [TINY, ROOT / "tests" / "fixtures" / "bert-hub"])
+def test_scoring_and_exporting_make_no_second_copy_of_the_weights(name, tmp_path):
+    folder = shutil.copytree(name, tmp_path / "model")
+    model = load_model(folder)
+    before, parameters = model.score("the bees").logprob, named_parameters(model._model.block)
+    shutil.rmtree(folder)
+    model.export(tmp_path / "out", "symbol")
+    assert not any(map(is_placed, parameters.values()))
+    assert model.block and all(map(is_placed, parameters.values()))
+    assert model.score("the bees").logprob == before
+
+
+def test_weights_that_were_overwritten_in_place_are_not_read(copy):
+    model, path = load_model(copy), copy / "model.safetensors"
+    before = model.score("the").logprob
+    path.write_bytes(path.read_bytes()[:-400] + bytes(400))
+    os.utime(path, ns=(1, 1))
+    assert model.score("the").logprob == before
+    with pytest.raises(LmbucketError, match="written to after it was opened"):
+        _ = model.block
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n_layer": 1}, "more layers"),
+        ({"n_layer": 3}, "h.2.ln_1.weight is missing"),
+        ({"n_positions": 9}, "wpe.weight has shape"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"activation_function": "swish"}, "activation_function"),
+        ({"eos_token_id": 999}, "has no token 999"),
+        ({"add_cross_attention": True}, "add_cross_attention"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(copy, change, message):
+    (copy / "config.json").write_text(
+        json.dumps(json.loads((TINY / "config.json").read_text()) | change)
+    )
+    with pytest.raises(LmbucketError, match=message):
+        load_model(copy)
+
+
+def test_half_precision_weights_under_bare_names_load(copy):
+    tensors = load_file(TINY / "model.safetensors").items()
+    halves = {name.removeprefix("transformer."): own.astype(np.float16) for name, own in tensors}
+    save_file(halves, copy / "model.safetensors")
+    found, exact = (load_model(each).score(TEXTS[0]).logprob for each in (copy, TINY))
+    assert found == pytest.approx(exact, abs=0.1) and found != exact
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_fine_tuning_resumes_exactly_and_keeps_the_tokenizer(tmp_path, no_report, kernels):
+    run = {
+        "train": TRAIN,
+        "valid": VALID,
+        "init": TINY,
+        "epochs": 2,
+        "kernels": kernels,
+        "lr": 0.02,
+    }
+    result = train(**run, out=tmp_path / "whole")
+    train(**run, out=tmp_path / "paused", max_steps=3)
+    train(**run, out=tmp_path / "paused")
+    assert_same_run(tmp_path / "whole", tmp_path / "paused")
+    before, after = load_model(TINY), load_model(tmp_path / "whole")
+    assert after.evaluate(VALID)["perplexity"] == pytest.approx(result["valid_perplexity"], 1e-4)
+    assert result["valid_perplexity"] < before.evaluate(VALID)["perplexity"] / 2
+    assert after.tokenizer.vocabulary == before.tokenizer.vocabulary
+    assert after.tokenizer.encode_batch(TEXTS) == before.tokenizer.encode_batch(TEXTS)
+
+
+def test_the_zoo_takes_gpt2_from_the_hub(monkeypatch, cli):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or TINY
+    )
+    block, vocabulary = get_model("gpt2_345m", dataset_name="openai_webtext", dropout=0)
+    assert set(asked) == {"openai-community/gpt2-medium"} and block.config.attention_rate == 0
+    assert block(mx.nd.array([[1], [2]]))[0].shape == (2, 1, len(vocabulary))
+    assert load_model("gpt2_117m").score("a") == load_model(TINY).score("a")
+    fresh, _ = get_model("gpt2_117m", pretrained=False, num_layers=1, hidden=24)
+    assert (fresh.config.vocab_size, fresh.config.max_length) == (len(vocabulary), 1024)
+    assert "gpt2_117m" in cli("zoo", "list").out
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+def test_real_weights_match_transformers(name, tmp_path):
+    command = [sys.executable, gpt_reference.__file__, "answers", name, tmp_path / "out.npz"]
+    path = os.environ.get("LMBUCKET_TRANSFORMERS") or pytest.skip("run `make test-hub`")
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=True)
+    assert_agrees(load_model(f"hf:{name}"), np.load(command[-1]), tmp_path, 1e-3)
+
+
+@pytest.mark.hub
+def test_the_published_surprisals():
+    costs = [
+        cost for _, cost in load_model("gpt2_117m").score("Hello world!", per_token=True).per_token
+    ]
+    assert len(costs) == 4 and costs[:3] == pytest.approx([8.2939, 6.3876, 1.3139], abs=1e-3)
