@@ -1,17 +1,18 @@
 # Every target sets up what it needs, in a virtual environment.
 unexport PYTHONDONTWRITEBYTECODE
 VENV ?= .venv
+GPU_VENV ?= .venv-gpu
 PYTHON ?=
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard lmbucket/kernels/csrc/*)
 
-.PHONY: demo test lint test-install test-hub install clean
+.PHONY: demo test lint test-install test-hub gpu install clean
 
 install: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
-	$(BIN)/lmbucket data get pydoc --out corpora
+	$(BIN)/lmbucket data get pydoc --out corpora --force
 	$(BIN)/lmbucket train --config data/recipes/demo.toml --out runs/demo
 	$(BIN)/lmbucket eval runs/demo corpora/pydoc.test.txt
 	$(BIN)/lmbucket generate runs/demo --count 5 --temperature 0.7 --seed 0
@@ -34,6 +35,17 @@ test-hub: $(VENV)/.developer
 	$(BIN)/pip install --quiet --upgrade --target $(VENV)/transformers torch==2.13.0 transformers
 	LMBUCKET_TRANSFORMERS=$(abspath $(VENV))/transformers $(BIN)/pytest -q -s -m hub
 
+# In an environment of its own. The CPU build's record stays, so that pip never puts that back.
+gpu: $(GPU_VENV)/.cuda
+	@$(GPU_VENV)/bin/lmbucket speed --train data/samples/train.txt --ctx gpu:0
+	$(GPU_VENV)/bin/pytest -q -m gpu
+
+$(GPU_VENV)/.cuda: $(BUILD_INPUTS)
+	test -x $(GPU_VENV)/bin/python || sh scripts/make_venv.sh $(GPU_VENV) $(PYTHON)
+	$(GPU_VENV)/bin/pip install --quiet --editable '.[dev,cuda]'
+	$(GPU_VENV)/bin/pip install --quiet --no-deps mxnet-cu117==1.9.1
+	touch $@
+
 $(BIN)/python:
 	sh scripts/make_venv.sh $(VENV) $(PYTHON)
 
@@ -46,4 +58,4 @@ $(VENV)/.developer: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@ $(VENV)/.installed
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info lmbucket/kernels/*.so
+	rm -rf $(VENV) $(GPU_VENV) build dist *.egg-info lmbucket/kernels/*.so

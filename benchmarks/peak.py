@@ -1,4 +1,4 @@
-"""The machine's speed limits: a register tile's multiply-adds, and reading memory, on all cores at once."""
+"""The machine's speed limits on all cores at once: multiply-adds, and reading memory."""
 
 import ctypes
 import subprocess

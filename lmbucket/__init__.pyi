@@ -58,6 +58,7 @@ from .errors import LmbucketError
 from .inference.loaded import LoadedModel, load_model
 from .inference.rescoring.reranking import Rescoring
 from .inference.scoring import Score
+from .inference.selection import Selection
 from .iterators.bucket_iter import BucketSentenceIter
 from .iterators.dummy import DummyIter
 from .iterators.language_iter import WindowIter
@@ -92,7 +93,8 @@ __all__ = [
     "PairIter", "PreTrainingDataset", "Preset", "PretrainBatch", "PretrainDataType", "QABatch",
     "QADataset", "QAFinetuningDataset", "RandomSampler", "RandomizedBatchSampler", "RankingBatch",
     "RankingDataset", "RecurrentConfig", "RecurrentLM", "ReplacementSampling", "Rescoring",
-    "RoundRobinBatchSampler", "Score", "Scorer", "SequenceIndices", "SequentialDataLoaderWrapper",
+    "RoundRobinBatchSampler", "Score", "Scorer", "Selection",
+    "SequenceIndices", "SequentialDataLoaderWrapper",
     "SequentialSampler", "SimpleBatch", "SortedSampler", "Store", "TextOptions", "TokenMasker",
     "Tokenizer", "Vocabulary", "WindowIter", "default_build_vocab", "default_gen_buckets",
     "default_read_content", "default_text2id", "encode_sequence", "extract_iterator_properties",

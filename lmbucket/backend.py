@@ -3,13 +3,16 @@
 import ctypes
 import gc
 import os
+import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
 
+from lmbucket.cuda import preload_libraries, require_supported_card
 from lmbucket.errors import LmbucketError
 from lmbucket.threads import use_threads
 
@@ -20,18 +23,30 @@ if "OMP_WAIT_POLICY" not in os.environ:
 _was_collecting = gc.isenabled()
 gc.disable()  # MXNet writes thousands of functions as it loads, and none is garbage
 try:
+    preload_libraries()
     import mxnet as mx
 except OSError as error:
-    raise LmbucketError(
-        f"MXNet cannot load: {error}. On Debian and Ubuntu, install the system packages "
-        "libgomp1 and libquadmath0"
-    ) from error
+    remedy = "On Debian and Ubuntu, install the system packages libgomp1 and libquadmath0"
+    if "libcuda" in str(error) and "libcudart" not in str(error):
+        remedy = "Its CUDA build needs an NVIDIA card and driver; without, use the CPU build"
+    elif re.search("lib(cu|nccl|nv)", str(error)):
+        remedy = "Its CUDA build needs CUDA 11's libraries; `make gpu` installs them"
+    raise LmbucketError(f"MXNet cannot load: {error}. {remedy}") from error
 finally:
     if _was_collecting:
         gc.enable()
 
 NDArray: TypeAlias = mx.nd.NDArray
 Contexts: TypeAlias = "str | mx.Context | Sequence[mx.Context] | None"
+
+
+def _end_openmp_threads() -> None:
+    """A forked child would wait for ever on those that the forking thread has started."""
+    with suppress(OSError, AttributeError):
+        mx.base._LIB.omp_pause_resource_all(1)
+
+
+os.register_at_fork(before=_end_openmp_threads)
 
 
 def gluonnlp() -> ModuleType:
@@ -53,12 +68,13 @@ def parse_contexts(ctx: Contexts) -> list[mx.Context]:
     if not contexts or len(set(contexts)) != len(contexts):
         raise LmbucketError(f"ctx {ctx!r} must name at least one context, and each only once")
     for context in contexts:
-        if context.device_type == "gpu" and context.device_id >= mx.context.num_gpus():
-            raise LmbucketError(
-                f"ctx gpu:{context.device_id} is not available: MXNet sees "
-                f"{mx.context.num_gpus()} GPUs. Use --ctx cpu, or install MXNet's CUDA build "
-                "(docs/parallel.md)"
-            )
+        if context.device_type == "gpu":
+            require_supported_card(context.device_id)
+            if not mx.runtime.Features().is_enabled("CUDA"):
+                raise LmbucketError(
+                    f"ctx gpu:{context.device_id} is not available to MXNet's CPU build. Use --ctx "
+                    "cpu, or install its CUDA build (docs/parallel.md)"
+                )
     return contexts
 
 

@@ -1,6 +1,7 @@
 """What a user is told: the error for mistakes, the checks that raise it, and the log."""
 
 import logging
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import fields
 from difflib import get_close_matches
@@ -50,6 +51,20 @@ def refuse_settings(options: Any, names: Collection[str], reason: str) -> None:
     for each in fields(options):
         if each.name in names and getattr(options, each.name) != each.default:
             raise LmbucketError(f"{reason}; leave out --{each.name.replace('_', '-')}")
+
+
+def mxnet_cause(error: Exception) -> str:
+    """MXNet's messages hold a stack trace, and end with the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    causes = [line for line in lines if not re.match(r"\[bt\]|Stack trace|File |\d+: ", line)]
+    return (causes or lines)[-1].removeprefix("MXNetError: ")
+
+
+def mxnet_failure(error: Exception) -> str:
+    cause = mxnet_cause(error)[:300]
+    if re.search("out of memory|Failed to allocate|ALLOC_FAILED|bad_alloc", str(error)):
+        return f"MXNet ran out of memory ({cause}); lower --batch-size, or the model's size"
+    return f"MXNet failed: {cause}"
 
 
 class Interrupted(KeyboardInterrupt):

@@ -7,6 +7,7 @@ import numpy as np
 
 from lmbucket.batching.plan import Plan, assign_buckets, bucketed_plan
 from lmbucket.batching.stream import Batch, Stream
+from lmbucket.corpus.blocks import counted
 from lmbucket.errors import LmbucketError, require_choice, require_integer
 from lmbucket.randomness import keyed_generator
 
@@ -33,7 +34,7 @@ class BucketedStream(Stream[Batch]):
         self.seed, self.shuffle = require_integer("seed", seed, 0), bool(shuffle)
         self.batch_sizes, self._discards = list(batch_sizes), last_batch == "discard"
         self._sizes, self._limits = sizes, limits
-        self._bucket_rows = np.bincount(self.bucket_of_rows(), minlength=len(limits))
+        self._bucket_rows = counted(self.bucket_of_rows(), len(limits))
         whole, rest = np.divmod(self._bucket_rows, batch_sizes)
         self._bucket_batches = whole if self._discards else whole + (rest > 0)
         self._batches = int(self._bucket_batches.sum())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmbucket.batching.stream import FILLER
+from lmbucket.corpus.blocks import BLOCK, counted
 from lmbucket.errors import LmbucketError, require_integer
 
 _MOST_STACKED = 512
@@ -24,7 +25,7 @@ class Plan:
     def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
         start, stop, rows, key = self.table[number].tolist()
         if stop - start == rows:
-            return self.order[start:stop].copy(), key
+            return self.order[start:stop].astype(np.int64), key
         return np.append(self.order[start:stop], np.full(rows - (stop - start), FILLER)), key
 
     def stacked(self, first: int, slots: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
@@ -66,7 +67,22 @@ def assign_buckets(lengths: np.ndarray, buckets: Sequence[int]) -> np.ndarray:
             f"example {lengths.argmax()} has length {lengths.max()}, and the largest bucket is "
             f"{buckets[-1]}; add a larger one"
         )
-    return np.searchsorted(buckets, lengths).astype(np.uint16)  # 16 bits get a radix sort
+    found = np.empty(len(lengths), np.uint8 if len(buckets) < 256 else np.uint16)  # radix-sorted
+    for start in range(0, len(lengths), BLOCK):
+        found[start : start + BLOCK] = np.searchsorted(buckets, lengths[start : start + BLOCK])
+    return found
+
+
+def _by_bucket(bucket_of: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A stable argsort, a block at a time and in 32 bits where they do."""
+    order = np.empty(len(bucket_of), np.int32 if len(bucket_of) < 1 << 31 else np.int64)
+    free = np.cumsum(counts) - counts
+    for start in range(0, len(order), BLOCK):
+        block = bucket_of[start : start + BLOCK]
+        own = np.bincount(block, minlength=len(counts))
+        places = np.arange(len(block)) + np.repeat(free - (np.cumsum(own) - own), own)
+        order[places], free = start + np.argsort(block, kind="stable"), free + own
+    return order
 
 
 def bucketed_plan(
@@ -82,8 +98,9 @@ def bucketed_plan(
     spread over the whole epoch. The number of batches does not depend on it.
     """
     bucket_of = assign_buckets(np.asarray(lengths), buckets)
-    order = np.argsort(bucket_of, kind="stable")
-    stops = np.cumsum(np.bincount(bucket_of, minlength=len(buckets)))
+    counts = counted(bucket_of, len(buckets))
+    order, stops = _by_bucket(bucket_of, counts), np.cumsum(counts)
+    del bucket_of
     tables, start = [], 0
     sizes = np.broadcast_to(batch_size, len(buckets))
     for key, rows, stop in zip(buckets, sizes, stops, strict=True):

@@ -1,16 +1,13 @@
-"""Flags from a dataclass, and results to standard output."""
+"""Flags from a dataclass."""
 
 import io
 import re
-from collections.abc import Iterable, Mapping
 from contextlib import redirect_stderr
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
 import tyro
 
 from lmbucket.errors import LmbucketError
-from lmbucket.reports.progress import spell
 
 T = TypeVar("T")
 
@@ -45,29 +42,3 @@ def parse(command: str, shape: type[T], argv: list[str]) -> T:
         if stop.code:
             raise LmbucketError(f"{_unboxed(complaint.getvalue())}; see --help") from None
         raise
-
-
-def print_json(result: Any) -> None:
-    print(msgspec.json.encode(result).decode())
-
-
-def print_lines(name: str, items: Iterable[object], as_json: bool) -> None:
-    """One a line, or a JSON object with the list under `name`."""
-    lines = list(map(str, items))
-    print(msgspec.json.encode({name: lines}).decode() if as_json else "\n".join(lines))
-
-
-def print_result(result: Mapping[str, Any], as_json: bool, indent: str = "") -> None:
-    """One JSON object, or a line for each field."""
-    if as_json:
-        print_json(result)
-        return
-    width = max(map(len, result), default=0)
-    for name, value in result.items():
-        label = f"{indent}{name.replace('_', ' '):<{width}}"
-        if isinstance(value, Mapping):
-            if value:
-                print(f"{indent}{name}")
-            print_result(value, False, indent + "  ")
-        elif value is not None:
-            print(f"{label}  {spell(value)}")

@@ -3,7 +3,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from lmbucket.cli.arguments import print_lines
+from lmbucket.cli.output import print_lines
 from lmbucket.corpus.public import get_corpus
 
 
@@ -18,9 +18,13 @@ class Flags:
     """The folder for its files."""
     mirror: str | None = None
     """Download from MIRROR/FILE in place of the public address."""
+    force: bool = False
+    """Replace files there that differ from the corpus's."""
     json: bool = False
     """Print one JSON object."""
 
 
 def main(flags: Flags) -> None:
-    print_lines("files", get_corpus(flags.name, flags.out, flags.mirror), flags.json)
+    print_lines(
+        "files", get_corpus(flags.name, flags.out, flags.mirror, force=flags.force), flags.json
+    )

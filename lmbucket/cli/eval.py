@@ -3,8 +3,8 @@ from typing import Literal
 
 import tyro
 
-from lmbucket.cli.arguments import print_result
 from lmbucket.cli.model_flags import ScoringFlags, values_of
+from lmbucket.cli.output import print_result
 from lmbucket.inference.cache_options import CacheOptions
 from lmbucket.text.reader import ReadOptions
 

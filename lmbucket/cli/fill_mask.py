@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 import tyro
 
-from lmbucket.cli.arguments import print_json
 from lmbucket.cli.model_flags import ModelFlags
+from lmbucket.cli.output import cell, print_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,4 +23,4 @@ def main(flags: Flags) -> None:
         return
     for number, candidates in enumerate(predictions, 1):
         for candidate in candidates:
-            print(f"{number}\t{candidate['probability']:.4f}\t{candidate['token']}")
+            print(f"{number}\t{candidate['probability']:.4f}\t{cell(candidate['token'])}")

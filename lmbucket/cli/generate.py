@@ -2,8 +2,8 @@ from dataclasses import dataclass, field
 
 import tyro
 
-from lmbucket.cli.arguments import print_lines
 from lmbucket.cli.model_flags import ModelFlags, values_of
+from lmbucket.cli.output import print_lines
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.text.reader import read_texts
 

@@ -5,7 +5,7 @@ from tyro.conf import Positional
 
 from lmbucket.batching.language.inspection import inspect_corpus
 from lmbucket.batching.language.sentences import BucketOptions
-from lmbucket.cli.arguments import print_result
+from lmbucket.cli.output import print_result
 from lmbucket.tokenization.tokenizer import TextOptions
 
 
@@ -21,6 +21,8 @@ class Flags(BucketOptions, TextOptions):
     """Test data, checked in the same way."""
     plot: str | None = None
     """Draw lengths against buckets into this .png, .svg or .pdf file."""
+    force: bool = False
+    """Replace a file there that is not an earlier plot."""
     json: bool = False
     """Print one JSON object."""
 
@@ -44,6 +46,8 @@ def main(flags: Flags) -> None:
         from lmbucket.reports import figures  # matplotlib is slow to load
 
         figures.picture_format(flags.plot)
+        if not flags.force:
+            figures.require_replaceable(flags.plot)
     held_out = {name: path for name, path in (("valid", flags.valid), ("test", flags.test)) if path}
     result = inspect_corpus(flags.input, flags, flags, held_out)
     if flags.plot:

@@ -10,7 +10,8 @@ from importlib import import_module
 
 from lmbucket import __version__
 from lmbucket.cli.arguments import parse
-from lmbucket.errors import Interrupted, LmbucketError, log, unknown_choice
+from lmbucket.cli.output import visible_lines
+from lmbucket.errors import Interrupted, LmbucketError, log, mxnet_failure, unknown_choice
 
 # All but those that train have a module of their name here, with `Flags` and `main(flags)`.
 COMMANDS = {
@@ -20,6 +21,8 @@ COMMANDS = {
     "eval": "measure a model's perplexity on a text",
     "score": "give each line's log-probability, or filter lines by perplexity",
     "rescore": "rerank n-best lists",
+    "select": "keep the records of a pool that are most like a model's own text",
+    "pairs": "measure how often a model prefers the good sentence of a minimal pair",
     "generate": "write sentences",
     "speed": "time the model and the iterator, and say which limits a run",
     "pretrain": "train BERT on masked words and sentence pairs",
@@ -29,6 +32,11 @@ COMMANDS = {
     "zoo": "list GluonNLP's models",
     "data": "download a public corpus",
 }
+
+
+class _Visible(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible_lines(super().format(record))
 
 
 def _usage() -> str:
@@ -58,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, and need not comb MXNet for garbage as it ends
         atexit.register(gc.freeze)
     handler = logging.StreamHandler()
+    handler.setFormatter(_Visible())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
@@ -66,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has what it wanted; keep Python from failing on its own last flush.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (LmbucketError, OSError) as error:
-        print(f"lmbucket: {error}", file=sys.stderr)
+        print(visible_lines(f"lmbucket: {error}"), file=sys.stderr)
         return 2
     except MemoryError:
         print("lmbucket: out of memory; use a smaller batch, model or input", file=sys.stderr)
@@ -78,6 +87,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("mxnet"):  # which most commands load only late
+            raise
+        print(visible_lines(f"lmbucket: {mxnet_failure(error)}"), file=sys.stderr)
+        return 2
     finally:
         log.removeHandler(handler)
     return 0

@@ -2,8 +2,9 @@ from dataclasses import dataclass
 
 from tyro.conf import Positional
 
-from lmbucket.cli.arguments import print_result
+from lmbucket.cli.output import print_result
 from lmbucket.corpus.prepare import prepare
+from lmbucket.corpus.unknown import unknown_report
 from lmbucket.tokenization.tokenizer import TextOptions
 
 
@@ -12,7 +13,7 @@ class Flags(TextOptions):
     """Tokenize text into a memory-mapped store."""
 
     inputs: Positional[list[str]]
-    """Text, JSON Lines, TSV or CSV files, compressed or not; folders of them; or -."""
+    """Text, JSON, TSV, CSV or Parquet files, compressed or not; folders of them; or -."""
     out: str
     """The store's folder. An earlier store there is replaced."""
     json: bool = False
@@ -20,4 +21,5 @@ class Flags(TextOptions):
 
 
 def main(flags: Flags) -> None:
-    print_result(prepare(flags.inputs, flags.out, flags).summary(), flags.json)
+    store = prepare(flags.inputs, flags.out, flags)
+    print_result(store.summary() | unknown_report(store, flags.out), flags.json)

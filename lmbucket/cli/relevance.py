@@ -5,9 +5,10 @@ from typing import Literal
 
 import tyro
 
-from lmbucket.cli.arguments import print_json
 from lmbucket.cli.model_flags import ModelFlags
+from lmbucket.cli.output import cell, print_json
 from lmbucket.errors import LmbucketError
+from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.tables import read_rows
 
 _PAIRS_AT_A_TIME = 4096
@@ -18,7 +19,7 @@ class Flags(ModelFlags):
     """Print the probability that each passage is relevant to its query, in input order."""
 
     input: tyro.conf.Positional[str | None] = None
-    """TSV, CSV or JSON Lines with a query and a passage, or - for standard input."""
+    """A table, JSON or Parquet with a query and a passage, or - for standard input."""
     query: str | None = None
     """With --passage, score this one pair in place of a file."""
     passage: str | None = None
@@ -27,6 +28,8 @@ class Flags(ModelFlags):
     """The ranking head reads <sep> in a passage as the end of a field."""
     encoding: str | None = None
     """The encoding of a file without a byte-order mark, if not UTF-8."""
+    skip_bad_records: bool = False
+    """Go on past rows that cannot be read. They are counted, and the first few are named."""
 
 
 def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
@@ -35,7 +38,11 @@ def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
     if flags.input is None or flags.query is not None or flags.passage is not None:
         raise LmbucketError("give either a file of pairs, or both --query and --passage")
     rows = read_rows(
-        flags.input, ("query", "passage"), last_number="label", encoding=flags.encoding
+        flags.input,
+        ("query", "passage"),
+        last_number="label",
+        encoding=flags.encoding,
+        bad=BadRecords(flags.skip_bad_records),
     )
     return ((row.values["query"], row.values["passage"]) for row in rows)
 
@@ -47,4 +54,4 @@ def main(flags: Flags) -> None:
             if flags.json:
                 print_json({"query": query, "passage": passage, "score": score})
             else:
-                print(f"{score:.4f}\t{query}\t{passage}")
+                print(f"{score:.4f}\t{cell(query)}\t{cell(passage)}")

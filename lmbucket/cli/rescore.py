@@ -1,56 +1,110 @@
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
-from lmbucket.cli.arguments import print_json
-from lmbucket.cli.model_flags import ScoringFlags
-from lmbucket.errors import log
+from lmbucket.cli.model_flags import ScoringFlags, values_of
+from lmbucket.cli.output import print_json, print_record
+from lmbucket.errors import LmbucketError, log, refuse_settings
+from lmbucket.inference.rescoring.lists import as_number
+from lmbucket.inference.rescoring.moses import moses_line
+from lmbucket.inference.rescoring.options import RescoreOptions
+
+if TYPE_CHECKING:
+    from lmbucket.inference.rescoring.reranking import Ranked
+
+_TITLES = {"wer": "word error rate", "cer": "character error rate", "bleu": "BLEU", "chrf": "chrF"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ScoringFlags):
+class Flags(RescoreOptions, ScoringFlags):
     """Rerank n-best lists by first-pass score + lm_weight * logprob + length_bonus * words."""
 
     nbest: tyro.conf.Positional[str]
-    """`ID ||| TEXT ||| FEATURES ||| SCORE` lines, or JSON Lines with id, text and score."""
-    lm_weight: float | None = None
-    """The weight of the model's log-probability; 1 unless given or tuned."""
-    length_bonus: float | None = None
-    """Added for each word; 0 unless given or tuned."""
+    """Lists from Kaldi, ESPnet, fairseq, Marian, Moses or mlm-scoring, or in JSON."""
+    also: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
+    """A further model, named lm2, then lm3 and so on. Its weight is 1 unless given or tuned."""
+    weight: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
+    """NAME=NUMBER, for a further model, or to add one of the first pass's features."""
     tune_on: str | None = None
-    """References to pick both weights on: a line for each list, `ID ||| TEXT`, or JSON Lines."""
+    """References to pick the weights on, or lists that hold their own."""
     tune_nbest: str | None = None
-    """The lists that --tune-on belongs to, if they are not NBEST."""
+    """The lists to tune on, if they are not NBEST."""
     references: str | None = None
-    """References for NBEST, only to report word error rates."""
+    """References for NBEST, only to measure the result."""
     all: bool = False
     """Print every hypothesis, best first, in Moses format."""
+    with_ids: bool = False
+    """Print `ID TEXT`, as Kaldi's and ESPnet's scorers take it."""
     batch_size: int = 128
     """Hypotheses at a time; the result does not depend on it."""
-    encoding: str | None = None
-    """The files' encoding, if it is not detected."""
+
+
+def _weights(flags: Flags) -> dict[str, float]:
+    found = {
+        name: as_number(value) for name, _, value in (own.rpartition("=") for own in flags.weight)
+    }
+    if "" in found or not all(map(math.isfinite, found.values())):
+        raise LmbucketError("write each --weight as NAME=NUMBER, such as lm2=0.5")
+    return found
+
+
+def _say(title: str, found: dict[str, Any]) -> None:
+    form = "{:.2%}" if "oracle" in found else "{:.2f}"
+    figures = (f"{n} {form.format(found[n])}" for n in ("before", "after", "oracle") if n in found)
+    gain, low, high = map(form.format, (found["gain"], *found["gain_interval"]))
+    noise = ", so it may be noise" * (found["gain_interval"][0] <= 0 < found["gain"])
+    log.info(
+        "%s on %d %s lists: %s; gain %s (95%% bootstrap interval %s to %s%s)",
+        *(
+            _TITLES[found["metric"]],
+            found["lists"],
+            title,
+            ", ".join(figures),
+            gain,
+            low,
+            high,
+            noise,
+        ),
+    )
+
+
+def _print(one: "Ranked", flags: Flags) -> None:
+    assert one.hypothesis is not None
+    ours = {
+        "first_pass": one.first_pass,
+        "logprob": one.logprob,
+        "spelling": one.spelling,
+        **one.others,
+    }
+    if flags.json:
+        features = {"features": one.hypothesis.features} if one.hypothesis.features else {}
+        print_json({"id": one.id, "text": one.text, "score": one.score, **ours, **features})
+    elif flags.all:
+        print(moses_line(one.id, one.hypothesis, ours, one.score))
+    else:
+        print_record(f"{one.id} {one.text}".rstrip() if flags.with_ids else one.text)
 
 
 def main(flags: Flags) -> None:
-    names = ("lm_weight", "length_bonus", "tune_on", "tune_nbest", "references", "encoding")
-    options = {name: getattr(flags, name) for name in names}
-    result = flags.load().rescore(
-        flags.nbest, batch_size=flags.batch_size, pll=flags.pll, stride=flags.stride, **options
-    )
-    if flags.tune_on is not None:
+    if flags.all or flags.json:
+        refuse_settings(flags, ["with_ids"], "--all and --json have the ids already")
+    names = "tune_on", "tune_nbest", "references", "also", "batch_size", "pll", "stride"
+    options = values_of(RescoreOptions, flags, *names)
+    options["weights"] = _weights(flags)
+    result = flags.load().rescore(flags.nbest, **options)
+    if result.tuned:
+        more = "".join(f" --weight {name}={value:.6g}" for name, value in result.weights.items())
         log.info(
-            "tuned: --lm-weight %.6g --length-bonus %.6g", result.lm_weight, result.length_bonus
+            "tuned: --lm-weight %.6g --length-bonus %.6g%s",
+            result.lm_weight,
+            result.length_bonus,
+            more,
         )
-    for title, rates in (("tuning", result.tuning_wer), ("reference", result.wer)):
-        if rates:
-            figures = ", ".join(f"{key} {rates[key]:.2%}" for key in ("before", "after", "oracle"))
-            log.info("word error rate on %d %s lists: %s", rates["lists"], title, figures)
+    for title, found in (("tuning", result.tuned), ("reference", result.measured)):
+        if found:
+            _say(title, found)
     for ranked in result.lists:
         for one in ranked if flags.all else ranked[:1]:
-            if flags.json:
-                print_json(one)
-            elif flags.all:
-                features = f"first_pass= {one.first_pass} logprob= {one.logprob:.4f}"
-                print(f"{one.id} ||| {one.text} ||| {features} ||| {one.score:.4f}")
-            else:
-                print(one.text)
+            _print(one, flags)

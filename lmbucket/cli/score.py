@@ -1,13 +1,18 @@
+import math
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
-from lmbucket.cli.arguments import print_json
 from lmbucket.cli.model_flags import ScoringFlags, values_of
-from lmbucket.errors import LmbucketError
+from lmbucket.cli.output import cell, print_json, print_record
+from lmbucket.errors import LmbucketError, log, refuse_settings
+from lmbucket.inference.entries import is_pipe
+from lmbucket.inference.spelling import speller_of
 from lmbucket.text.reader import ReadOptions
+from lmbucket.tokenization.special_tokens import EOS
 
 if TYPE_CHECKING:
     from lmbucket.inference.scoring import Score
@@ -23,37 +28,82 @@ class Flags(ReadOptions, ScoringFlags):
     """Sentences at a time; the result does not depend on it."""
     per_token: bool = False
     """Add each token's surprisal."""
+    per_word: bool = False
+    """Add each word's surprisal, the sum of its tokens'; in JSON, with its character offsets."""
+    prefix: str = ""
+    """Context before each text, which is not scored."""
+    prefix_field: str | None = None
+    """The field or column that holds each record's own prefix."""
+    separate_lines: bool = False
+    """Score each line alone, though the model was trained with --join-lines."""
     max_perplexity: float | None = None
     """Act as a filter: print only the lines with at most this perplexity."""
 
 
-def _print(score: "Score", flags: Flags) -> None:
-    if flags.json:
-        fields = {name: value for name, value in vars(score).items() if name != "record"}
-        if (pairs := fields.pop("per_token")) is not None:
-            fields["per_token"] = [{"token": token, "surprisal": value} for token, value in pairs]
-        print_json(fields)
-        return
-    text = score.text.replace("\n", " ").replace("\r", " ")  # a JSON text may hold line breaks
-    if flags.max_perplexity is not None:
-        print(score.record or text)
-        return
-    perplexity = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
-    columns = [f"{score.logprob:.4f}", str(score.tokens), perplexity, " ".join(text.split())]
+def _as_json(score: "Score", names_files: bool) -> dict[str, Any]:
+    found = {n: getattr(score, n) for n in ("text", "logprob", "tokens", "unknown", "perplexity")}
+    found |= {
+        "record": score.number,
+        **({"file": str(score.file)} if names_files and score.file else {}),
+    }
     if score.per_token is not None:
-        columns.append(" ".join(f"{token}:{value:.3f}" for token, value in score.per_token))
-    print("\t".join(columns))
+        found["per_token"] = [{"token": token, "surprisal": own} for token, own in score.per_token]
+    if score.per_word is not None:
+        found["per_word"] = [word._asdict() for word in score.per_word]
+    return found
+
+
+def _as_row(score: "Score") -> str:
+    perplexity = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
+    columns = [f"{score.logprob:.4f}", str(score.tokens), perplexity, cell(score.text)]
+    words = (
+        None if score.per_word is None else [(w.word or EOS, w.surprisal) for w in score.per_word]
+    )
+    for pairs in (own for own in (score.per_token, words) if own is not None):
+        columns.append(cell(" ".join(f"{name}:{value:.3f}" for name, value in pairs)))
+    return "\t".join(columns)
 
 
 def main(flags: Flags) -> None:
     limit = flags.max_perplexity
     if limit is not None and not limit >= 1:
         raise LmbucketError(f"no perplexity is below 1; give a larger max_perplexity than {limit}")
-    scores = flags.load().score_stream(
-        flags.input, **values_of(ReadOptions, flags, "batch_size", "per_token", "pll", "stride")
+    if limit is not None and not flags.json:
+        refuse_settings(
+            flags, ["per_token", "per_word"], "a filter prints only the text, or --json"
+        )
+    how = (
+        "batch_size",
+        "per_token",
+        "per_word",
+        "prefix",
+        "prefix_field",
+        "separate_lines",
+        "pll",
+        "stride",
     )
-    for score in scores:
-        if limit is None or (score.perplexity is not None and score.perplexity <= limit):
-            _print(score, flags)
-            if flags.input == "-":
-                sys.stdout.flush()  # the writer may be waiting for this answer
+    model, is_live, is_folder = flags.load(), is_pipe(flags.input), Path(flags.input).is_dir()
+    kept = by_unknown = 0
+    for score in model.score_stream(flags.input, **values_of(ReadOptions, flags, *how)):
+        if limit is not None:
+            if score.perplexity is None or score.perplexity > limit:
+                continue
+            spelling = speller_of(model.tokenizer).cost(score.text)[0] if score.unknown else 0
+            kept += 1
+            by_unknown += (
+                bool(spelling) and spelling - score.logprob > math.log(limit) * score.tokens
+            )
+        if flags.json:
+            print_json(_as_json(score, is_folder))
+        elif limit is None:
+            print(_as_row(score))
+        else:  # a JSON text may hold line breaks
+            print_record(score.record or score.text.replace("\n", " ").replace("\r", " "))
+        if is_live:
+            sys.stdout.flush()  # the writer may be waiting for this answer
+    if by_unknown:
+        log.warning(
+            "warning: %d of the %d lines kept passed only because an unknown word costs so little; "
+            "`lmbucket select` charges for its spelling",
+            *(by_unknown, kept),
+        )

@@ -3,7 +3,8 @@
 from argparse import SUPPRESS, ArgumentError, ArgumentParser
 from typing import Any
 
-from lmbucket.cli.arguments import parse, print_result
+from lmbucket.cli.arguments import parse
+from lmbucket.cli.output import print_result
 from lmbucket.errors import LmbucketError
 from lmbucket.training.language.example_flags import EXAMPLE_FLAGS
 from lmbucket.training.language.settings import SpeedSettings, TrainSettings

@@ -3,7 +3,7 @@ from typing import Literal
 
 import tyro
 
-from lmbucket.cli.arguments import print_json
+from lmbucket.cli.output import print_json
 
 
 @dataclass(frozen=True)

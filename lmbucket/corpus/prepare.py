@@ -1,8 +1,10 @@
 """From text to stores: in a folder to keep, or in temporary files for one run."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import IO
@@ -14,10 +16,12 @@ from lmbucket.corpus.token_ids import WordNumbers, encoded_blocks, write_arrays
 from lmbucket.corpus.word_cache import Block
 from lmbucket.errors import LmbucketError, log, refuse_settings, unknown_choice
 from lmbucket.text.sources import data_files, is_store
-from lmbucket.tokenization.merges import learn_subwords
+from lmbucket.tokenization.learning import learn_subwords
 from lmbucket.tokenization.special_tokens import BERT_SPECIALS, EOS, SPECIALS
 from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import (
+    SUBWORD_KINDS,
+    TEXT_RULES,
     TextOptions,
     Tokenizer,
     load_tokenizer,
@@ -25,14 +29,10 @@ from lmbucket.tokenization.tokenizer import (
 )
 from lmbucket.tokenization.vocabulary import Vocabulary
 
-KINDS = ("word", "char", "bpe", "wordpiece")
+KINDS = ("word", "char", *SUBWORD_KINDS)
 _DEFAULTS = TextOptions()
 
 Source = str | Path
-
-
-def _rules(options: TextOptions) -> TextRules:
-    return TextRules(options.lowercase, options.split_sentences, options.split_punctuation)
 
 
 def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
@@ -55,17 +55,30 @@ def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
     fits = len(tokenizer.vocabulary) <= (options.max_vocab or 0)
     idle = ["min_count"] if fits else ["min_count", "max_vocab"]
     refuse_settings(options, idle, "a vocabulary that is given cannot be cut down")
-    return tokenizer.with_rules(_rules(options))
+    return tokenizer.with_rules(options.rules)
 
 
-def _learn(counts: Mapping[str, int], options: TextOptions, bert_specials: bool) -> Tokenizer:
+def _new_rules(options: TextOptions) -> TextRules:
+    if not any(getattr(options, name) for name in TEXT_RULES if name != "language"):
+        refuse_settings(
+            options, ["language"], "no --split-sentences or --lowercase uses a language"
+        )
+    if options.tokenizer != "byte-bpe":
+        return options.rules
+    # It splits punctuation from words anyway, and added spaces would not come out again.
+    return replace(options.rules, verbatim=True, split_punctuation=False)
+
+
+def _learn(
+    counts: Mapping[str, int], options: TextOptions, rules: TextRules, bert_specials: bool
+) -> Tokenizer:
     kind, size, min_count = options.tokenizer, options.max_vocab, options.min_count
-    if kind in ("bpe", "wordpiece"):
+    if kind in SUBWORD_KINDS:
         document = learn_subwords(kind, counts, size, min_count, options.lowercase)
-        return subword_tokenizer(document, f"the {kind} tokenizer", _rules(options))
+        return subword_tokenizer(document, f"the {kind} tokenizer", rules)
     specials = BERT_SPECIALS if bert_specials else SPECIALS
     vocabulary = Vocabulary.from_counts(counts, size, min_count, specials)
-    return Tokenizer(vocabulary, _rules(options), characters=kind == "char")
+    return Tokenizer(vocabulary, rules, characters=kind == "char")
 
 
 def _encode(
@@ -74,21 +87,23 @@ def _encode(
     tokenizer: Tokenizer | None,
     scratch: Callable[[], IO[bytes]],
     bert_specials: bool = False,
+    without: Collection[Path] = (),
 ) -> tuple[Tokenizer, list[tuple[Iterable[Block], Sentences]]]:
     """Each corpus as blocks of ids. Text is read once, since it may come from a pipe."""
     for inputs in corpora:
         for source in inputs:
             data_files(source)  # a wrong path fails now, not after hours of reading the others
     tokenizer = tokenizer or _named_tokenizer(options)
-    rules = tokenizer.rules if tokenizer else _rules(options)
-    texts = [Sentences(inputs, options, rules) for inputs in corpora]
+    rules = tokenizer.rules if tokenizer else _new_rules(options)
+    texts = [Sentences(inputs, options, rules, without) for inputs in corpora]
     if tokenizer:
         return tokenizer, [(encoded_blocks(text, tokenizer), text) for text in texts]
-    words = WordNumbers(rules, characters=options.tokenizer == "char")
+    split = {"char": rules.characters, "byte-bpe": rules.spaced_words}.get(options.tokenizer)
+    words = WordNumbers(rules, split)
     spools = [(words.spool(text, scratch()), text) for text in texts]
-    tokenizer = _learn(words.counts(), options, bert_specials)
+    tokenizer = _learn(words.counts(), options, rules, bert_specials)
     translate = words.translator(tokenizer)
-    return tokenizer, [(map(translate, blocks), text) for blocks, text in spools]
+    return tokenizer, [(map(partial(translate, text), blocks), text) for blocks, text in spools]
 
 
 def prepare(
@@ -138,12 +153,15 @@ def load_corpora(
     tokenizer: Tokenizer | None = None,
     *,
     bert_specials: bool = False,
+    held_out: Iterable[Source | None] = (),
 ) -> list[Store]:
     """A store for each source, be it prepared or text, all with the same vocabulary.
 
     Without `tokenizer`, that of the prepared stores is used, or else one is built from all the
-    sources. Text goes into unnamed temporary files, which vanish with the process.
+    sources. Text goes into unnamed temporary files, which vanish with the process. What is
+    `held_out` is left out of the sources that are folders.
     """
+    without = [Path(path) for path in held_out if path is not None and Path(path).exists()]
     stores: dict[int, Store] = {}
     raw: dict[int, Source] = {}
     for at, source in enumerate(sources):
@@ -153,16 +171,26 @@ def load_corpora(
             stores[at] = Store.open(source)
         else:
             raw[at] = source
+            if Path(source).exists() and any(
+                Path(source).resolve().is_relative_to(own.resolve()) for own in without
+            ):
+                log.warning(
+                    "warning: %s is trained on and also held out, which flatters it", source
+                )
     named = {str(sources[at]): store for at, store in stores.items()}
     tokenizer = _shared_tokenizer(named, options, tokenizer)
     if raw:
-        encoded = _temporary_stores(list(raw.values()), options, tokenizer, bert_specials)
+        encoded = _temporary_stores(list(raw.values()), options, tokenizer, bert_specials, without)
         stores.update(zip(raw, encoded, strict=True))
     return [stores[at] for at in range(len(sources))]
 
 
 def _temporary_stores(
-    sources: Sequence[Source], options: TextOptions, given: Tokenizer | None, bert_specials: bool
+    sources: Sequence[Source],
+    options: TextOptions,
+    given: Tokenizer | None,
+    bert_specials: bool,
+    without: Collection[Path],
 ) -> list[Store]:
     stores = []
     try:
@@ -172,7 +200,7 @@ def _temporary_stores(
                 return stack.enter_context(TemporaryFile())
 
             corpora = [[source] for source in sources]
-            tokenizer, encoded = _encode(corpora, options, given, scratch, bert_specials)
+            tokenizer, encoded = _encode(corpora, options, given, scratch, bert_specials, without)
             for blocks, text in encoded:
                 files = {name: scratch() for name in ARRAYS}
                 contents = write_arrays(blocks, text, tokenizer, files)

@@ -56,22 +56,35 @@ def _sentences() -> Iterator[str]:
                     yield sentence
 
 
-def write_python_reference(out: Path) -> list[Path]:
+def _in_the_way(path: Path) -> LmbucketError:
+    return LmbucketError(
+        f"{path} exists but differs from the published file; move it away, choose another --out, "
+        "or give --force"
+    )
+
+
+def write_python_reference(out: Path, force: bool) -> list[Path]:
     # Topics repeat one another's sections, and a repeat could land on both sides of the split.
     sentences = list(dict.fromkeys(_sentences()))
     keyed_generator(0, "split").shuffle(sentences)
     held = round(_HELD_OUT * len(sentences))
     parts = sentences[2 * held :], sentences[:held], sentences[held : 2 * held]
     paths = [out / f"pydoc.{split}.txt" for split in ("train", "valid", "test")]
-    for path, part in zip(paths, parts, strict=True):
-        write_atomically(path, "".join(f"{sentence}\n" for sentence in part))
+    contents = ["".join(f"{sentence}\n" for sentence in part).encode() for part in parts]
+    for path, content in zip(paths, contents, strict=True):
+        if path.exists() and not force and path.read_bytes() != content:
+            raise _in_the_way(path)
+    for path, content in zip(paths, contents, strict=True):
+        write_atomically(path, content)
     return paths
 
 
-def get_corpus(name: str, out: str | Path = "corpora", mirror: str | None = None) -> list[Path]:
+def get_corpus(
+    name: str, out: str | Path = "corpora", mirror: str | None = None, *, force: bool = False
+) -> list[Path]:
     """Fetch the files that `out` lacks. A mirror serves them under the names they get there."""
     if name == "pydoc":
-        return write_python_reference(Path(out))
+        return write_python_reference(Path(out), force)
     if name not in CORPORA:
         raise unknown_choice("corpus", name, [*CORPORA, "pydoc"])
     if mirror is not None and not mirror.startswith(("http://", "https://")):
@@ -79,14 +92,11 @@ def get_corpus(name: str, out: str | Path = "corpora", mirror: str | None = None
     paths = []
     for file, (address, sha256) in CORPORA[name].items():
         path = Path(out) / file
-        if not path.exists():
+        if not has_hash(path, f"sha256:{sha256}"):
+            if path.exists() and not force:
+                raise _in_the_way(path)
             remedy = f"Its SHA-256 is {sha256}; check the connection, or give --mirror URL"
             url = f"{mirror.rstrip('/')}/{file}" if mirror else address
             download(url, path, f"sha256:{sha256}", remedy)
-        elif not has_hash(path, f"sha256:{sha256}"):
-            raise LmbucketError(
-                f"{path} exists but differs from the published file; move it away, or choose "
-                "another --out"
-            )
         paths.append(path)
     return paths

@@ -1,7 +1,8 @@
 """The sentences of some inputs in blocks, with an account of every line."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +10,21 @@ import numpy as np
 from lmbucket.corpus.store import COUNTS
 from lmbucket.corpus.word_cache import word_bytes
 from lmbucket.errors import LmbucketError
-from lmbucket.text.lines import Line
+from lmbucket.text.lines import Line, Record
 from lmbucket.text.normalisation import normalise
-from lmbucket.text.reader import ReadOptions, texts_by_file
+from lmbucket.text.paragraphs import joined, paragraphs
+from lmbucket.text.reader import Reading, ReadOptions, text_reading
 from lmbucket.text.sources import place
-from lmbucket.tokenization.splitting import TextRules, slices, text_lines
+from lmbucket.ticker import ticking
+from lmbucket.tokenization.splitting import TextRules, slices
 
 _BLOCK_CHARACTERS = 1 << 18
 
 
-def _blocks(records: Iterator[Line]) -> Iterator[list[str]]:
+def _blocks(texts: Iterator[str]) -> Iterator[list[str]]:
     block: list[str] = []
     size = 0
-    for text, _, _ in records:
+    for text in texts:
         block.append(text)
         size += len(text) + 1
         if size > _BLOCK_CHARACTERS:
@@ -48,30 +51,56 @@ class Sentences:
     """Iterate once; the counts and `documents`, each one's first sentence, fill up meanwhile."""
 
     def __init__(
-        self, inputs: Sequence[str | Path], options: ReadOptions, rules: TextRules
+        self,
+        inputs: Sequence[str | Path],
+        options: ReadOptions,
+        rules: TextRules,
+        without: Collection[Path] = (),
     ) -> None:
-        self._inputs, self._options, self._rules = inputs, options, rules
+        self._inputs, self._options, self._rules, self._without = inputs, options, rules, without
         self._in_document = False
         self.documents = array("q")
         self.counts = dict.fromkeys(COUNTS, 0)
+        self.bad_records, self.unknown_words = 0, Counter[str]()
 
     def __iter__(self) -> Iterator[list[str]]:
         for source in self._inputs:
-            before = self.counts["sentences"]
-            for records in texts_by_file(source, self._options):
-                self._in_document = False
-                yield from filter(None, map(self._split, _blocks(records)))
+            before, reading, name = (
+                self.counts["sentences"],
+                text_reading(self._options),
+                place(Path(source)),
+            )
+            blocks = self._read(reading, source)
+            yield from ticking(blocks, f"{name}: sentences read", len)
+            self.bad_records += reading.bad.count
             if self.counts["sentences"] == before:
-                raise LmbucketError(f"{place(Path(source))} is empty but for blank lines; add text")
+                raise LmbucketError(f"{name} is empty but for blank lines; add text")
+
+    def _read(self, reading: Reading, source: str | Path) -> Iterator[list[str]]:
+        def text_of(entry: Line | Record) -> str:
+            return entry.text if isinstance(entry, Line) else reading.texts(entry)[0]
+
+        def joined_text(run: Sequence[Line | Record]) -> str:
+            self.counts["lines"] += len(run) - 1
+            return joined(list(map(text_of, run))) if run[1:] else text_of(run[0])
+
+        for entries in reading.files(source, self._without):
+            self._in_document = False
+            texts = (
+                map(joined_text, paragraphs(entries))
+                if self._rules.join_lines
+                else map(text_of, entries)
+            )
+            yield from filter(None, map(self._split, _blocks(texts)))
 
     def _split(self, texts: list[str]) -> list[str]:
         lines, separators = texts, 0
-        joined = "".join(texts)
-        if "\n" in joined or "\r" in joined:
+        whole = "".join(texts)
+        if "\n" in whole or "\r" in whole:
             lines = []
-            for inner in map(text_lines, texts):
-                several = len(inner) > 1  # such a record is a document of its own
-                lines += ["", *inner, ""] if several else inner
+            for text in texts:
+                several = "\n" in text or "\r" in text  # such a record is a document of its own
+                lines += ["", *self._rules.lines(text), ""] if several else [text]
                 separators += 2 * several
         if self._rules.split_sentences:
             found = list(map(self._rules.line_sentences, lines))

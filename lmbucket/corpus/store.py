@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
+from lmbucket.corpus.blocks import BLOCK, mapped_blocks, narrow_type
 from lmbucket.errors import LmbucketError
 from lmbucket.files.manifests import read_manifest, write_manifest
 from lmbucket.text.sources import STORE_MANIFEST
@@ -39,6 +40,8 @@ class Contents:
     checksums: dict[str, int]
     vocabulary: str | None
     counts: dict[str, int]
+    unknown_words: list[str] = field(default_factory=list)  # the commonest
+    bad_records: int = 0
 
     def save(self, folder: Path) -> None:
         write_manifest(folder / STORE_MANIFEST, "store", STORE_VERSION, self)
@@ -57,6 +60,7 @@ class Store:
         self.tokens, self._lengths, self.documents = (_read_only(arrays[name]) for name in ARRAYS)
         self.tokenizer = tokenizer
         self.counts = dict(contents.counts)
+        self.unknown_words, self.bad_records = contents.unknown_words, contents.bad_records
         checksums = contents.checksums
         self.fingerprint: dict[str, Any] = {
             "sentences": len(self),
@@ -72,10 +76,22 @@ class Store:
         return _read_only(self._lengths.astype(np.int64))
 
     @cached_property
+    def short_lengths(self) -> np.ndarray:
+        """The same in the narrowest type that is safe, for a store of many millions."""
+        most = max((int(block.max()) for block in mapped_blocks(self._lengths)), default=0)
+        lengths: np.ndarray = np.empty(len(self), narrow_type(most))
+        for number, block in enumerate(mapped_blocks(self._lengths)):
+            lengths[number * BLOCK :][:BLOCK] = block
+        return _read_only(lengths)
+
+    @cached_property
     def offsets(self) -> np.ndarray:
         """Where each sentence starts in `tokens`, and where the last one ends."""
-        offsets = np.zeros(len(self) + 1, np.int64)
-        np.cumsum(self._lengths, out=offsets[1:])
+        kind, done = narrow_type(max(1 << 14, len(self.tokens) + len(self))), 0  # never 16 bits
+        offsets: np.ndarray = np.zeros(len(self) + 1, kind)
+        for block in mapped_blocks(self._lengths):
+            offsets[done + 1 :][: len(block)] = offsets[done] + np.cumsum(block)
+            done += len(block)
         return _read_only(offsets)
 
     def __len__(self) -> int:
@@ -88,10 +104,15 @@ class Store:
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(self.__getitem__, range(len(self)))
 
+    @property
+    def skipped(self) -> dict[str, int]:
+        """For a result."""
+        return {"bad_records": self.bad_records} if self.bad_records else {}
+
     def summary(self) -> dict[str, int]:
         """The counts, with the number of documents and the size of the vocabulary."""
         size = {"vocab_size": len(self.tokenizer.vocabulary)} if self.tokenizer else {}
-        return {**self.counts, "documents": len(self.documents) - 1, **size}
+        return {**self.counts, "documents": len(self.documents) - 1, **size, **self.skipped}
 
     @classmethod
     def from_sentences(

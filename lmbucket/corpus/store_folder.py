@@ -1,20 +1,17 @@
 """The folder of a new store: it replaces an earlier store, and nothing else."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from glob import escape
 from pathlib import Path
 
 from lmbucket.corpus.store import ARRAYS
 from lmbucket.errors import LmbucketError
-from lmbucket.files.atomic import PARTIAL_SUFFIX, atomic_path
+from lmbucket.files.atomic import atomic_path, partial_path
 from lmbucket.text.sources import STORE_MANIFEST, is_store
 from lmbucket.tokenization.tokenizer import MANIFEST, SUBWORD_FILE
 from lmbucket.tokenization.vocabulary import VOCABULARY_FILE
 
-_EARLIER = "-earlier"
 _STORE_FILES = {STORE_MANIFEST, MANIFEST, SUBWORD_FILE, VOCABULARY_FILE}
 _STORE_FILES |= {f"{name}.bin" for name in ARRAYS}
 
@@ -32,28 +29,12 @@ def _check_replaceable(out: Path) -> None:
     )
 
 
-def _remove_abandoned(out: Path) -> None:
-    """Free the disk space of earlier runs to this folder that were killed."""
-    for partial in out.parent.glob(f".{escape(out.name)}.*{PARTIAL_SUFFIX}"):
-        process = partial.name.removeprefix(f".{out.name}.").removesuffix(PARTIAL_SUFFIX)
-        try:
-            number = int(process.removesuffix(_EARLIER))
-            if number == os.getpid():  # in a container, each run has the same number
-                raise ProcessLookupError
-            os.kill(number, 0)  # sends nothing: it only asks whether the process exists
-        except ProcessLookupError:
-            shutil.rmtree(partial, ignore_errors=True)
-        except (ValueError, OverflowError, PermissionError):
-            continue
-
-
 @contextmanager
 def store_folder(out: Path) -> Iterator[Path]:
     """A folder to fill. An earlier store at `out` stays until the new one is whole."""
     _check_replaceable(out)
     out = out.resolve()
-    _remove_abandoned(out)
-    earlier = out.with_name(f".{out.name}.{os.getpid()}{_EARLIER}{PARTIAL_SUFFIX}")
+    earlier = partial_path(out, "earlier")
     try:
         with atomic_path(out) as partial:
             partial.mkdir()

@@ -15,6 +15,9 @@ from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.tokenization.vocabulary import check_size
 
+_UNKNOWN_EXAMINED, _CHARACTERS_EXAMINED = 20_000, 1 << 20  # to find the commonest unknown words
+_UNKNOWN_KEPT = 10
+
 
 def _flattened(rows: list[list[int]]) -> Block:
     lengths = np.fromiter(map(len, rows), np.int32, len(rows))
@@ -22,9 +25,17 @@ def _flattened(rows: list[list[int]]) -> Block:
 
 
 def encoded_blocks(sentences: Sentences, tokenizer: Tokenizer) -> Iterator[Block]:
-    if tokenizer.unit == "word":
-        return map(WordCache(tokenizer.id_of, tokenizer.rules).encode, sentences)
-    return (_flattened(tokenizer.encode_batch(block)) for block in sentences)
+    cache = WordCache(tokenizer.id_of, tokenizer.rules) if tokenizer.unit == "word" else None
+    unk, examined = tokenizer.vocabulary.unk_id, 0
+    for block in sentences:
+        ids, lengths = cache.encode(block) if cache else _flattened(tokenizer.encode_batch(block))
+        if unk is not None and examined < _UNKNOWN_EXAMINED:
+            places = np.flatnonzero(ids == unk)[: _UNKNOWN_EXAMINED - examined]
+            holders = np.unique(np.searchsorted(np.cumsum(lengths), places, "right"))
+            text = " ".join(block[number][:_CHARACTERS_EXAMINED] for number in holders)
+            sentences.unknown_words.update(tokenizer.unknown_parts(text))
+            examined += len(places)
+        yield ids, lengths
 
 
 class _Numbers(dict[str, int]):
@@ -35,17 +46,14 @@ class _Numbers(dict[str, int]):
 
 
 class WordNumbers:
-    """Numbers and counts words, or characters, as they appear, before there is a vocabulary."""
+    """Numbers and counts words, or what `split` gives, before there is a vocabulary."""
 
-    def __init__(self, rules: TextRules, characters: bool) -> None:
-        self._rules, self._numbers = rules, _Numbers()
-        self._counts = np.zeros(0, np.int64)
-        words = WordCache(self._numbers.__getitem__, rules)
-        self._encode = self._encode_characters if characters else words.encode
-
-    def _encode_characters(self, sentences: list[str]) -> Block:
-        number_of, split = self._numbers.__getitem__, self._rules.characters
-        return _flattened([list(map(number_of, split(sentence))) for sentence in sentences])
+    def __init__(self, rules: TextRules, split: Callable[[str], Iterable[str]] | None) -> None:
+        self._numbers, self._counts = _Numbers(), np.zeros(0, np.int64)
+        number_of = self._numbers.__getitem__
+        self._encode: Callable[[list[str]], Block] = WordCache(number_of, rules).encode
+        if split is not None:
+            self._encode = lambda texts: _flattened([list(map(number_of, split(t))) for t in texts])
 
     def spool(self, sentences: Sentences, file: IO[bytes]) -> Iterator[Block]:
         """Write the words' numbers to `file` now; the result reads them back."""
@@ -64,7 +72,7 @@ class WordNumbers:
     def counts(self) -> dict[str, int]:
         return dict(zip(self._numbers, self._counts.tolist(), strict=True))
 
-    def translator(self, tokenizer: Tokenizer) -> Callable[[Block], Block]:
+    def translator(self, tokenizer: Tokenizer) -> Callable[[Sentences, Block], Block]:
         """From a spooled block to the tokenizer's ids. Each different word is encoded once."""
         words = list(self._numbers)
         pieces, sizes = array("i"), array("i")
@@ -75,9 +83,15 @@ class WordNumbers:
         ids, size_of = np.array(pieces, np.int32), np.array(sizes, np.int32)
         start_of = np.cumsum(size_of) - size_of
         one_to_one = bool((size_of == 1).all())
+        unk = -1 if tokenizer.vocabulary.unk_id is None else tokenizer.vocabulary.unk_id
+        is_unknown = np.zeros(len(words), bool)
+        is_unknown[np.repeat(np.arange(len(words)), size_of)[ids == unk]] = True
 
-        def translate(block: Block) -> Block:
+        def translate(sentences: Sentences, block: Block) -> Block:
             numbers, lengths = block
+            if sentences.unknown_words.total() < _UNKNOWN_EXAMINED:
+                unknown = numbers[is_unknown[numbers]][:_UNKNOWN_EXAMINED]
+                sentences.unknown_words.update(words[number] for number in unknown)
             if one_to_one:
                 return ids[numbers], lengths
             sizes = size_of[numbers]
@@ -121,4 +135,7 @@ def write_arrays(
     for file in files.values():
         file.flush()
     counts["tokens"] += counts["sentences"]
-    return Contents(kind, sizes, checksums, vocabulary.digest, counts)
+    commonest = [word[:60] for word, _ in sentences.unknown_words.most_common(_UNKNOWN_KEPT)]
+    return Contents(
+        kind, sizes, checksums, vocabulary.digest, counts, commonest, sentences.bad_records
+    )

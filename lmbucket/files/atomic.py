@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from glob import escape
 from pathlib import Path
 
 from lmbucket.errors import LmbucketError
@@ -24,7 +25,27 @@ def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
-        path.unlink()
+        path.unlink(missing_ok=True)
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Free the disk space of earlier writers to this path that were killed."""
+    for partial in path.parent.glob(f".{escape(path.name)}.*{PARTIAL_SUFFIX}"):
+        number = partial.name.removeprefix(f".{path.name}.").removesuffix(PARTIAL_SUFFIX)
+        try:
+            process = int(number.partition("-")[0])
+            if process == os.getpid():  # in a container, each run has the same number
+                raise ProcessLookupError
+            os.kill(process, 0)  # sends nothing: it only asks whether the process exists
+        except ProcessLookupError:
+            _remove(partial)
+        except (ValueError, OverflowError, PermissionError):
+            continue
+
+
+def partial_path(path: Path, role: str = "") -> Path:
+    """A hidden sibling, which the next writer to `path` clears if this process is killed."""
+    return path.with_name(f".{path.name}.{os.getpid()}{role and '-' + role}{PARTIAL_SUFFIX}")
 
 
 @contextmanager
@@ -34,9 +55,10 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
     A file replaces an existing file; a folder replaces only an empty folder.
     """
     path = Path(path).absolute()
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = partial_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path)
         yield partial
         for written in [*partial.rglob("*"), partial]:
             _sync(written)

@@ -1,11 +1,11 @@
 """A file from an address, checked against its hash. It appears whole or not at all."""
 
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from lmbucket.errors import LmbucketError, log
-from lmbucket.files.atomic import atomic_path
+from lmbucket.files.atomic import atomic_path, partial_path
 
 TIMEOUT_SECONDS = 10
 
@@ -22,7 +22,9 @@ def download(url: str, path: Path, known_hash: str, remedy: str) -> None:
     import pooch
 
     log.info("downloading %s", url)
-    with atomic_path(path) as partial, TemporaryDirectory(dir=partial.parent) as scratch:
+    with atomic_path(path) as partial, ExitStack() as stack:
+        (scratch := partial_path(path, "download")).mkdir()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         fetched = Path(scratch, url.rpartition("/")[2])
         try:
             pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=1 << 20)(url, fetched, None)

@@ -21,10 +21,10 @@ def encode_manifest(kind: str, version: int, content: Any) -> bytes:
 
 
 def decode_manifest(raw: bytes | str, place: Path, kind: str, version: int, shape: type[T]) -> T:
-    """Check the format and version, then convert the other fields to `shape`."""
+    """Check the format and version, then convert the fields to `shape`."""
     try:
         fields = msgspec.json.decode(raw, type=dict[str, Any])
-        found = fields.pop("version", None)
+        found = fields.get("version")
         if fields.pop("format", None) != f"lmbucket-{kind}" or not isinstance(found, int):
             raise LmbucketError(f"{place} does not describe an lmbucket {kind}; check the path")
         if found > version:

@@ -24,6 +24,8 @@ class GenerateOptions:
     """Sample from the fewest words whose probabilities add up to p."""
     unknown: bool = True
     """Whether the unknown token may be written."""
+    raw: bool = False
+    """Leave punctuation split off as the model writes it, and do not join it into prose."""
     seed: int = 0
     """The same seed gives the same samples."""
 

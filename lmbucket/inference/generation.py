@@ -10,9 +10,13 @@ from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.kernels.rows import words_at_shares
 from lmbucket.models.scorer import Scorer
 from lmbucket.randomness import keyed_generator
+from lmbucket.resources import require_memory
+from lmbucket.tokenization.prose import prose_decoder
 from lmbucket.tokenization.special_tokens import NEVER_WRITTEN
+from lmbucket.tokenization.word_pieces import later_pieces
 
 _ROWS = 64  # hypotheses advanced together
+_SCORES_AT_A_TIME = 1 << 21
 
 
 class _Decoder:
@@ -29,11 +33,14 @@ class _Decoder:
         wordless = [row for row, prompt in enumerate(prompts) if not prompt]
         if self.eos is not None:
             self.scores[wordless, self.eos] = -np.inf  # a sentence has at least one word
+        if wordless and scorer.tokenizer.unit == "subword":
+            self.scores[np.array(wordless)[:, None], later_pieces(scorer.tokenizer)] = -np.inf
         self.unread: Sequence[int] = ()
 
     def step(self) -> np.ndarray:
         """(rows, vocabulary) log-probabilities of the next words."""
         if self.unread:
+            del self.scores  # before the next are made
             self.scores, self.state = self.scorer.step(self.state, self.unread)
         scores = self.scores
         scores[:, self.banned] = scores[:, self.words :] = -np.inf
@@ -107,17 +114,25 @@ def _best(hypotheses: list[_Hypothesis], count: int) -> list[_Hypothesis]:
     return sorted(hypotheses, key=lambda hypothesis: -hypothesis.logprob)[:count]
 
 
+def _top_places(values: np.ndarray, count: int) -> np.ndarray:
+    return np.sort(np.argpartition(-values, min(count, len(values)) - 1)[:count])
+
+
 def _extend(
     beam: list[_Hypothesis], scores: np.ndarray, first: int, width: int
 ) -> list[_Hypothesis]:
     """The best one-word extensions of a beam whose rows start at `first`."""
-    totals = scores[first : first + len(beam)] + [[hypothesis.logprob] for hypothesis in beam]
-    top = np.argpartition(-totals, min(width, totals.size) - 1, axis=None)[:width]
-    places = zip(*np.unravel_index(np.sort(top), totals.shape), strict=True)
+    totals, places, words = np.zeros(0), np.zeros(0, int), scores.shape[1]
+    for start in range(0, len(beam), most := max(1, _SCORES_AT_A_TIME // words)):
+        some = beam[start : start + most]
+        own = (scores[first + start :][: len(some)] + [[each.logprob] for each in some]).ravel()
+        top = _top_places(own, width)
+        totals, places = np.append(totals, own[top]), np.append(places, top + start * words)
+    top = _top_places(totals, width)
     return [
-        _Hypothesis(totals[row, word], [*beam[row].words, int(word)], first + int(row))
-        for row, word in places
-        if totals[row, word] > -np.inf
+        _Hypothesis(total, [*beam[place // words].words, place % words], first + place // words)
+        for total, place in zip(totals[top].tolist(), places[top].tolist(), strict=True)
+        if total > -np.inf
     ]
 
 
@@ -134,6 +149,7 @@ def _search(decoder: _Decoder, width: int, options: GenerateOptions) -> list[lis
             # Log-probabilities only fall, so what is behind enough ended texts stays behind.
             floor = done[-1].logprob if len(done) == options.count else -np.inf
             beams[number] = [h for h in longer if h.words[-1] != decoder.eos and h.logprob > floor]
+        del scores
         alive = [hypothesis for beam in beams for hypothesis in beam]
         if not alive:
             break
@@ -177,11 +193,14 @@ def generate(scorer: Scorer, prompts: Sequence[str], options: GenerateOptions) -
             generators = [keyed_generator(options.seed, "generate", *text) for text in own]
             written += _sample(decoder, generators, options)
     else:
+        words = len(tokenizer.vocabulary)
+        if options.beam > _ROWS:
+            require_memory(8 * words * options.beam, "this search", "lower --beam")
         together = max(1, _ROWS // options.beam)
         for start in range(0, len(prompts), together):
             decoder = _Decoder(scorer, encoded[start : start + together], options.unknown)
             written += _search(decoder, options.beam, options)
-    decode = tokenizer.decode
+    decode = tokenizer.decode if options.raw else prose_decoder(tokenizer)
     # The prompt stays as it was typed, unknown words and capitals included.
     shown = list(prompts) if tokenizer.rules.verbatim else [own.rstrip() for own in prompts]
     return [

@@ -1,13 +1,15 @@
 """One object for everything that a trained model can do."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from lmbucket.backend import parse_contexts
 from lmbucket.batching.language.held_out import BATCH_SIZE
 from lmbucket.corpus.prepare import load_corpora
+from lmbucket.corpus.unknown import unknown_report
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.inference.cache import Cache
 from lmbucket.inference.cache_options import CacheOptions
@@ -15,19 +17,26 @@ from lmbucket.inference.evaluation import cache_rule, context_rule, evaluate
 from lmbucket.inference.export import export
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.inference.generation import generate
-from lmbucket.inference.rescoring.reranking import RescoreOptions, Rescoring, rescore
+from lmbucket.inference.minimal_pairs import judge_pairs
+from lmbucket.inference.rescoring.options import RescoreOptions
+from lmbucket.inference.rescoring.reranking import Rescoring, rescore
 from lmbucket.inference.scoring import Score, TextScorer
+from lmbucket.inference.selection import Selection, select
 from lmbucket.kernels.native import Precision
 from lmbucket.models.architecture import Architecture, choose_precision
 from lmbucket.models.folder import Model
 from lmbucket.models.pll import Pll
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.sources import open_model
-from lmbucket.models.weights import place_weights
-from lmbucket.text.reader import ReadOptions
+from lmbucket.models.weights import place_weights, weight_bytes
+from lmbucket.resources import require_memory
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.reader import ReadOptions, text_reading
+from lmbucket.text.sources import is_store, place
 from lmbucket.tokenization.tokenizer import TextOptions
 
 Source = str | os.PathLike[str]
+_HOW = ("per_word", "prefix", "pll", "stride")
 
 
 def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32") -> "LoadedModel":
@@ -35,13 +44,20 @@ def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32
     contexts = parse_contexts(ctx)
     if len(contexts) > 1:
         raise LmbucketError(f"a loaded model runs on one context, not on {ctx!r}; name one")
-    loaded = LoadedModel(open_model(name, []), contexts[0], precision=precision)
+    model = open_model(name, [])
+    if is_host(contexts[0]):
+        require_memory(
+            weight_bytes(model.block) / (1 + (precision == "bf16")),
+            str(name),
+            "choose a smaller model",
+        )
+    loaded = LoadedModel(model, contexts[0], precision=precision)
     loaded._block_is_shared = False
     return loaded
 
 
 class LoadedModel:
-    """Buffers are reused between calls: use it from one thread."""
+    """Threads may share it, and a forked process may go on using it."""
 
     def __init__(self, model: Model, ctx: Any = None, *, precision: Precision = "float32") -> None:
         self.tokenizer, self.ctx = model.tokenizer, parse_contexts(ctx)[0]
@@ -54,9 +70,10 @@ class LoadedModel:
     @property
     def block(self) -> Architecture:
         """Whoever holds it may change the weights, so from then on each call packs them anew."""
-        place_weights(self._model.block, [self.ctx])
-        self._block_is_shared = True
-        self._scorer.weights_changed()
+        with self._scorer.lock:
+            place_weights(self._model.block, [self.ctx])
+            self._block_is_shared = True
+            self._scorer.weights_changed()
         return self._model.block
 
     def scorer(self) -> Scorer:
@@ -68,6 +85,36 @@ class LoadedModel:
     def _scorer_for(self, pll: Pll | None = None, stride: int | None = None) -> Scorer:
         scorer = self.scorer() if pll is None else self.scorer().with_pll(pll)
         return scorer if stride is None else scorer.with_stride(stride)
+
+    def _text_scorer(
+        self, batch_size: int, pll: Pll | None = None, stride: int | None = None, **how: Any
+    ) -> TextScorer:
+        return TextScorer(self._scorer_for(pll, stride), batch_size, **how)
+
+    def _comparers(
+        self,
+        others: "Sequence[LoadedModel | Source]",
+        batch_size: int,
+        pll: Pll | None,
+        stride: int | None,
+        **how: Any,
+    ) -> list[TextScorer]:
+        """This model's and the others'. `pll` and `stride` go to those that have a use for them."""
+        models = [self]
+        for own in [others] if isinstance(others, str | os.PathLike | LoadedModel) else others:
+            models.append(
+                own
+                if isinstance(own, LoadedModel)
+                else load_model(own, self.ctx, precision=self._scorer.precision)
+            )
+        masks, slides = ([bool(getattr(m._scorer, n)) for m in models] for n in ("pll", "window"))
+        found = []
+        for model, masked, slid in zip(models, masks, slides, strict=True):
+            model._scorer.require_comparable()
+            own_pll = pll if masked or not any(masks) else None
+            own_stride = stride if slid or not any(slides) else None
+            found.append(model._text_scorer(batch_size, own_pll, own_stride, **how))
+        return found
 
     def evaluate(
         self,
@@ -99,7 +146,8 @@ class LoadedModel:
         sources = [source] if tune_cache is None else [source, tune_cache]
         store, *valid = load_corpora(sources, TextOptions(**reading), self.tokenizer)
         mixed = Cache.of(options, scorer, rule, valid[0] if valid else None) if cache else None
-        return evaluate(scorer, store, batch_size, rule, mixed)
+        name = place(Path(source)) if isinstance(source, str | os.PathLike) else "the store"
+        return evaluate(scorer, store, batch_size, rule, mixed) | unknown_report(store, name)
 
     @overload
     def score(
@@ -119,8 +167,11 @@ class LoadedModel:
         per_token: bool = False,
         **how: Any,
     ) -> Score | list[Score]:
-        """One text's score, or a list with each text's. Each sentence starts from a fresh state."""
-        scorer = TextScorer(self._scorer_for(**how), batch_size, per_token)
+        """One text's score, or a list with each text's. Each sentence starts from a fresh state.
+
+        `how` is per_word, prefix (context that is not scored), pll and stride.
+        """
+        scorer = self._text_scorer(batch_size, per_token=per_token, **how)
         if isinstance(texts, os.PathLike):
             raise LmbucketError("score takes texts; score_stream takes a path")
         return next(scorer.texts([texts])) if isinstance(texts, str) else list(scorer.texts(texts))
@@ -131,15 +182,26 @@ class LoadedModel:
         *,
         batch_size: int = BATCH_SIZE,
         per_token: bool = False,
-        pll: Pll | None = None,
-        stride: int | None = None,
+        prefix_field: str | None = None,
+        separate_lines: bool = False,
         **reading: Any,
     ) -> Iterator[Score]:
-        """Scores in input order and bounded memory, for a path, "-" or any iterable of texts."""
-        scorer = TextScorer(self._scorer_for(pll, stride), batch_size, per_token)
-        if isinstance(source, str | os.PathLike):
-            return scorer.file(source, ReadOptions(**reading))
-        return scorer.texts(source)
+        """Scores in input order and bounded memory, for a path, "-" or any iterable of texts.
+
+        It takes the options of `score` too. Unless `separate_lines`, a tokenizer that joins lines
+        reads a file's paragraphs, and each line gets its own tokens' share.
+        """
+        how = {name: reading.pop(name) for name in _HOW if name in reading}
+        scorer = self._text_scorer(batch_size, per_token=per_token, **how)
+        is_file = isinstance(source, str | os.PathLike)
+        if prefix_field is not None and (scorer.prefix or not is_file or is_store(str(source))):
+            raise LmbucketError("prefix_field is for a file of records, and in place of prefix")
+        if not isinstance(source, str | os.PathLike):
+            return scorer.texts(source)
+        fields = text_reading(
+            ReadOptions(**reading), *[prefix_field] if prefix_field else [], keeps_blanks=True
+        )
+        return scorer.file(source, fields, self.tokenizer.rules.join_lines and not separate_lines)
 
     def rescore(
         self,
@@ -149,31 +211,77 @@ class LoadedModel:
         tune_nbest: Any = None,
         references: Any = None,
         batch_size: int = BATCH_SIZE,
+        also: "Sequence[LoadedModel | Source]" = (),
+        weights: Mapping[str, float] | None = None,
         pll: Pll | None = None,
         stride: int | None = None,
         **options: Any,
     ) -> Rescoring:
         """Rerank a file of n-best lists, or {id: [(text, score), ...]}.
 
-        `options` are lm_weight, length_bonus and encoding. `tune_on` picks the two weights on
-        references for these lists, or for `tune_nbest`; `references` only measures the result.
+        `also` are further models, whose `weights` are named lm2, lm3 and so on; a first pass's
+        feature can have one too. `tune_on` picks all weights on references for these lists, or for
+        `tune_nbest`; `references` only measures the result. `options` are lm_weight, length_bonus,
+        metric, tune_features, case, format, costs, acoustic_scale and encoding.
         """
-        self._scorer.require_comparable()
+        settings = RescoreOptions(**options)
         # An empty hypothesis pays for its end of sentence, or it would beat every other.
-        scorer = TextScorer(self._scorer_for(pll, stride), batch_size, blank_is_sentence=True)
-        return rescore(scorer, nbest, RescoreOptions(**options), tune_on, tune_nbest, references)
+        scorers = self._comparers(
+            also, batch_size, pll, stride, blank_is_sentence=True, begin_alike=True
+        )
+        return rescore(scorers, nbest, settings, weights or {}, tune_on, tune_nbest, references)
+
+    def select(
+        self,
+        source: Source | Iterable[str],
+        keep: int | str,
+        *,
+        against: "LoadedModel | Source | None" = None,
+        batch_size: int = BATCH_SIZE,
+        pll: Pll | None = None,
+        stride: int | None = None,
+        **reading: Any,
+    ) -> Selection:
+        """The `keep` records, or a share such as "10%", of the lowest cross-entropy a character.
+
+        `against` is a model of general text, whose cross-entropy is subtracted (Moore and Lewis).
+        """
+        options, others = ReadOptions(**reading), [] if against is None else [against]
+        own, *general = self._comparers(others, batch_size, pll, stride)
+        return select(own, general[0] if general else None, source, keep, options)
+
+    def pairs(
+        self,
+        source: Source | Iterable[Sequence[str]],
+        *,
+        good: str = "sentence_good",
+        bad: str = "sentence_bad",
+        group: str | None = None,
+        batch_size: int = BATCH_SIZE,
+        pll: Pll | None = None,
+        stride: int | None = None,
+        encoding: str | None = None,
+        skip_bad_records: bool = False,
+    ) -> dict[str, Any]:
+        """The accuracy on minimal pairs, from a file with these fields, or (good, bad, group)s."""
+        (scorer,) = self._comparers((), batch_size, pll, stride, begin_alike=True)
+        columns = [good, bad] if group is None else [good, bad, group]
+        return judge_pairs(scorer, source, columns, encoding, BadRecords(skip_bad_records))
 
     def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
         """`count` texts for each prompt in turn, each starting with its prompt.
 
-        `options` are count, max_length, beam, temperature, top_k, top_p, unknown and seed.
+        `options` are count, max_length, beam, temperature, top_k, top_p, unknown, raw and seed.
         """
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         return generate(self.scorer(), prompts, GenerateOptions(**options))
 
-    def export(self, out: Source, format: str | None = None) -> list[Path]:
-        """Write "onnx", "symbol" or "gluonnlp" with the vocabulary, and return the paths."""
-        return export(self._model, out, format)
+    def export(self, out: Source, format: str | None = None, *, force: bool = False) -> list[Path]:
+        """Write "onnx", "symbol" or "gluonnlp" with the vocabulary, and return the paths.
+
+        It replaces nothing but an earlier export, unless `force`.
+        """
+        return export(self._model, out, format, force)
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[dict[str, Any]]]:
         """For each [MASK], a BERT model's likeliest tokens as {"token", "probability"}."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import Contexts, mx, parse_contexts
+from lmbucket.devices import is_host, upload
 from lmbucket.errors import LmbucketError, require_integer
 
 _CREATE, _ADDRESS_OF = mx.base._LIB.MXNDArrayCreateEx, mx.base._LIB.MXNDArrayGetData
@@ -40,6 +41,8 @@ def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArra
     code = _TYPE_CODES.get(array.dtype)
     if code is None:
         return to_ndarray(array.astype(held_type(array.dtype)), ctx)
+    if not is_host(ctx):
+        return upload(array, ctx, array.dtype)
     shape, size = array.shape, array.nbytes
     if ctx.device_typeid != 1 or not shape or not 0 < size <= _DIRECT_BYTES:
         return mx.nd.array(array, ctx, array.dtype)

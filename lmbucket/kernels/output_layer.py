@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lmbucket.backend import NDArray, mx, numpy_view
+from lmbucket.devices import is_host, total, upload
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.fused_softmax import FusedSoftmax, token_blocks
 from lmbucket.kernels.native import check_ids
@@ -25,11 +26,11 @@ _own = _PerThread()
 
 
 def runs_kernels(ctx: mx.Context, tuned: bool) -> bool:
-    return tuned and ctx.device_type == "cpu"
+    return tuned and is_host(ctx)
 
 
 def _stock_losses(logits: NDArray, labels: np.ndarray) -> NDArray:
-    return -nd.pick(nd.log_softmax(logits), nd.array(labels, logits.context, "int32"))
+    return -nd.pick(nd.log_softmax(logits), upload(labels, logits.context, "int32"))
 
 
 def score_output(
@@ -56,10 +57,10 @@ def learn_output(
     scale: float,
     tuned: bool,
     candidates: Candidates | None = None,
-) -> tuple[np.ndarray, NDArray]:
+) -> tuple["float | NDArray", NDArray]:
     """Add the gradient of `scale` times the summed loss to the weight's and the bias's.
 
-    Returns each token's loss and the gradient for the (tokens, width) features. Call it outside
+    Returns that sum, unscaled, and the gradient for the (tokens, width) features. Call it outside
     `autograd.record`, with grad_req "add" on both parameters.
     """
     ctx, weight, bias = features.context, decoder.weight, decoder.bias
@@ -69,7 +70,7 @@ def learn_output(
         losses, d_features = _own.softmax.use(*layer).learn(
             numpy_view(features), labels, gradients, scale, candidates
         )
-        return losses, nd.array(d_features, ctx, "float32")
+        return total(losses), nd.array(d_features, ctx, "float32")
     check_ids(labels, weight.shape[0])
     if candidates is not None:
         labels = np.searchsorted(candidates.ids, labels)
@@ -80,12 +81,13 @@ def learn_output(
         with mx.autograd.record():
             rows, offsets = weight.data(ctx), bias.data(ctx)
             if candidates is not None:
-                ids = nd.array(candidates.ids, ctx, "int32")
+                ids = upload(candidates.ids, ctx, "int32")
                 rows = rows.take(ids)
-                offsets = offsets.take(ids) + nd.array(candidates.corrections, ctx)
+                offsets = offsets.take(ids) + upload(candidates.corrections, ctx)
             logits = nd.FullyConnected(block, rows, offsets, num_hidden=rows.shape[0])
             block_losses = _stock_losses(logits, labels[part])
-            total = block_losses.sum() * scale
-        total.backward()
-        parts.append((block_losses.asnumpy(), block.grad))
-    return np.concatenate([part[0] for part in parts]), nd.concat(*(p[1] for p in parts), dim=0)
+            scaled = block_losses.sum() * scale
+        scaled.backward()
+        parts.append((block_losses.detach(), block.grad))
+    all_losses, gradient = (nd.concat(*own, dim=0) for own in zip(*parts, strict=True))
+    return total(all_losses), gradient

@@ -9,13 +9,15 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.language.held_out import ContextRule
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision, usable_precision
 from lmbucket.models.hub.form import HubForm
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.scorer import Scorer
-from lmbucket.models.weights import Arrays, set_weights
+from lmbucket.models.weights import Arrays, set_weights, weight_bytes
 from lmbucket.models.zoo.params import GluonNlpForm
+from lmbucket.resources import require_memory
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 Settings = Mapping[str, Any]
@@ -55,6 +57,8 @@ class Architecture(mx.gluon.Block):
 
     def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:
         """Draw fresh weights: the same on every context and worker, from no global generator."""
+        needed = weight_bytes(self) * (1 + 2 * sum(map(is_host, contexts)))
+        require_memory(needed, "this model", "lower its hidden size, layers or vocabulary")
         set_weights(self, self.fresh_weights(seed), "the fresh weights", contexts)
 
     def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:

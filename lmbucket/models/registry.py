@@ -22,6 +22,7 @@ ARCHITECTURES = [
     "lmbucket.models.gpt.network:GptLM",
     "lmbucket.models.own.network:OwnLM",
 ]
+MAX_LAYERS = 1000
 ENTRY_POINTS = "lmbucket.architectures"
 _GLUONNLP_SPELLINGS = {
     "embed_size": "embed",
@@ -76,6 +77,8 @@ def make_config(architecture: type[Architecture], settings: Settings, place: obj
             settings, str_keys=True, enc_hook=lambda number: np.asarray(number).item()
         )
         config = msgspec.convert(plain, architecture.Config, str_keys=True)
+        if isinstance(layers := getattr(config, "layers", 0), int) and layers > MAX_LAYERS:
+            raise LmbucketError(f"{place}: over the limit of {MAX_LAYERS:,} layers; lower --layers")
         return replace(config)  # which fills in defaults
     except msgspec.ValidationError as error:
         raise LmbucketError(f"{place}: {error}") from error

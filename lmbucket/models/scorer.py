@@ -11,18 +11,30 @@ from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.kernels.native import Precision
 from lmbucket.models.pll import Pll
+from lmbucket.models.turns import in_turn, new_lock
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 # A stretch of text: its sentence's number, its target ids, and each one's loss.
 Losses = tuple[int, np.ndarray, np.ndarray]
 # A stretch's target ids, their losses, and the (tokens, width) features that predicted them.
 Traced = tuple[np.ndarray, np.ndarray, np.ndarray]
+_IN_TURN: tuple[str, ...] = (
+    "losses",
+    "traced",
+    "shared_losses",
+    "read",
+    "step",
+    "select",
+    "fill_mask",
+    "relevance",
+)
+_IN_TURN += ("weights_changed", "require_comparable")
 _NOT_LEFT_TO_RIGHT = "this model does not write text left to right; use fill-mask"
 _NOT_AN_ENCODER = "this needs a BERT model, such as one that `lmbucket pretrain` made"
 
 
 class Scorer(ABC):
-    """A model on one context. It keeps buffers and packed weights, so use it from one thread.
+    """A model on one context. Threads may share it: they take turns, a batch at a time.
 
     `logprobs` are new (rows, vocabulary) arrays. A state is opaque, and stays valid after it has
     been stepped or selected from.
@@ -35,7 +47,12 @@ class Scorer(ABC):
     stride: int | None = None  # how far that window moves at a time
 
     def __init__(self, tokenizer: Tokenizer, precision: Precision) -> None:
-        self.tokenizer, self.precision = tokenizer, precision
+        self.tokenizer, self.precision, self.lock = tokenizer, precision, new_lock()
+
+    def __init_subclass__(cls) -> None:
+        for name in _IN_TURN:
+            if name in vars(cls):
+                setattr(cls, name, in_turn(vars(cls)[name]))
 
     @abstractmethod
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
@@ -47,7 +64,10 @@ class Scorer(ABC):
 
     def sentence_losses(self, store: Store, batch_size: int) -> list[np.ndarray]:
         """Each sentence's, from a fresh state."""
-        found = {number: own for number, _, own in self.losses(store, self.rules[0], batch_size)}
+        with self.lock:  # or the threads would hand over at every sentence
+            found = {
+                number: own for number, _, own in self.losses(store, self.rules[0], batch_size)
+            }
         return [found.get(number, np.zeros(0)) for number in range(len(store))]
 
     def shared_losses(

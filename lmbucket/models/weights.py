@@ -1,5 +1,6 @@
 """A block's parameters as named NumPy arrays, and back."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,6 +33,10 @@ def named_parameters(block: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
     for name, parameter in _walk(block, ""):
         first_names.setdefault(parameter, name)
     return {name: parameter for parameter, name in first_names.items()}
+
+
+def weight_bytes(block: mx.gluon.Block) -> int:
+    return 4 * sum(math.prod(own.shape or (0,)) for own in named_parameters(block).values())
 
 
 def is_placed(parameter: mx.gluon.Parameter) -> bool:

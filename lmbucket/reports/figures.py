@@ -14,6 +14,7 @@ from lmbucket.files.atomic import atomic_path
 History = Sequence[Mapping[str, Any]]
 Series = dict[str, list[tuple[int, float]]]
 _COLUMNS = 2
+_MARK = "Lengths and buckets, by lmbucket"
 
 
 def _panels(history: History) -> dict[str, tuple[Series, Series]]:
@@ -98,6 +99,18 @@ def picture_format(path: str | Path) -> str:
     return suffix
 
 
+def require_replaceable(path: str | Path) -> None:
+    """A picture of ours says so in its metadata."""
+    if Path(path).exists() and not (
+        Path(path).is_file() and _MARK.encode() in Path(path).read_bytes()
+    ):
+        raise LmbucketError(
+            f"{path} exists, and is no plot of lengths; choose another --plot, or give --force"
+        )
+
+
 def save_length_plot(summary: Mapping[str, Any], path: str | Path) -> None:
     with atomic_path(path) as partial:
-        length_figure(summary).savefig(partial, format=picture_format(path), dpi=130)
+        length_figure(summary).savefig(
+            partial, format=picture_format(path), dpi=130, metadata={"Title": _MARK}
+        )

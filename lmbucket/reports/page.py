@@ -98,6 +98,8 @@ def write_report(
     write_atomically(folder / CURVES, curves)
     drawn = result.get("batches_drawn", {})
     shares = [(name, count, count / sum(drawn.values())) for name, count in drawn.items()]
+    texts = result.get("texts", {}).items()
+    unknown = [(name, f"{own['unknown_rate']:.2%}", own["unknown_words"]) for name, own in texts]
     samples = "".join(f"<li>{escape(text)}</li>" for text in write_samples())
     sections = {
         "Quality": _quality(result, vocabulary),
@@ -105,6 +107,9 @@ def write_report(
         + _side_by_side({"": result}),
         "Tasks drawn": _table(shares, ("task", "batches", "share")) if shares else "",
         "Where the data went": _data(data) if data else "",
+        "Unknown words": _table(unknown, ("text", "share of its tokens", "commonest"))
+        if unknown
+        else "",
         "Samples": f"<ul>{samples}</ul>" if samples else "",
     }
     for name, own in tables.items():

@@ -12,6 +12,8 @@ Sums = dict[str, tuple[float, float]]
 
 def spell(value: Any) -> str:
     """As tables and terminals show it."""
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return ", ".join(value)
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 1000 else f"{value:.5g}"
     return f"{value:,}" if type(value) is int else "" if value is None else str(value)
@@ -41,14 +43,14 @@ class Progress:
     recent_sums: Sums = field(default_factory=dict)
     recent_from: tuple[int, float] = (0, 0.0)  # the tokens and seconds at the last record
 
-    def count_step(
-        self, sources: Sequence[str], tokens: int, seconds: float, losses: Mapping[str, Any]
-    ) -> None:
+    def count_step(self, sources: Sequence[str], tokens: int, seconds: float) -> None:
         self.step += 1
         self.tokens += tokens
         self.seconds += seconds
         for source in sources:
             self.drawn[source] = self.drawn.get(source, 0) + 1
+
+    def add_losses(self, losses: Mapping[str, Any]) -> None:
         for sums in (self.epoch_sums, self.recent_sums):
             for name, (total, count) in losses.items():
                 before = sums.get(name, (0.0, 0.0))

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,7 +11,8 @@ from more_itertools import peekable
 
 from lmbucket.errors import LmbucketError, log
 from lmbucket.text import limits
-from lmbucket.text.lines import Line, peek
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.lines import Line, Record, peek
 from lmbucket.text.normalisation import clean
 
 _DELIMITERS = ("\t", ";", ",")
@@ -106,7 +108,7 @@ def _splits(sample: list[Line]) -> dict[str, list[list[str]]]:
     return {each: [_cells(line.text, each) for line in sample] for each in likely}
 
 
-def has_further_column(
+def _has_further_column(
     sample: list[Line], columns: Sequence[str], fits: Callable[[str], object]
 ) -> bool:
     """Whether no header names `columns`, and most rows have one cell more, which `fits`."""
@@ -132,19 +134,26 @@ def _refuse_partial_header(first: Line, columns: Sequence[str]) -> None:
             )
 
 
-def _parse_quoted(line: Line, rest: Iterator[Line], delimiter: str) -> list[str]:
+def _parse_quoted(line: Line, rest: peekable, delimiter: str, bad: BadRecords) -> list[str]:
     """A record whose quoted cell runs over several lines."""
-    following = (more.text + "\n" for more in islice(rest, _MAX_LINES_IN_CELL))
+    taken = deque[Line]()
+    following = (more.text + "\n" for more in _noting(islice(rest, _MAX_LINES_IN_CELL), taken))
     try:
         return next(_reader(chain([line.text + "\n"], following), delimiter))
     except csv.Error as error:
-        raise LmbucketError(
-            f"{line.place}: a quoted cell is not closed properly ({error}); "
-            'put the whole cell in quotes, and write a quote inside it as ""'
-        ) from error
+        bad.meet(
+            LmbucketError(
+                f"{line.place}: a quoted cell is not closed properly ({error}); "
+                'put the whole cell in quotes, and write a quote inside it as ""'
+            )
+        )
+        rest.prepend(*taken)  # they are rows of their own
+        return []
 
 
-def _parse(line: Line, rest: peekable, layout: _Layout, strict_quotes: bool) -> list[str]:
+def _parse(
+    line: Line, rest: peekable, layout: _Layout, strict_quotes: bool, bad: BadRecords
+) -> list[str]:
     cells = _parse_alone(line.text, layout.delimiter)
     if cells is not None and (strict_quotes or len(cells) == layout.width):
         return cells
@@ -156,36 +165,58 @@ def _parse(line: Line, rest: peekable, layout: _Layout, strict_quotes: bool) -> 
         following = next((each for each in rest[:_BLANKS_AHEAD] if each.text.strip()), None)
         if not following or following.text.count(layout.delimiter) == layout.width - 1:
             return plain
-    return cells or _parse_quoted(line, rest, layout.delimiter)
+    return cells or _parse_quoted(line, rest, layout.delimiter, bad)
 
 
-def read_delimited(
-    lines: Iterator[Line], columns: Sequence[str], tabs: bool = False
-) -> Iterator[tuple[Line, list[str]]]:
-    """Each row's first line and its cells under `columns`, which without a header are all cells.
+def _noting(lines: Iterator[Line], seen: deque[Line]) -> Iterator[Line]:
+    for line in lines:
+        seen.append(line)
+        yield line
 
-    `tabs` says that a table of one column is TSV; in wider ones the delimiter shows it.
+
+def table_records(
+    lines: Iterator[Line],
+    columns: Sequence[str],
+    bad: BadRecords,
+    tabs: bool = False,
+    further: tuple[str, Callable[[str], object]] | None = None,
+    keeps_blanks: bool = False,
+) -> Iterator[Record]:
+    """Each row's cells under `columns`, which without a header are all cells.
+
+    `tabs` says that a table of one column is TSV; in wider ones the delimiter shows it. `further`
+    names a column that may follow those without a header, and has a test for its cells. If it
+    `keeps_blanks`, an empty row of a table of one column is a record, as a blank line of text is.
     """
-    sample, lines = peek(lines, HEADER_WITHIN)
+    sample, lines = peek(lines, 1)
     if not sample:
         return
+    if not header_delimiter(sample[0].text, columns):  # a pipe need not wait for more
+        sample, lines = peek(lines, HEADER_WITHIN)
+        if further and _has_further_column(sample, columns, further[1]):
+            columns = [*columns, further[0]]
     layout = _find_layout(sample, columns)
     strict_quotes = not (layout.delimiter == "\t" or (layout.delimiter == _UNSPLIT and tabs))
-    header = _cells(layout.header.text, layout.delimiter) if layout.header else None
-    rest = peekable(lines)
+    title = layout.header.text if layout.header else None
+    header, seen = title and _cells(title, layout.delimiter), deque[Line]()
+    rest = peekable(_noting(lines, seen))
     for line in rest:
+        while seen[0].number < line.number:
+            seen.popleft()
         if layout.header and line.number <= layout.header.number:
             continue
-        cells = _parse(line, rest, layout, strict_quotes)
+        cells, values = _parse(line, rest, layout, strict_quotes, bad), []
         used = _used_width(cells)
-        if not used:
-            continue
         if cells == header:
             log.info("%s: skipped, the header again", line.place)
-        elif used > layout.width or len(cells) < layout.width:
-            raise _wrong_width(line, max(used, min(len(cells), layout.width)), layout, columns)
-        else:
-            yield line, [cells[position] for position in layout.positions]
+        elif used and (used > layout.width or len(cells) < layout.width):
+            bad.meet(_wrong_width(line, max(used, min(len(cells), layout.width)), layout, columns))
+        elif used:
+            values = [cells[position] for position in layout.positions]
+            if breaks := sum(cell.count("\n") for cell in cells):
+                line = line._replace(text="\n".join(own.text for own in islice(seen, breaks + 1)))
+        if cells != header and (used or not cells or (keeps_blanks and layout.width == 1)):
+            yield Record(values, line, title)
 
 
 def _wrong_width(line: Line, found: int, layout: _Layout, columns: Sequence[str]) -> LmbucketError:

@@ -1,12 +1,14 @@
-"""JSON with errors that name their place, and the fields of a JSON Lines record."""
+"""JSON with errors that name their place, and records from JSON Lines."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from lmbucket.errors import LmbucketError
-from lmbucket.text.lines import Line
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.lines import Line, Record
 
 
 def decode_json(text: str, place: object) -> Any:
@@ -28,19 +30,36 @@ def looks_like_json(text: str) -> bool:
     return re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', text) is not None
 
 
-def json_fields(line: Line, names: Sequence[str]) -> list[Any]:
-    """The named fields of the object on this line."""
-    where = line.place
-    record = None if line.text.strip() in ("[", "{") else decode_json(line.text.strip(), where)
+def missing_field(where: str, name: str, found: Iterable[str], is_only: bool) -> LmbucketError:
+    remedy = "add it" + (", or choose another with --field" if is_only else "")
+    has = ", ".join(map(repr, islice(found, 20))) or "none"
+    return LmbucketError(f"{where}: no field {name!r} (it has {has:.300}); {remedy}")
+
+
+def json_fields(record: Any, names: Sequence[str], where: str) -> list[Any]:
     if not isinstance(record, dict):
-        raise LmbucketError(f"{where}: not a whole JSON object; write one object on each line")
+        raise LmbucketError(f"{where}: not a whole JSON object; write one object for each record")
     for name in names:
         if name not in record:
-            remedy = "add it" + (", or choose another with --field" if len(names) == 1 else "")
-            has = ", ".join(map(repr, list(record)[:20])) or "none"
-            raise LmbucketError(f"{where}: no field {name!r} (it has {has:.300}); {remedy}")
+            raise missing_field(where, name, record, len(names) == 1)
         value = record[name]
         if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise LmbucketError(f"{where}: {name!r} holds half of a surrogate pair; remove it")
     # An escaped byte-order mark gets past the decoder.
     return [v.replace("\ufeff", "") if isinstance(v, str) else v for v in map(record.get, names)]
+
+
+def json_line_records(
+    lines: Iterable[Line], names: Sequence[str], bad: BadRecords
+) -> Iterator[Record]:
+    for line in lines:
+        values, text = [], line.text.strip()
+        try:
+            if text:
+                where = line.place
+                values = json_fields(
+                    None if text in "[{" else decode_json(text, where), names, where
+                )
+        except LmbucketError as error:
+            bad.meet(error)
+        yield Record(values, line)

@@ -5,24 +5,28 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain, count, repeat
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from xopen import xopen
 
-from lmbucket.errors import LmbucketError, log
+from lmbucket.errors import LmbucketError
 from lmbucket.text import limits
+from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.sources import STDIN, data_files, place
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_PIECE = 1 << 16  # characters
 _DOCUMENTS = {
-    b"PK\x03\x04": "a zip archive, spreadsheet or Word file",
-    b"%PDF-": "a PDF file",
-    b"{\\rtf": "an RTF file",
+    b"PK\x03\x04": "a zip archive, spreadsheet or Word file, not text; save it as text",
+    b"%PDF-": "a PDF file, not text; save it as text",
+    b"{\\rtf": "an RTF file, not text; save it as text",
+    b"PAR1\x15": "Parquet, which serves as a corpus or a table, and only as a plain file; name one",
 }
+
 # U+FFFE is no character, so it can stand for bad bytes until the line that holds them is known.
 codecs.register_error("lmbucket", lambda error: ("\ufffe", error.end))
 
@@ -37,6 +41,14 @@ class Line(NamedTuple):
         return place(self.path, self.number)
 
 
+class Record(NamedTuple):
+    """A JSON record or a table's row. `values` is empty for one that is blank, or was skipped."""
+
+    values: Sequence[Any]  # of the fields that were asked for
+    source: Line  # all of it as it was written, with the number of its first line
+    header: str | None = None  # its table's
+
+
 def codec_name(encoding: str | None) -> str:
     try:
         "a".encode(encoding or "utf-8")  # also refuses codecs that are not for text, as base64
@@ -47,7 +59,8 @@ def codec_name(encoding: str | None) -> str:
         ) from error
 
 
-def _open_text(path: Path, encoding: str | None, stack: ExitStack) -> io.TextIOWrapper:
+def _open_text(path: Path, encoding: str, stack: ExitStack) -> tuple[io.TextIOWrapper, str]:
+    """The file, and the encoding that its first bytes suggest."""
     if path != STDIN:  # by number, so that xopen goes by the content and not by the name
         source: Any = stack.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
     elif sys.stdin is None:
@@ -57,44 +70,51 @@ def _open_text(path: Path, encoding: str | None, stack: ExitStack) -> io.TextIOW
         source = source if hasattr(source, "peek") else io.BufferedReader(source)
     unpacked: Any = xopen(source, "rb", threads=0)
     head = unpacked.peek(8)
-    for signature, name in _DOCUMENTS.items():
+    for signature, problem in _DOCUMENTS.items():
         if head.startswith(signature):
-            raise LmbucketError(f"{place(path, 1)}: this is {name}, not text; save it as text")
-    marked = json.detect_encoding(head)
-    file = io.TextIOWrapper(unpacked, marked if marked in _MARKED else encoding, "lmbucket")
+            raise LmbucketError(f"{place(path, 1)}: this is {problem}")
+    guess = json.detect_encoding(head)
+    file = io.TextIOWrapper(unpacked, guess if guess in _MARKED else encoding, "lmbucket")
     stack.callback(file.detach)  # or it would close standard input
-    return file
+    return file, guess
 
 
-def _ended_lines(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
-    """Each with "\\n" if it has an end, and without byte-order marks."""
-    number, codec = 1, codec_name(encoding)
+def _unreadable(where: str, codec: str, guess: str, is_binary: bool) -> LmbucketError:
+    if guess.endswith(("-le", "-be")) and guess != codec:
+        return LmbucketError(
+            f"{where}: binary data, or {guess} text without a byte-order mark; for that, give "
+            f"--encoding {guess}"
+        )
+    if is_binary:
+        return LmbucketError(
+            f"{where}: binary data, not text; remove it, or for UTF-16 without a byte-order mark "
+            "give --encoding utf-16-le or utf-16-be"
+        )
+    return LmbucketError(
+        f"{where}: not {codec} text (a binary file, or another encoding); save it as UTF-8, or "
+        "name its encoding, as in --encoding cp1252"
+    )
+
+
+def file_pieces(path: Path, encoding: str | None, bad: BadRecords | None = None) -> Iterator[str]:
+    """Lines with their "\\n", long ones in parts. A bad piece that is skipped holds a NUL."""
+    number, codec, last_bad = 1, codec_name(encoding), 0
     try:
         with ExitStack() as stack:
-            file = _open_text(path, codec, stack)
-            while text := file.readline(longest + 1):
-                if "\0" in text:
-                    raise LmbucketError(
-                        f"{place(path, number)}: binary data, not text; remove it, or for UTF-16 "
-                        "without a byte-order mark give --encoding utf-16-le or utf-16-be"
-                    )
-                if "\ufffe" in text:
-                    raise UnicodeError
-                if len(text) > longest and text[-1] != "\n":
-                    raise LmbucketError(
-                        f"{place(path, number)}: longer than the limit of {longest:,} characters; "
-                        "break it into lines"
-                    )
+            file, guess = _open_text(path, codec, stack)
+            while text := file.readline(_PIECE):
+                if "\0" in text or "\ufffe" in text:
+                    if number > last_bad:
+                        error = _unreadable(place(path, number), file.encoding, guess, "\0" in text)
+                        (bad or BadRecords()).meet(error)
+                    text, last_bad = text.replace("\ufffe", "\0"), number
+                number += text[-1] == "\n"
                 if text := text.replace("\ufeff", ""):
                     yield text
-                number += 1
     except (LmbucketError, MemoryError):
         raise
     except UnicodeError as error:
-        raise LmbucketError(
-            f"{place(path, number)}: not {file.encoding} text (a binary file, or another "
-            "encoding); save it as UTF-8, or name its encoding, as in --encoding cp1252"
-        ) from error
+        raise _unreadable(place(path, number), codec, codec, False) from error
     except Exception as error:  # each decompressor has errors of its own
         if isinstance(error, OSError) and error.errno:
             raise LmbucketError(
@@ -106,10 +126,40 @@ def _ended_lines(path: Path, encoding: str | None, longest: int) -> Iterator[str
         ) from error
 
 
+def require_few_blanks(count: int, path: Path, number: int) -> None:
+    if count > limits.MAX_BLANK_LINES:
+        raise LmbucketError(
+            f"{place(path, number)}: over the limit of {limits.MAX_BLANK_LINES:,} blank lines in a "
+            "row; check the file"
+        )
+
+
+def whole_lines(pieces: Iterator[str], path: Path, first: int = 1) -> Iterator[Line]:
+    """Without their ends. One that was skipped as bad is blank."""
+    longest, new, last_filled = limits.MAX_LINE_CHARACTERS, tuple.__new__, first - 1
+    for number, text in enumerate(pieces, first):
+        if text[-1] != "\n" or len(text) > longest:
+            parts, size = [text], len(text)
+            while size <= longest and text[-1] != "\n" and (text := next(pieces, "")):
+                parts.append(text)
+                size += len(text)
+            if size - text.endswith("\n") > longest:
+                raise LmbucketError(
+                    f"{place(path, number)}: longer than the limit of {longest:,} characters; "
+                    "break it into lines"
+                )
+            text = "".join(parts)
+        if "\0" in text:
+            text = "\n"
+        if not text.isspace():
+            last_filled = number
+        elif not number & 0xFF:
+            require_few_blanks(number - last_filled, path, number)
+        yield new(Line, (text.removesuffix("\n"), path, number))  # Line's own call is slow
+
+
 def file_lines(path: Path, encoding: str | None = None) -> Iterator[Line]:
-    texts = map(str.rstrip, _ended_lines(path, encoding, limits.MAX_LINE_CHARACTERS), repeat("\n"))
-    # tuple.__new__ is Line's constructor without a Python call for each line.
-    return map(tuple.__new__, repeat(Line), zip(texts, repeat(path), count(1)))
+    return whole_lines(file_pieces(path, encoding), path)
 
 
 def read_lines(source: str | Path, encoding: str | None = None) -> Iterator[Line]:
@@ -120,7 +170,7 @@ def read_lines(source: str | Path, encoding: str | None = None) -> Iterator[Line
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """A whole file, with "\\n" line ends."""
     whole = io.StringIO()
-    for text in _ended_lines(Path(path), encoding, limits.MAX_WHOLE_FILE_CHARACTERS):
+    for text in file_pieces(Path(path), encoding):
         whole.write(text)
         if whole.tell() > limits.MAX_WHOLE_FILE_CHARACTERS:
             raise LmbucketError(
@@ -146,19 +196,3 @@ def peek(lines: Iterator[Line], wanted: int) -> tuple[list[Line], Iterator[Line]
         numbers = range(first, last.number + 1)
         parts.append(by_number.get(number) or Line("", path, number) for number in numbers)
     return found, chain(*parts, lines)
-
-
-def filled_files(source: str | Path, encoding: str | None) -> Iterator[tuple[Path, Iterator[Line]]]:
-    """Each file with its lines. An empty file is an error, unless others stand in its folder."""
-    files, filled = data_files(source), False
-    for path in files:
-        lines = file_lines(path, encoding)
-        first = next(lines, None)
-        if first:
-            filled = True
-            yield path, chain([first], lines)
-        elif len(files) > 1:
-            log.warning("%s is empty", path)
-    if not filled:
-        empty = place(files[0], 1) if len(files) == 1 else f"every file in {source}"
-        raise LmbucketError(f"{empty}: the file is empty; check the path")

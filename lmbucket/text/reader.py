@@ -1,17 +1,35 @@
-"""The one reader: a text for each record, whatever the format, compression and encoding."""
+"""The one reader: records, or a text for each, whatever the format, compression and encoding."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from lmbucket.errors import LmbucketError, log, unknown_choice
-from lmbucket.text.delimited import header_delimiter, read_delimited
-from lmbucket.text.json_lines import json_fields, looks_like_json
-from lmbucket.text.lines import Line, codec_name, filled_files, peek
-from lmbucket.text.tables import named_format
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.delimited import header_delimiter, table_records
+from lmbucket.text.json_arrays import array_records
+from lmbucket.text.json_lines import json_line_records, looks_like_json
+from lmbucket.text.lines import (
+    Line,
+    Record,
+    codec_name,
+    file_pieces,
+    require_few_blanks,
+    whole_lines,
+)
+from lmbucket.text.parquet import is_parquet, parquet_records
+from lmbucket.text.sources import COMPRESSED_SUFFIXES, data_files, place
 
-FORMATS = ("text", "jsonl", "tsv", "csv")
+FORMATS = ("text", "jsonl", "json", "tsv", "csv", "parquet")
+_FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **{".json": "json", ".csv": "csv", ".parquet": "parquet"},
+}
+Entries = Iterator[Line | Record]  # lines, where the file is plain text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +41,9 @@ class ReadOptions:
     encoding: str | None = None
     """The encoding of files without a byte-order mark, if not UTF-8; for example cp1252."""
     format: str | None = None
-    """text, jsonl, tsv or csv, where a file's name does not say."""
+    """text, jsonl, json (an array), tsv, csv or parquet, where a file's name does not say."""
+    skip_bad_records: bool = False
+    """Go on past records that cannot be read. They are counted, and the first few are named."""
 
     def __post_init__(self) -> None:
         codec_name(self.encoding)
@@ -31,52 +51,118 @@ class ReadOptions:
             raise unknown_choice("format", self.format, FORMATS)
 
 
-def _guess_format(first: Line, field: str) -> str:
-    if looks_like_json(first.text):
-        return "jsonl"
-    if delimiter := header_delimiter(first.text[:10_000], [field]):
-        table = "tsv" if delimiter == "\t" else "csv"
-        if field != ReadOptions.field:  # only a table or JSON has fields
-            return table
-        if " " not in first.text.strip():
-            log.warning(
-                "%s may be a table's header but is read as a sentence; --format %s reads a table",
-                first.place,
-                table,
+def named_format(path: Path) -> str | None:
+    """The format that a file's name promises, compressed or not."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return _FORMAT_OF_SUFFIX.get(path.suffix.lower())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Some fields of each record. A file of no known format is text if it may be, else a table."""
+
+    fields: Sequence[str]
+    options: ReadOptions
+    bad: BadRecords
+    may_be_text: bool = True
+    further: tuple[str, Callable[[str], object]] | None = (
+        None  # these two as `table_records` takes them
+    )
+    keeps_blanks: bool = False
+
+    def files(self, source: str | Path, without: Collection[Path] = ()) -> Iterator[Entries]:
+        """An empty file is an error, unless others stand in its folder."""
+        paths, filled = data_files(source, without), False
+        for path in paths:
+            entries = chain.from_iterable(self._parts(path))
+            if (first := next(entries, None)) is not None:
+                filled = True
+                yield chain([first], entries)
+            elif len(paths) > 1:
+                log.warning("%s is empty", path)
+        if not filled:
+            empty = place(paths[0], 1) if len(paths) == 1 else f"every file in {source}"
+            raise LmbucketError(f"{empty}: the file is empty or has no rows; check the path")
+        self.bad.conclude(place(Path(source)))
+
+    def _parts(self, path: Path) -> Iterator[Entries]:
+        kind = self.options.format or named_format(path)
+        if kind == "parquet" or (self.options.format is None and is_parquet(path)):
+            yield parquet_records(path, self.fields)
+            return
+        pieces, number = file_pieces(path, self.options.encoding, self.bad), 1
+        while (first := next(pieces, "")).isspace() and first[-1] == "\n":
+            require_few_blanks(number, path, number)
+            if kind in (None, "text", "jsonl"):  # at once, for a writer who waits for the answer
+                yield iter([Line(first[:-1], path, number)])
+            number += 1
+        start = [first] if first else []
+        while "".join(start).replace("[", "", 1).replace("{", "", 1).isspace() and len(start) < 9:
+            start += [more] if (more := next(pieces, "")) else [""] * 9
+        pieces, head = chain(filter(None, start), pieces), "".join(start)
+        if kind != "text" and (
+            re.match(r"\s*\[", head)
+            if kind == "json"
+            else head.lstrip()[:1] == "[" and looks_like_json(head)
+        ):
+            yield array_records(pieces, path, number, self.fields, self.bad)
+            return
+        lines = whole_lines(pieces, path, number)
+        if self.options.format is None and looks_like_json(first):
+            kind = "jsonl"
+        kind = kind or self._guess(Line(first.rstrip("\n"), path, number))
+        if kind == "text":
+            yield lines
+        elif kind in ("json", "jsonl"):
+            yield json_line_records(lines, self.fields, self.bad)
+        else:
+            yield table_records(
+                lines, self.fields, self.bad, kind == "tsv", self.further, self.keeps_blanks
             )
-    return "text"
+
+    def _guess(self, first: Line) -> str:
+        if not self.may_be_text:
+            return "tsv"
+        if delimiter := header_delimiter(first.text[:10_000], self.fields):
+            table = "tsv" if delimiter == "\t" else "csv"
+            if list(self.fields) != [ReadOptions.field]:  # only a table or JSON has fields
+                return table
+            if " " not in first.text.strip():
+                log.warning(
+                    "%s may be a table's header but is read as a sentence; "
+                    "--format %s reads a table",
+                    *(first.place, table),
+                )
+        return "text"
+
+    def texts(self, record: Record) -> Sequence[str]:
+        """Its values, which must be strings. A blank or bad record has blank ones."""
+        for name, value in zip(self.fields, record.values, strict=False):
+            if not isinstance(value, str):
+                self.bad.meet(_not_text(record.source, name, value))
+                return [""] * len(self.fields)
+        return record.values or [""] * len(self.fields)
 
 
-def _json_text(line: Line, field: str) -> Line:
-    if not line.text.strip():
-        return line
-    (text,) = json_fields(line, [field])
-    if not isinstance(text, str):
-        raise LmbucketError(
-            f"{line.place}: field {field!r} is {text!r:.60}, not text; "
-            "make it a string, or choose another with --field"
-        )
-    return Line(text, line.path, line.number)
+def _not_text(source: Line, name: str, value: Any) -> LmbucketError:
+    return LmbucketError(
+        f"{source.place}: field {name!r} is {value!r:.60}, not text; make it a string, or choose "
+        "another with --field"
+    )
 
 
-def file_texts(path: Path, lines: Iterator[Line], options: ReadOptions) -> Iterator[Line]:
-    kind = options.format or named_format(path)
-    if kind is None:
-        first, lines = peek(lines, 1)
-        kind = _guess_format(first[0], options.field) if first else "text"
-    if kind == "text":
-        return lines
-    if kind == "jsonl":
-        return (_json_text(line, options.field) for line in lines)
-    rows = read_delimited(lines, [options.field], tabs=kind == "tsv")
-    return (Line(text, path, line.number) for line, (text,) in rows)
-
-
-def texts_by_file(source: str | Path, options: ReadOptions) -> Iterator[Iterator[Line]]:
-    for path, lines in filled_files(source, options.encoding):
-        yield file_texts(path, lines, options)
+def text_reading(options: ReadOptions, *more_fields: str, keeps_blanks: bool = False) -> Reading:
+    fields, bad = [options.field, *more_fields], BadRecords(options.skip_bad_records)
+    return Reading(fields, options, bad, keeps_blanks=keeps_blanks)
 
 
 def read_texts(source: str | Path, options: ReadOptions = ReadOptions()) -> Iterator[Line]:
     """One text for each line, JSON record or table row, blank ones included, as they arrive."""
-    return chain.from_iterable(texts_by_file(source, options))
+    reading = text_reading(options)
+    for entry in chain.from_iterable(reading.files(source)):
+        yield (
+            entry
+            if isinstance(entry, Line)
+            else entry.source._replace(text=reading.texts(entry)[0])
+        )

@@ -1,7 +1,7 @@
 """The files that a path stands for, and how messages name them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from lmbucket.errors import LmbucketError, log
@@ -24,8 +24,15 @@ def is_store(path: str | Path) -> bool:
     return any((Path(path) / name).is_file() for name in (STORE_MANIFEST, "tokens.bin"))
 
 
-def data_files(path: str | Path) -> list[Path]:
-    """The file itself, or the files under a folder, sorted, without hidden ones and stores."""
+def _is_run(path: Path) -> bool:
+    return (path / "run.json").is_file() and (path / "checkpoints").is_dir()
+
+
+def data_files(path: str | Path, without: Collection[Path] = ()) -> list[Path]:
+    """The file itself, or the files under a folder, sorted, without hidden ones, stores and runs.
+
+    `without` names held-out files and folders, which are left out of a folder too.
+    """
     if not os.fspath(path):
         raise LmbucketError("an input path is empty; name a file or a folder")
     path = Path(path)
@@ -37,13 +44,13 @@ def data_files(path: str | Path) -> list[Path]:
         return [path]
     if is_store(path):
         raise LmbucketError(f"{path} is a prepared store; give the text that it was made from")
-    files = list(_walk(path, set()))
+    files = list(_walk(path, set(), [own for own in without if own.exists()]))
     if not files:
         raise LmbucketError(f"the folder {path} holds no data files; check the path")
     return files
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, seen: set[Path], without: Collection[Path]) -> Iterator[Path]:
     if folder.resolve() in seen:  # links may form a loop
         return
     seen.add(folder.resolve())
@@ -51,9 +58,11 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         name = entry.name.lower()
         if name.startswith((".", "~$")) or name.endswith("~") or name in _SYSTEM_FILES:
             continue
-        if not entry.is_dir():
+        if entry.exists() and any(map(entry.samefile, without)):
+            log.warning("%s is not training text, so it is left out of %s", entry, folder)
+        elif not entry.is_dir():
             yield entry
-        elif is_store(entry):
-            log.info("%s is a store, not text, and is skipped", entry)
+        elif is_store(entry) or _is_run(entry):
+            log.info("%s is a store or a run, not text, and is skipped", entry)
         else:
-            yield from _walk(entry, seen)
+            yield from _walk(entry, seen, without)

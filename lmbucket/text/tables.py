@@ -1,26 +1,20 @@
-"""Rows of named columns from TSV, CSV or JSON Lines: pair files and n-best lists."""
+"""Rows of named columns, with their numbers as people write them: files of pairs."""
 
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmbucket.errors import LmbucketError
-from lmbucket.text.delimited import HEADER_WITHIN, has_further_column, read_delimited
-from lmbucket.text.json_lines import json_fields, looks_like_json
-from lmbucket.text.lines import Line, filled_files, peek
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.json_lines import looks_like_json
+from lmbucket.text.lines import Line, Record
 from lmbucket.text.normalisation import clean
-from lmbucket.text.sources import COMPRESSED_SUFFIXES, place
+from lmbucket.text.reader import Reading, ReadOptions
+from lmbucket.text.sources import place
 
-_FORMAT_OF_SUFFIX = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".csv": "csv",
-}
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -29,13 +23,7 @@ class Row(NamedTuple):
     values: dict[str, Any]
     path: Path
     number: int
-
-
-def named_format(path: Path) -> str | None:
-    """The format that a file's name promises, compressed or not."""
-    if path.suffix.lower() in COMPRESSED_SUFFIXES:
-        path = path.with_suffix("")
-    return _FORMAT_OF_SUFFIX.get(path.suffix.lower())
+    place: str
 
 
 def _digits(value: Any) -> str:
@@ -75,7 +63,7 @@ def _refuse_totals(values: dict[str, Any], line: Line) -> None:
 
 
 def _text(value: Any, column: str, line: Line) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise LmbucketError(f"{line.place}: {column} {value!r:.60} is not text; make it a string")
     return clean(str(value))
 
@@ -87,37 +75,37 @@ def read_rows(
     numeric: Collection[str] = (),
     last_number: str | None = None,
     encoding: str | None = None,
+    bad: BadRecords | None = None,
 ) -> Iterator[Row]:
     """Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces.
 
     A header or JSON keys find the columns by name; without a header they stand in this order,
     and a numeric column may follow them if `last_number` names it.
     """
-    found = False
-    for path, lines in filled_files(source, encoding):
-        first, lines = peek(lines, 1)
-        if not first:
-            continue
-        records: Iterator[tuple[Line, list[Any]]]
-        names, number_names = list(columns), list(numeric)
-        if named_format(path) == "jsonl" or looks_like_json(first[0].text):
-            records = ((line, json_fields(line, columns)) for line in lines if line.text.strip())
-        else:
-            sample, lines = peek(lines, HEADER_WITHIN)
-            if last_number and has_further_column(
-                sample, columns, lambda cell: _NUMBER.fullmatch(_digits(cell))
-            ):
-                names.append(last_number)
-                number_names.append(last_number)
-            records = read_delimited(lines, names, tabs=named_format(path) != "csv")
-        numbers = {name: _NumberColumn(name, first[0].number, names) for name in number_names}
-        for line, cells in records:
-            values = {
-                name: numbers[name].read(cell, line) if name in numbers else _text(cell, name, line)
-                for name, cell in zip(names, cells, strict=True)
-            }
-            _refuse_totals(values, line)
+    found, bad = False, bad or BadRecords()
+    further = (last_number, lambda cell: _NUMBER.fullmatch(_digits(cell))) if last_number else None
+    reading = Reading(columns, ReadOptions(encoding=encoding), bad, False, further)
+    for entries in reading.files(source):
+        numbers = None
+        for cells, line, _ in (
+            each for each in entries if isinstance(each, Record) and each.values
+        ):
+            names = [*columns, last_number or ""][: len(cells)]
+            if numbers is None:
+                number_names = {*numeric, last_number} & set(names)
+                numbers = {n: _NumberColumn(str(n), line.number, names) for n in number_names}
+            try:
+                values = {
+                    name: numbers[name].read(cell, line)
+                    if name in numbers
+                    else _text(cell, name, line)
+                    for name, cell in zip(names, cells, strict=True)
+                }
+                _refuse_totals(values, line)
+            except LmbucketError as error:
+                bad.meet(error)
+                continue
             found = True
-            yield Row(values, path, line.number)
+            yield Row(values, line.path, line.number, line.place)
     if not found:
         raise LmbucketError(f"{place(Path(source))} has no rows of {', '.join(columns)}; add some")

@@ -5,14 +5,23 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
+from itertools import chain, groupby
+from locale import locale_alias
+from typing import Any
 
+import regex
+import sentencex
+
+from lmbucket.errors import LmbucketError
 from lmbucket.text.normalisation import normalise
+from lmbucket.text.paragraphs import joined
 from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK, any_of
 
 SLICE = 1 << 16
 
-_SPACE = re.compile(r"(?<=\S)\s")
+_SPACE = re.compile(r"(?<=\S)[ \t\n]")
+_WORD, _BEFORE_SPACE = re.compile(r"\S+"), re.compile(r"(?<=\S)(?= )")
+_AFTER_QUOTATION = ("と", "って", "を", "が", "は", "の", "など")
 _KEPT_UPPER = re.compile(f"({any_of(BERT_SPECIALS)})")
 _CLOSERS = "\"'”’»)\\]」』"
 _OPENERS = "\"'“‘«„([¿¡"
@@ -39,14 +48,19 @@ def slices(text: str) -> Iterator[str]:
     yield text[start:]
 
 
+def _word_pattern(letter: str, sign: str) -> str:
+    """Special tokens, words with their inner marks, runs of dots or dashes, and other signs."""
+    inner = r"['’-]|(?<=\d)[.,:](?=\d)"
+    return rf"{any_of(NEVER_SPLIT)}|{letter}+(?:(?:{inner}){letter}+)*|\.{{2,}}|-{{2,}}|{sign}"
+
+
 @cache
-def _word_or_punctuation() -> re.Pattern[str]:
+def _word_or_punctuation(by_characters: bool) -> Any:
+    if not by_characters:
+        return regex.compile(_word_pattern(r"[\p{L}\p{N}\p{M}_\u200d\p{GCB=Extend}]", r"(?=\S)\X"))
     # \w leaves out combining marks, such as the vowels of Indian scripts.
     marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
-    letter = rf"[\w{marks}\u200c\u200d]"
-    inner = r"['’-]|(?<=\d)[.,:](?=\d)"
-    special = any_of(NEVER_SPLIT)
-    return re.compile(rf"{special}|{letter}+(?:(?:{inner}){letter}+)*|\.{{2,}}|-{{2,}}|\S")
+    return re.compile(_word_pattern(rf"[\w{marks}\u200c\u200d]", r"\S"))
 
 
 def _ends_sentence(line: str, stop: re.Match[str]) -> bool:
@@ -70,9 +84,31 @@ def _split_sentences(line: str) -> Iterator[str]:
     yield line[start:]
 
 
+def _language_sentences(line: str, language: str) -> list[str]:
+    found: list[str] = []
+    for part in sentencex.segment(language, line):
+        # In Japanese, the sentence that holds a quotation goes on after it with a particle.
+        if found and found[-1].endswith(("」", "』")) and part.startswith(_AFTER_QUOTATION):
+            found[-1] += part
+        else:
+            found.append(part)
+    return found
+
+
 def text_lines(text: str) -> list[str]:
     """The lines of a record: a JSON string or a quoted cell may hold several."""
     return re.split(r"\r\n|[\r\n]", text) if "\n" in text or "\r" in text else [text]
+
+
+def language_code(given: str) -> str:
+    """Without its region, as in de-AT."""
+    code = re.split("[-_]", given.lower())[0]
+    is_known = any(name.partition("_")[0] == code for name in locale_alias)
+    if not re.fullmatch("[a-z]{2}" if is_known and len(code) == 2 else "[a-z]{3}", code):
+        raise LmbucketError(
+            f"unknown --language {given!r}; give its ISO 639 code, such as de or ja"
+        )
+    return code
 
 
 @dataclass(frozen=True)
@@ -80,25 +116,58 @@ class TextRules:
     lowercase: bool = False
     split_sentences: bool = False
     split_punctuation: bool = False
+    join_lines: bool = False
+    language: str | None = None
     verbatim: bool = False  # no NFC, and white space stays as it is: for tokens made of bytes
+    by_characters: bool = False  # punctuation is split as format version 1 did, cutting emoji
+
+    def normalised(self, text: str) -> str:
+        return text if self.verbatim else normalise(text)
+
+    def lines(self, text: str) -> list[str]:
+        if not self.join_lines:
+            return text_lines(text)
+        runs = groupby(text_lines(text), lambda line: bool(line.strip()))
+        return [joined(list(run)) if is_filled else "" for is_filled, run in runs]
 
     def line_sentences(self, line: str) -> list[str]:
         if self.split_sentences:
-            return [part for part in map(str.strip, _split_sentences(normalise(line))) if part]
+            line = self.normalised(line)
+            parts = (
+                _language_sentences(line, self.language)
+                if self.language
+                else _split_sentences(line)
+            )
+            return [part for part in map(str.strip, parts) if part]
         line = line.strip()
         return [line] if line else []
 
+    @property
+    def own_lowercase(self) -> dict[str, str]:
+        return {"İ": "i", "I": "ı"} if self.language in ("tr", "az", "tur", "aze") else {}
+
     def spaced(self, text: str) -> str:
         """The text with white space between all its words, and its line breaks kept."""
-        text = text if self.verbatim else normalise(text)
+        text = self.normalised(text)
         if self.lowercase:
             parts = _KEPT_UPPER.split(text)
+            if own := self.own_lowercase:
+                parts[::2] = (part.translate(str.maketrans(own)) for part in parts[::2])
             parts[::2] = map(str.lower, parts[::2])
             text = "".join(parts)
         if self.split_punctuation:
-            find = _word_or_punctuation().findall
+            find = _word_or_punctuation(self.by_characters).findall
             text = "\n".join(" ".join(find(line)) for line in text.split("\n"))
         return text
+
+    def word_spans(self, text: str) -> list[tuple[int, int]]:
+        """In a text that is `normalised`."""
+        pattern = _word_or_punctuation(self.by_characters) if self.split_punctuation else _WORD
+        return [found.span() for found in pattern.finditer(text)]
+
+    def spaced_words(self, text: str) -> list[str]:
+        """Each with the white space before it. Tokens of bytes never reach across these cuts."""
+        return _BEFORE_SPACE.split(self.spaced(text))
 
     def words(self, text: str) -> Iterable[str]:
         if len(text) <= SLICE:

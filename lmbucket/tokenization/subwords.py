@@ -1,18 +1,16 @@
 """tokenizer.json documents, run by the tokenizers library: 0.20 to 1.x, whose calls differ."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
-from lmbucket.errors import LmbucketError
+import regex
+
+from lmbucket.errors import LmbucketError, log
 from lmbucket.text.json_lines import decode_json
 from lmbucket.tokenization import special_tokens
-from lmbucket.tokenization.special_tokens import BERT_SPECIALS, EOS, UNK
-from lmbucket.tokenization.vocabulary import Vocabulary, check_size
-
-CONTINUES = "##"
-MAX_WORD = 100  # BERT's rule: a longer word is unknown to WordPiece
+from lmbucket.tokenization.special_tokens import EOS, UNK
+from lmbucket.tokenization.vocabulary import Vocabulary, check_size, unused_token
 
 
 class Subwords:
@@ -40,7 +38,7 @@ class Subwords:
                 f"{place} is not a usable tokenizer.json ({error}); check the file"
             ) from error
         check_size(self._size, place)
-        tokens = [by_id.get(number, f"<unused id {number}>") for number in range(self._size)]
+        tokens = [by_id.get(number, unused_token(number)) for number in range(self._size)]
         specials = special_tokens.find_specials(tokens)
         if end_of_text is not None:
             if end_of_text not in by_id:
@@ -53,76 +51,32 @@ class Subwords:
         self.vocabulary = Vocabulary(
             tokens, unk=unk, eos=specials["eos"] or EOS, pad=specials["pad"]
         )
+        self._longest_word = model.get("max_input_chars_per_word", 0)
         self._matched_whole = {added["content"] for added in fields.get("added_tokens") or []}
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         unk = self.vocabulary.unk
         if unk is not None and unk in self._matched_whole:
             texts = [text.replace(UNK, unk) for text in texts]
-        return [list(e.ids) for e in self._engine.encode_batch(texts, add_special_tokens=False)]
+        rows = [list(e.ids) for e in self._engine.encode_batch(texts, add_special_tokens=False)]
+        if self._longest_word:
+            self._warn_of_long_words(texts, rows)
+        return rows
+
+    def _warn_of_long_words(self, texts: list[str], rows: list[list[int]]) -> None:
+        unk, pattern = (
+            self.vocabulary.unk_id,
+            rf"[^\s\p{{P}}\p{{Han}}]{{{self._longest_word + 1},}}",
+        )
+        lost = (text for text, ids in zip(texts, rows, strict=True) if unk in ids)
+        if count := sum(len(regex.findall(pattern, text)) for text in lost):
+            log.warning(
+                "warning: so far, %d runs of over %d characters without a space are one unknown "
+                "token each to WordPiece; --tokenizer bpe or byte-bpe splits them",
+                *(count, self._longest_word),
+            )
+            self._longest_word = 0
 
     def decode(self, ids: Sequence[int]) -> str:
         known = [number for number in ids if number < self._size]
         return self._engine.decode(known, skip_special_tokens=False)
-
-
-def _added_tokens(ids: Mapping[str, int], specials: Sequence[str]) -> list[dict[str, Any]]:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return [{"id": ids[t], "content": t, **flags, "special": True} for t in specials if t in ids]
-
-
-def byte_level_document(
-    ids: Mapping[str, int], merges: Sequence[str], specials: Sequence[str]
-) -> str:
-    """GPT-2's kind of tokenizer."""
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    fields = {"version": "1.0", "added_tokens": _added_tokens(ids, specials)}
-    model = {"type": "BPE", "vocab": ids, "merges": merges}
-    return json.dumps(
-        {**fields, "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
-    )
-
-
-def _document(tokens: Sequence[str], model: dict, normalizer: dict, pre_tokenizer: str) -> str:
-    ids = {token: number for number, token in enumerate(tokens)}
-    fields: dict[str, Any] = {
-        "version": "1.0",
-        "truncation": None,
-        "padding": None,
-        "added_tokens": _added_tokens(ids, BERT_SPECIALS),
-        "normalizer": normalizer,
-        "pre_tokenizer": {"type": pre_tokenizer},
-        "post_processor": None,
-        "decoder": {"type": "WordPiece", "prefix": CONTINUES, "cleanup": False},
-        "model": {
-            **model,
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": CONTINUES,
-            "vocab": ids,
-        },
-    }
-    return json.dumps(fields, ensure_ascii=False)
-
-
-def _plain_normalizer(lowercase: bool) -> dict:
-    steps = ["NFC", "Lowercase"] if lowercase else ["NFC"]
-    return {"type": "Sequence", "normalizers": [{"type": step} for step in steps]}
-
-
-def wordpiece_document(tokens: Sequence[str], lowercase: bool, *, as_bert: bool) -> str:
-    """`as_bert` adds BERT's cleaning: of control characters, and of accents when lowercasing."""
-    bert = {
-        "type": "BertNormalizer",
-        "clean_text": True,
-        "handle_chinese_chars": True,
-        "strip_accents": None,
-        "lowercase": lowercase,
-    }
-    model = {"type": "WordPiece", "max_input_chars_per_word": MAX_WORD}
-    normalizer = bert if as_bert else _plain_normalizer(lowercase)
-    return _document(tokens, model, normalizer, "BertPreTokenizer")
-
-
-def bpe_document(tokens: Sequence[str], merges: Sequence[tuple[str, str]], lowercase: bool) -> str:
-    model = {"type": "BPE", "merges": [list(pair) for pair in merges]}
-    return _document(tokens, model, _plain_normalizer(lowercase), "WhitespaceSplit")

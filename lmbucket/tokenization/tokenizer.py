@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -13,17 +14,20 @@ from lmbucket.errors import LmbucketError, log, refuse_settings, require_integer
 from lmbucket.files.atomic import write_atomically
 from lmbucket.files.manifests import read_manifest, write_manifest
 from lmbucket.text.json_lines import looks_like_json
-from lmbucket.text.lines import file_lines, peek, read_text
+from lmbucket.text.lines import read_text
 from lmbucket.text.reader import ReadOptions
-from lmbucket.tokenization.splitting import TextRules, slices, text_lines
-from lmbucket.tokenization.subwords import Subwords, wordpiece_document
+from lmbucket.tokenization.documents import wordpiece_document
+from lmbucket.tokenization.sentence_pieces import is_sentencepiece, sentencepiece_document
+from lmbucket.tokenization.splitting import TextRules, language_code, slices
+from lmbucket.tokenization.subwords import Subwords
 from lmbucket.tokenization.vocabulary import VOCABULARY_FILE, Vocabulary, listed_tokens
 
 TOKENIZER_VERSION = 2
 MANIFEST = "tokenization.json"
 SUBWORD_FILE = "tokenizer.json"
 
-TEXT_RULES = ("lowercase", "split_sentences", "split_punctuation")  # those that are options
+TEXT_RULES = ("lowercase", "split_sentences", "split_punctuation", "join_lines", "language")
+SUBWORD_KINDS = ("bpe", "byte-bpe", "wordpiece")
 
 Unit = Literal["word", "char", "subword"]
 
@@ -33,11 +37,12 @@ class TextOptions(ReadOptions):
     """How to turn text into tokens."""
 
     tokenizer: str = "word"
-    """word, char, bpe or wordpiece; or a tokenizer.json, a BERT vocab.txt, a store or a model."""
+    """word, char, bpe, byte-bpe or wordpiece; or a tokenizer.json, a SentencePiece model, a BERT
+    vocab.txt, a store or a model."""
     vocab: str | None = None
     """Use this vocabulary: a token a line, GluonNLP's JSON, a store or a model folder."""
     max_vocab: int | None = None
-    """The most entries, special tokens included (for bpe and wordpiece, 8000 if not given)."""
+    """The most entries, special tokens included (for subwords, 8000 if not given)."""
     min_count: int = 1
     """Rarer words become the unknown token."""
     lowercase: bool = False
@@ -46,17 +51,27 @@ class TextOptions(ReadOptions):
     """Split each line into sentences, for raw prose."""
     split_punctuation: bool = False
     """Split punctuation from words, for raw prose."""
+    join_lines: bool = False
+    """Join lines up to a blank one, for hard-wrapped prose."""
+    language: str | None = None
+    """Whose rules split sentences and lowercase, such as de, ja or tr (default: plain ones)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("--min-count", self.min_count)
         if self.max_vocab is not None:
             require_integer("--max-vocab", self.max_vocab)
+        if self.language is not None:
+            object.__setattr__(self, "language", language_code(self.language))
         if self.vocab is not None and self.tokenizer not in ("word", "char"):
             raise LmbucketError(
                 f"--tokenizer {self.tokenizer} has a vocabulary of its own; leave out --vocab, "
                 "or give the saved tokenizer as --tokenizer PATH"
             )
+
+    @property
+    def rules(self) -> TextRules:
+        return TextRules(**{name: getattr(self, name) for name in TEXT_RULES})
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,8 @@ class _Saved:
     rules: TextRules
     vocabulary: str
     end_of_text: int | None = None
+    subword_file: str | None = None  # where a tokenizer.json is taken by another
+    version: int = TOKENIZER_VERSION
 
 
 class _Lookup(dict[str, int]):
@@ -99,6 +116,10 @@ class Tokenizer:
     ) -> None:
         self.vocabulary = vocabulary
         self.rules = rules or TextRules()
+        if self.rules.verbatim and self.rules.split_punctuation:
+            raise LmbucketError(
+                "this tokenizer takes text as it stands; leave out --split-punctuation"
+            )
         self.unit: Unit = "subword" if subwords else "char" if characters else "word"
         self._subwords = subwords
         self.id_of = _Lookup(vocabulary).__getitem__
@@ -119,21 +140,24 @@ class Tokenizer:
 
     def with_rules(self, rules: TextRules) -> "Tokenizer":
         """This tokenizer, with the rules that are on in `rules` turned on as well."""
-        both = replace(self.rules, **{name: True for name, on in vars(rules).items() if on})
+        both = replace(self.rules, **{name: on for name, on in vars(rules).items() if on})
         characters = self.unit == "char"
         return Tokenizer(self.vocabulary, both, characters=characters, subwords=self._subwords)
 
     def require_agreement(self, options: TextOptions, owner: str) -> None:
         """Refuse options that ask for another tokenizer than this one, which `owner` brings."""
-        wrong = [name for name in TEXT_RULES if getattr(options, name) > getattr(self.rules, name)]
-        unit = {"char": "char", "bpe": "subword", "wordpiece": "subword"}.get(options.tokenizer)
+        asked = {name: own for name in TEXT_RULES if (own := getattr(options, name))}
+        wrong = [name for name, own in asked.items() if own != getattr(self.rules, name)]
+        unit = {"char": "char", **dict.fromkeys(SUBWORD_KINDS, "subword")}.get(options.tokenizer)
         wrong += ["tokenizer"] * (unit not in (None, self.unit))
         wrong += ["max_vocab"] * (len(self.vocabulary) > (options.max_vocab or math.inf))
         refuse_settings(options, wrong, f"{owner} has a tokenizer of its own, which differs")
 
     def sentences(self, text: str) -> list[str]:
         """The non-blank lines of a text, or their sentences if it splits sentences."""
-        return [found for line in text_lines(text) for found in self.rules.line_sentences(line)]
+        return [
+            found for line in self.rules.lines(text) for found in self.rules.line_sentences(line)
+        ]
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -170,6 +194,23 @@ class Tokenizer:
         text = gap.join(self.vocabulary.tokens[number] for number in numbers)
         return text.replace("\n", "") if self.vocabulary.line_ends else text
 
+    def unknown_parts(self, text: str) -> list[str]:
+        """What its unknown tokens stand for: words, or those characters of each that got none."""
+        unk, tokens = self.vocabulary.unk_id, self.vocabulary.tokens
+        words = list(self.rules.words(text))
+        if self.unit == "word":
+            return [word for word in words if self.id_of(word) == unk]
+        found = []
+        for word, ids in zip(words, self.encode_batch(words), strict=True):
+            if unk in ids:
+                known = Counter("".join(tokens[number] for number in ids if number != unk))
+                lost = ""
+                for sign in word:
+                    known[sign] -= 1
+                    lost += sign * (known[sign] < 0)
+                found.append(lost or word)
+        return found
+
     def tokenize(self, text: str) -> list[str]:
         return [self.vocabulary.tokens[number] for number in self.encode(text)]
 
@@ -178,14 +219,14 @@ class Tokenizer:
         ids = self.vocabulary.ids
         return [ids[token] if token in ids else self.id_of(token) for token in tokens]
 
-    def save(self, folder: str | Path) -> None:
-        folder = Path(folder)
+    def save(self, folder: str | Path, subword_file: str | None = None) -> None:
+        folder, end = Path(folder), None
         if self._subwords:
-            write_atomically(folder / SUBWORD_FILE, self._subwords.document)
+            write_atomically(folder / (subword_file or SUBWORD_FILE), self._subwords.document)
+            end = self._subwords.end_of_text
         else:
             self.vocabulary.save(folder / VOCABULARY_FILE)
-        end = self._subwords.end_of_text if self._subwords else None
-        saved = _Saved(self.unit, self.rules, self.vocabulary.digest, end)
+        saved = _Saved(self.unit, self.rules, self.vocabulary.digest, end, subword_file)
         write_manifest(folder / MANIFEST, "tokenizer", TOKENIZER_VERSION, saved)
 
     @classmethod
@@ -193,12 +234,15 @@ class Tokenizer:
         """From a store, a model folder, or any folder that `save` wrote to."""
         folder = Path(folder)
         saved = read_manifest(folder / MANIFEST, "tokenizer", TOKENIZER_VERSION, _Saved)
+        rules = saved.rules
+        if saved.version == 1:
+            rules = replace(rules, by_characters=rules.split_punctuation)
         if saved.unit == "subword":
-            path = folder / SUBWORD_FILE
-            tokenizer = subword_tokenizer(read_text(path), path, saved.rules, saved.end_of_text)
+            path = folder / Path(saved.subword_file or SUBWORD_FILE).name
+            tokenizer = subword_tokenizer(read_text(path), path, rules, saved.end_of_text)
         else:
             path = folder / VOCABULARY_FILE
-            tokenizer = cls(Vocabulary.load(path), saved.rules, characters=saved.unit == "char")
+            tokenizer = cls(Vocabulary.load(path), rules, characters=saved.unit == "char")
         if tokenizer.vocabulary.digest != saved.vocabulary:
             raise LmbucketError(
                 f"the vocabulary in {path} has changed since it was saved; restore it"
@@ -225,7 +269,8 @@ def _recomposed(tokens: list[str]) -> list[str]:
 
 
 def load_tokenizer(path: str | Path, lowercase: bool = False) -> Tokenizer:
-    """From a tokenizer.json, a BERT vocab.txt, a folder with either, a store or a model folder."""
+    """From a tokenizer.json, a BERT vocab.txt, a folder with either, a SentencePiece model, a store
+    or a model folder."""
     path, rules = Path(path), TextRules(lowercase=lowercase)
     if (path / MANIFEST).is_file():
         return Tokenizer.load(path).with_rules(rules)
@@ -234,10 +279,13 @@ def load_tokenizer(path: str | Path, lowercase: bool = False) -> Tokenizer:
         if not inside:
             raise LmbucketError(f"{path} holds no tokenizer.json or vocab.txt; check the path")
         path = inside[0]
-    start, lines = peek(file_lines(path), 2)
-    if path.suffix == ".json" or looks_like_json("".join(line.text[:200] for line in start)):
-        return subword_tokenizer(read_text(path), path, rules)
-    return bert_tokenizer(listed_tokens(path, lines, words=False), path, lowercase)
+    if is_sentencepiece(path):
+        document, verbatim = sentencepiece_document(path)
+        return subword_tokenizer(document, path, replace(rules, verbatim=verbatim))
+    text = read_text(path)
+    if path.suffix == ".json" or looks_like_json(text[:1000]):
+        return subword_tokenizer(text, path, rules)
+    return bert_tokenizer(listed_tokens(path, text, words=False), path, lowercase)
 
 
 def bert_tokenizer(tokens: list[str], path: Path, lowercase: bool) -> Tokenizer:

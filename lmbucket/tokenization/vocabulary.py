@@ -10,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, log
 from lmbucket.files.manifests import decode_manifest, write_manifest
 from lmbucket.text import limits
 from lmbucket.text.json_lines import decode_json, looks_like_json
-from lmbucket.text.lines import Line, file_lines, peek, read_text
+from lmbucket.text.lines import read_text
 from lmbucket.text.normalisation import normalise
 from lmbucket.text.sources import place
 from lmbucket.tokenization.special_tokens import EOS, PAD, SPECIALS, UNK, find_specials
@@ -149,10 +149,10 @@ class Vocabulary:
     def load(cls, path: str | Path, encoding: str | None = None) -> "Vocabulary":
         """From our file or its folder, GluonNLP's JSON, a JSON map of ids or a token a line."""
         path = Path(path) / VOCABULARY_FILE if Path(path).is_dir() else Path(path)
-        start, lines = peek(file_lines(path, encoding), 2)
-        if path.suffix == ".json" or looks_like_json("".join(line.text[:200] for line in start)):
-            return cls._from_json(read_text(path, encoding), path)
-        return cls._with_usual_specials(listed_tokens(path, lines, words=True))
+        text = read_text(path, encoding)
+        if path.suffix == ".json" or looks_like_json(text[:1000]):
+            return cls._from_json(text, path)
+        return cls._with_usual_specials(listed_tokens(path, text, words=True))
 
     @classmethod
     def _with_usual_specials(cls, tokens: list[str]) -> "Vocabulary":
@@ -188,23 +188,40 @@ class Vocabulary:
             ) from error
 
 
-def listed_tokens(path: Path, lines: Iterable[Line], *, words: bool) -> list[str]:
-    """A token a line. Words are put in NFC and may have a count after them; subwords are exact."""
-    tokens: dict[str, int] = {}
-    for text, _, number in lines:
-        token = normalise(text).strip() if words else text.strip(" \t")
+def unused_token(number: int) -> str:
+    """It keeps an id's place. No text gives it, since it holds spaces."""
+    return f"<unused id {number}>"
+
+
+def listed_tokens(path: Path, text: str, *, words: bool) -> list[str]:
+    """A token's id is its line's number, from 0; of a repeated one, its last line's.
+
+    Words are put in NFC and may have a count after them; subwords are exact.
+    """
+    text = text.rstrip(" \t\n")
+    check_size(text.count("\n") + 1, path)
+    ids: dict[str, int] = {}
+    idle = []
+    for number, line in enumerate(lines := text.split("\n")):
+        token = normalise(line).strip() if words else line.strip(" \t")
         if words and len(token.split(None, 1)) > 1:
-            counted = re.fullmatch(r"(\S+)\s+\d+", token)
+            counted = re.fullmatch(r"(\S+)\s+\d+(\s+#fairseq:overwrite)?", token)
             if not counted:
                 raise LmbucketError(
-                    f"{place(path, number)}: {token[:60]!r} is more than a token; write one a line"
+                    f"{place(path, number + 1)}: {token[:60]!r} is more than a token; "
+                    "write one a line"
                 )
             token = counted[1]
-        if token and tokens.setdefault(token, number) != number:
-            raise LmbucketError(
-                f"{place(path, number)}: {token!r} is also on line {tokens[token]}; remove one"
-            )
-        check_size(len(tokens), path)
-    if not tokens:
+        if not token or token in ids:
+            idle.append(ids.get(token, number))
+        if token:
+            ids[token] = number
+    if not ids:
         raise LmbucketError(f"{place(path, 1)}: the file is empty; write a token a line")
-    return list(tokens)
+    if idle:
+        log.warning(
+            "%s: a line that is blank, or repeated later, keeps its id unused (%d in all)",
+            *(place(path, min(idle) + 1), len(idle)),
+        )
+    by_id = {number: token for token, number in ids.items()}
+    return [by_id.get(number) or unused_token(number) for number in range(len(lines))]

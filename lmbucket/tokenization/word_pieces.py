@@ -1,16 +1,16 @@
 """Which subword tokens belong to one word."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from lmbucket.tokenization.special_tokens import token_ids
-from lmbucket.tokenization.subwords import CONTINUES
+from lmbucket.tokenization.documents import BEGINS, CONTINUES
+from lmbucket.tokenization.special_tokens import NEVER_SPLIT, token_ids
 
-_BYTE_LEVEL, _SENTENCEPIECE = "Ġ", "▁"
+_BYTE_LEVEL = "Ġ"
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
@@ -19,7 +19,7 @@ def _marked(tokenizer: Any) -> tuple[str, set[int]]:
     table = token_ids(tokenizer)
     marked = {
         mark: {number for token, number in table.items() if token.startswith(mark)}
-        for mark in (CONTINUES, _BYTE_LEVEL, _SENTENCEPIECE)
+        for mark in (CONTINUES, _BYTE_LEVEL, BEGINS)
     }
     mark = max(marked, key=lambda name: len(marked[name]))
     return mark, marked[mark] if mark == CONTINUES else set(table.values()) - marked[mark]
@@ -27,6 +27,16 @@ def _marked(tokenizer: Any) -> tuple[str, set[int]]:
 
 def continuation_ids(tokenizer: Any) -> list[int]:
     return sorted(_marked(tokenizer)[1])
+
+
+@lru_cache(4)
+def later_pieces(tokenizer: Any) -> np.ndarray:
+    """The ids that no text begins with. Of bytes, a text's first word has no mark either."""
+    mark, continuing = _marked(tokenizer)
+    table = token_ids(tokenizer)
+    continuing -= {table.get(token, -1) for token in NEVER_SPLIT}
+    first = tokenizer.encode("a")[0]
+    return np.array([] if mark == _BYTE_LEVEL or first in continuing else sorted(continuing), int)
 
 
 def _kind(character: str) -> tuple[bool, bool]:

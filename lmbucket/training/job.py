@@ -18,6 +18,7 @@ class Job:
     test: Mapping[str, Stream[Batch]] = field(default_factory=dict)
     data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for the report
     samples: Callable[[], list[str]] = list  # for the report, from the best weights
-    facts: Mapping[str, str] = field(default_factory=dict)  # for the result
+    facts: Mapping[str, Any] = field(default_factory=dict)  # for the result
     objective: Mapping[str, Any] = field(default_factory=dict)  # settings of the loss itself
+    first_weights: int = 0  # a checksum, if the run begins from a trained model
     rate_factor: float = 1.0  # on the default learning rate

@@ -1,24 +1,38 @@
 """A task, its optimizer and its group: one step at a time, or one pass of measuring."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from lmbucket.backend import mx
 from lmbucket.batching.stream import Batch, Stream
+from lmbucket.devices import gathered, on_host
 from lmbucket.errors import LmbucketError
 from lmbucket.models.task import Task
 from lmbucket.models.weights import get_weights, set_weights
 from lmbucket.training.optimizer import as_float
 from lmbucket.training.parallel.group import WorkerGroup
 
+_NORM = "norm"
 
-@dataclass(frozen=True)
+
+@dataclass
 class StepResult:
-    losses: dict[str, tuple[float, float]]  # by "source/loss": the sum and the count
-    norm: float
+    """`losses` and `norm` stand once it is `read`. Until then, a device may be at work on them."""
+
+    number: int
+    terms: dict[str, float]  # by "source/loss": the count
+    parts: list[tuple[str, Any]]  # each shard's sum for each of those, and the norm
     votes: dict[str, float]
+    losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # the sum and the count
+    norm: float = 0.0
+
+    def __post_init__(self) -> None:
+        # At once, so that it does not queue behind the next step's work.
+        pending = [value for _, value in self.parts if isinstance(value, mx.nd.NDArray)]
+        self.pending = gathered(pending) if pending else None
 
 
 def _added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -55,27 +69,50 @@ class Learner:
                 pending.append((turn, task.accumulate(shard, ctx, scales, seed)))
         group.sum_gradients(self._optimizer.parameters)
 
-        sums = _added(
-            {f"{batches[turn].source}/{name}": as_float(own.get(name, 0)) for name in counts[turn]}
+        parts = [
+            (f"{batches[turn].source}/{name}", own.get(name, 0))
             for turn, own in pending
-        )
-        totals = group.sum({**sums, **(votes or {})})
+            for name in counts[turn]
+        ]
         terms = _added(
             {f"{batch.source}/{name}": count for name, count in own.items()}
             for batch, own in zip(batches, counts, strict=True)
         )
-        for name, count in terms.items():
-            if not totals[name] <= task.diverged_loss * count:
-                raise self._diverged(
-                    f"the loss at step {number} is {totals[name] / (count or 1):.4g}"
-                )
+        votes = dict(votes or {})
+        if group.workers > 1 or not any(isinstance(value, mx.nd.NDArray) for _, value in parts):
+            totals = group.sum(_added({name: as_float(value)} for name, value in parts) | votes)
+            self._require_sane(number, totals, terms)
+            parts, votes = [(n, totals[n]) for n in terms], {name: totals[name] for name in votes}
         touched = task.take_touched_rows()  # by this worker alone
         norm = self._optimizer.step(number, rate, touched if group.workers == 1 else {})
         task.weights_changed()
-        if not np.isfinite(norm):
-            raise self._diverged(f"the gradient's norm at step {number} is {norm}")
-        results = {name: (totals[name], float(count)) for name, count in terms.items()}
-        return StepResult(results, norm, {name: totals[name] for name in votes or {}})
+        return StepResult(number, terms, [*parts, (_NORM, norm)], votes)
+
+    def read(self, results: Sequence[StepResult]) -> None:
+        """With one wait for all of them. Raises if training has diverged."""
+        pending = [result.pending for result in results if result.pending is not None]
+        fetched = iter(gathered(pending).asnumpy().tolist() if pending else ())
+        for result in results:
+            totals = _added(
+                {name: next(fetched) if isinstance(value, mx.nd.NDArray) else value}
+                for name, value in result.parts
+            )
+            self._require_sane(result.number, totals, result.terms)
+            result.losses = {n: (totals[n], float(count)) for n, count in result.terms.items()}
+            result.norm = totals[_NORM]
+            if not np.isfinite(result.norm):
+                raise self._diverged(
+                    f"the gradient's norm at step {result.number} is {result.norm}"
+                )
+
+    def _require_sane(
+        self, number: int, totals: Mapping[str, float], terms: Mapping[str, float]
+    ) -> None:
+        for name, count in terms.items():
+            if not totals[name] <= self.task.diverged_loss * count:
+                raise self._diverged(
+                    f"the loss at step {number} is {totals[name] / (count or 1):.4g}"
+                )
 
     def _diverged(self, what: str) -> LmbucketError:
         return LmbucketError(f"training diverged: {what}. {self._optimizer.remedy}")
@@ -105,9 +142,13 @@ class Learner:
                     name = f"{source}/{number}"
                     whole.setdefault(name, np.zeros((rows, *part.shape[1:]), np.float32))
                     own = whole[name][place :: group.size]
-                    own[:] = part[: len(own)]
+                    own[:] = on_host(part)[: len(own)]
+        weights = get_weights(self.task.block)
+        for name, array in weights.items():
+            if name in self._optimizer.parameters and not np.isfinite(array).all():
+                raise self._diverged(f"the last step left {name} with values that are not finite")
         return {
-            "weights": get_weights(self.task.block),
+            "weights": weights,
             "optimizer": self._optimizer.get_state(),
             "carried": {name: each.astype(np.float32) for name, each in group.sum(whole).items()},
         }

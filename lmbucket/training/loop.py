@@ -49,6 +49,9 @@ class Loop:
     progress: Progress = field(default_factory=Progress)
     log_every: int = 50
     patience: int | None = None
+    runs_ahead: bool = False  # whether a device's results are read a step late, to keep it busy
+    latest: StepResult | None = None  # that has been read
+    _unread: list[StepResult] = field(default_factory=list)
 
     @property
     def stopped_early(self) -> bool:
@@ -59,21 +62,37 @@ class Loop:
         while progress.step < self.schedule.stop and not self.stopped_early:
             began = time.monotonic()
             if (turn := next(turns, None)) is None:
-                return
+                break
             result = self._step(turn, observer.votes(), began) if turn.batches else None
             if turn.ends_epoch:
+                self.settle()
                 progress.record_epoch(turn.epoch, self.validate())
             elif progress.step == self.schedule.horizon:
                 progress.beats_best(self.validate())
             observer.after(turn, result)
+        self.settle()
+
+    def settle(self, leaving: int = 0) -> None:
+        """Bring the steps' losses into the progress, but for those of the last few."""
+        if due := self._unread[: len(self._unread) - leaving]:
+            del self._unread[: len(due)]
+            self.learner.read(due)
+            for result in due:
+                self.progress.add_losses(result.losses)
+            self.latest = due[-1]
 
     def _step(self, turn: Turn, votes: Mapping[str, float], began: float) -> StepResult:
-        progress = self.progress
+        progress, number = self.progress, self.progress.step + 1
         rate = self.schedule.rate(progress.step, progress.plateaus)
-        result = self.learner.step(turn.batches, progress.step + 1, rate, votes)
+        result = self.learner.step(turn.batches, number, rate, votes)
+        is_logged = number % self.log_every == 0 or number == self.schedule.stop
+        may_wait = self.runs_ahead and result.pending is not None
+        self._unread.append(result)
+        self.settle(leaving=may_wait and not (is_logged or turn.ends_epoch))
         tokens = sum(map(self.learner.task.tokens, turn.batches))
-        sources = [batch.source for batch in turn.batches]
-        progress.count_step(sources, tokens, time.monotonic() - began, result.losses)
-        if progress.step % self.log_every == 0 or progress.step == self.schedule.stop:
+        progress.count_step(
+            [batch.source for batch in turn.batches], tokens, time.monotonic() - began
+        )
+        if is_logged:
             progress.record_steps(turn.epoch, rate, result.norm)
         return result

@@ -1,17 +1,32 @@
 """The model that a run starts from: a preset's, or the one that `--init` names."""
 
+import zlib
 from dataclasses import asdict, replace
 from typing import Any
 
-from lmbucket.backend import mx
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, log
 from lmbucket.models.architecture import Architecture
-from lmbucket.models.folder import Model
+from lmbucket.models.folder import Model, read_model
 from lmbucket.models.registry import find_preset, make_config, own_settings, preset_config, presets
 from lmbucket.models.sources import open_model
-from lmbucket.models.weights import get_weights, set_weights
+from lmbucket.models.weights import get_weights, named_parameters, set_weights, value_of
 from lmbucket.tokenization.tokenizer import TEXT_RULES
 from lmbucket.training.settings import RunSettings
+from lmbucket.training.state.earlier import resumed_record
+
+
+class _StandIn(Model):
+    """A run's own model, in place of the one that it began from."""
+
+
+def first_weights(settings: RunSettings, start: Model | None) -> int:
+    """A checksum of those that `--init` gave."""
+    if isinstance(start, _StandIn) and (record := resumed_record(settings, ["init"])):
+        return record.identity.get("first weights", 0)
+    checksum = 0
+    for parameter in named_parameters(start.block).values() if start else ():
+        checksum = zlib.crc32(value_of(parameter).data, checksum)
+    return checksum
 
 
 def _require_command(architecture: type[Architecture], name: str, command: str) -> None:
@@ -31,10 +46,17 @@ def fresh_config(settings: RunSettings, name: str) -> tuple[Any, Any]:
     return architecture, preset_config(name, 1, **settings.sizes)
 
 
-def trained_model(settings: RunSettings, contexts: list[mx.Context]) -> Model:
-    """Its dropout rates and penalties follow the settings; any other that is given must agree."""
+def trained_model(settings: RunSettings) -> Model:
+    """On no context yet. Its dropout rates and penalties follow the settings, and any other
+    that is given must agree."""
     name = str(settings.init)
-    model = open_model(name, contexts)
+    try:
+        model = open_model(name, [])
+    except LmbucketError:
+        if not resumed_record(settings, ["init"]):
+            raise
+        log.info("%s is out of reach, and the run's own folder stands in for it", name)
+        model = _StandIn(**vars(read_model(settings.folder, [])))
     architecture, tokenizer = type(model.block), model.tokenizer
     _require_command(architecture, name, settings.COMMAND)
     wanted = own_settings(architecture, settings.sizes, name)
@@ -58,5 +80,5 @@ def trained_model(settings: RunSettings, contexts: list[mx.Context]) -> Model:
     if config | wanted == config:
         return model
     block = architecture(make_config(architecture, config | wanted, name))
-    set_weights(block, get_weights(model.block), name, contexts)
+    set_weights(block, get_weights(model.block), name, [])
     return replace(model, block=block)

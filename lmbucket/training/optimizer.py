@@ -2,13 +2,15 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from lmbucket.backend import mx
+from lmbucket.backend import NDArray, mx
 from lmbucket.batching.stream import Batch, Stream
+from lmbucket.devices import is_host
 from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
 from lmbucket.models.weights import named_parameters
@@ -56,6 +58,20 @@ def as_float(value: "float | mx.nd.NDArray") -> float:
     return float(value.asscalar() if isinstance(value, mx.nd.NDArray) else value)
 
 
+def clipped_on_devices(
+    squares: NDArray, limit: float | None, gradients: Sequence[Sequence[NDArray]]
+) -> NDArray:
+    """Scale each parameter's gradients, one for each context, with no read. Returns the norm."""
+    norm = squares.sqrt()
+    if limit:
+        factor = (limit / norm).clip(0, 1)
+        for copies in zip(*gradients, strict=True):
+            own = factor.as_in_context(copies[0].context)
+            for gradient in copies:
+                gradient *= own.astype(gradient.dtype, copy=False)
+    return norm
+
+
 class Optimizer:
     """Gradients add up between steps, and each step clears them. Every context takes the step."""
 
@@ -97,16 +113,22 @@ class Optimizer:
             for name, parameter in self.parameters.items()
         }
 
-    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> float:
-        """Take step `number`, counted from 1, unless the norm that it returns is not finite."""
+    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> Any:
+        """Take step `number`, counted from 1, and return the gradient's norm.
+
+        A host leaves the step out if that is not finite. A device's is an NDArray, not waited for.
+        """
         if not self._updates:
             self._updates = [self._new_updates(*each) for each in enumerate(self._contexts)]
-        first = self._updates[0]
+        first, clip = self._updates[0], 1.0
         squares = sum(first[name].sum_of_squares(touched_rows.get(name)) for name in first)
-        norm = math.sqrt(as_float(squares))
-        if not math.isfinite(norm):
+        if not is_host(self._contexts[0]):
+            gradients = [parameter.list_grad() for parameter in self.parameters.values()]
+            norm = clipped_on_devices(squares, self._clip, gradients)
+        elif not math.isfinite(norm := math.sqrt(as_float(squares))):
             return norm
-        clip = self._clip / norm if 0 < self._clip < norm else 1.0
+        elif 0 < self._clip < norm:
+            clip = self._clip / norm
         plain = Rule(clip, rate, beta1=self._momentum)
         if self._name != "sgd":
             plain = Rule(clip, rate).unbiased(number, with_epsilon=True)

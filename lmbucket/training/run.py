@@ -8,6 +8,7 @@ from typing import Any
 
 from lmbucket.backend import mx, parse_contexts
 from lmbucket.batching.state import describe_changes
+from lmbucket.devices import clear_failures, is_host
 from lmbucket.errors import LmbucketError, log
 from lmbucket.kernels.native import variant
 from lmbucket.kernels.output_layer import runs_kernels
@@ -15,6 +16,7 @@ from lmbucket.models.folder import WEIGHTS, read_model, save_model
 from lmbucket.models.weights import Arrays, set_weights
 from lmbucket.reports.progress import Progress, mean_loss
 from lmbucket.threads import thread_count
+from lmbucket.training.dropout import make_dropout_repeatable
 from lmbucket.training.job import Job
 from lmbucket.training.learner import Learner
 from lmbucket.training.loop import Loop, stream_turns
@@ -103,19 +105,26 @@ def _conclude(loop: Loop, job: Job, best_weights: Arrays) -> Result:
 
 
 def new_loop(settings: RunSettings, job: Job, group: WorkerGroup) -> Loop:
+    if not all(map(is_host, group.contexts)):
+        job.task.block.apply(make_dropout_repeatable)
     learner = Learner(job.task, Optimizer(job.task.block, settings), group, settings.seed)
     schedule, validate = (
         LearningRateSchedule.of(settings, job.stream),
         partial(learner.measure, job.valid),
     )
-    return Loop(learner, schedule, validate, Progress(), settings.log_every, settings.patience)
+    return Loop(
+        learner, schedule, validate, Progress(), settings.log_every, settings.patience, True
+    )
 
 
 def run_training(settings: RunSettings, build: Callable[[list[mx.Context]], Job]) -> Result:
     """Train the job that `build` makes for some contexts. Workers but the leader return {}."""
     folder = settings.folder
     group = WorkerGroup(parse_contexts(settings.ctx), settings.worker_timeout)
-    with ExitStack() as stack:
+    with (
+        clear_failures("Any checkpoint is intact, and the same command resumes"),
+        ExitStack() as stack,
+    ):
         group.from_leader(lambda: stack.enter_context(run_folder.claim(folder)), None)
         job = build(group.contexts)
         settings = settings.with_rate_factor(job.rate_factor)

@@ -131,6 +131,15 @@ class RunSettings(MixOptions, TextOptions):
         if self.init is not None:
             refuse_settings(self, TOKENIZER_SETTINGS, "--init fixes the model and its tokenizer")
 
+    def held_out(self, corpora: Iterable[Any]) -> list[Path]:
+        """What is never trained on, though it lie in a training folder."""
+        paths = [
+            self.out,
+            self.config,
+            *(path for own in corpora for path in (own.valid, own.test)),
+        ]
+        return [Path(path).expanduser() for path in paths if path is not None]
+
     def default_rates(self) -> Rates:
         if self.optimizer == "sgd":
             return Rates(10 * (1 - self.momentum), 0.25, 0.0)

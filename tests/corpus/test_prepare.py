@@ -59,7 +59,7 @@ def test_stores_raw_text_and_the_tokenizer_agree(tmp_path, kind):
     path = tmp_path / "raw.txt"
     path.write_bytes((SAMPLES / "prose.txt").read_bytes() + b"A <unk> [MASK]. x[PAD] <pad> ##a\n")
     rules = dict.fromkeys(["lowercase", "split_sentences", "split_punctuation"], True)
-    options = TextOptions(tokenizer=kind, max_vocab=120, **rules)
+    options = TextOptions(tokenizer=kind, max_vocab=120 + 256 * ("byte" in kind), **rules)
     prepare([path], tmp_path / "store", options)
     store = Store.open(tmp_path / "store")
     tokenizer = store.tokenizer

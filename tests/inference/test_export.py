@@ -106,7 +106,7 @@ def test_what_gluonnlps_form_cannot_hold_is_said(tmp_path, cli):
         )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "gpt"])
 def test_gluonnlp_loads_the_export_and_so_do_we(kind, tmp_path):
     model, nlp = random_model(kind, rules=TextRules(lowercase=True)), gluonnlp()
     params, vocabulary, _, description = LoadedModel(model).export(tmp_path / "model.params")

@@ -106,7 +106,7 @@ def test_a_byte_order_mark_overrules_the_encoding_option(tmp_path, codec):
         ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}\n', "line 3: no field 'text'.*--field"),
         ("a.jsonl", '{"text": null}\n', "line 1: field 'text' is None"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
-        ("a.json", '[\n{"text": "a"}\n]', "line 1: not a whole JSON object"),
+        ("a.json", '[\n{"text": "a"},\n7]', "line 3, record 2: not a whole JSON object"),
         ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: JSON nested past"),
         ("a.txt.gz", gzip.compress(b"a\nb\n")[:-6], r"line \d: the compressed data is cut short"),
         ("a.txt.bz2", bz2.compress(b"a\nb\n")[:-6], r"line \d: the compressed data is cut short"),

@@ -72,7 +72,7 @@ def test_an_earlier_decimal_comma_settles_three_decimals(tmp_path):
         ('a,b,1\nc,"d,1\ne,f,0\n', "line 2: a quoted cell is not closed"),
         ("a\tb\t1\nTotal\t\t1\n", "line 2: a row of totals"),
         ('{"query": ["a"], "passage": "b", "label": 1}', "line 1: query .* is not text"),
-        ("query\tpassage\tlabel\n", "has no rows"),
+        ("query\tpassage\tlabel\n", "line 1: .*has no rows"),
     ],
 )
 def test_bad_rows_name_the_line(tmp_path, content, message):

@@ -54,7 +54,7 @@ def test_gluonnlps_own_ids_are_kept(kind, eos, tmp_path):
     "content",
     [
         "café\n{\n<unk>\n".encode(),
-        "cafe\u0301 \r\n\r\n{\r\n<unk>".encode("utf-16"),
+        "cafe\u0301 \r\n{\r\n<unk>\r\n\r\n".encode("utf-16"),
         "café 70\n{\t12\n<unk> 3\n".encode(),
         json.dumps({"{": 1, "café": 0, "<unk>": 2}, indent=1).encode(),
     ],
@@ -67,7 +67,6 @@ def test_lists_keep_their_ids_and_gain_missing_specials(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a\nb\na\n", "line 3: 'a' is also on line 1"),
         ("a\nthe cat\n", "line 2: 'the cat' is more than a token"),
         ("\n", "empty"),
         ('{"a": 0, "b": 2}', "not a vocabulary"),

@@ -1,7 +1,7 @@
 import pytest
 
+from lmbucket.tokenization.documents import byte_level_document
 from lmbucket.tokenization.splitting import TextRules
-from lmbucket.tokenization.subwords import byte_level_document
 from lmbucket.tokenization.tokenizer import subword_tokenizer
 from lmbucket.tokenization.word_pieces import WordFinder
 from tests.bert_support import tokenizer_of

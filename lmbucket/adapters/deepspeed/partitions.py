@@ -16,7 +16,8 @@ from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.text.delimited import HEADER_WITHIN, header_delimiter
 from lmbucket.text.lines import file_lines, peek
-from lmbucket.text.reader import read_texts
+from lmbucket.text.parquet import is_parquet
+from lmbucket.text.reader import named_format, read_texts
 from lmbucket.text.sources import data_files, is_store
 from lmbucket.tokenization.special_tokens import token_ids
 from lmbucket.tokenization.tokenizer import TextOptions, Tokenizer
@@ -47,7 +48,8 @@ def pretraining_partition(folder: Path, index: int) -> Path:
 
 def read_pairs(path: Path, encoding: str | None) -> Iterator[LabelledPair]:
     """Also from five tab-separated columns without a header, of which 1, 3 and 5 count."""
-    sample = peek(file_lines(path, encoding), HEADER_WITHIN)[0] if path.is_file() else []
+    may_be_table = path.is_file() and named_format(path) != "json" and not is_parquet(path)
+    sample = peek(file_lines(path, encoding), HEADER_WITHIN)[0] if may_be_table else []
     wide = 2 * sum(line.text.rstrip().count("\t") == 4 for line in sample) > len(sample)
     named = any(header_delimiter(line.text, COLUMNS) for line in sample)
     return read_labelled_pairs(path, encoding, _FIVE_COLUMNS if wide and not named else COLUMNS)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from lmbucket.batching.language.sentences import BucketOptions, SentenceStream
+from lmbucket.corpus.blocks import mapped_blocks
 from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.store import Store
+from lmbucket.corpus.unknown import unknown_report
 from lmbucket.errors import log
 from lmbucket.tokenization.tokenizer import TextOptions
 
@@ -24,12 +26,12 @@ def _mix(values: np.ndarray) -> np.ndarray:
 
 def _sentence_hashes(store: Store) -> Iterator[np.ndarray]:
     """In blocks, 64 bits a sentence: the sum of a hash of each id with its position."""
-    first = 0
-    while first < len(store):
-        stop = int(np.searchsorted(store.offsets, store.offsets[first] + _BLOCK_TOKENS))
-        stop = min(stop, len(store))
-        ids = store.tokens[store.offsets[first] : store.offsets[stop]].astype(np.int64)
-        bounds = store.offsets[first : stop + 1] - store.offsets[first]
+    first, offsets = 0, store.offsets
+    for number, _ in enumerate(mapped_blocks(store.tokens, _BLOCK_TOKENS), 1):
+        end = offsets.dtype.type(min(number * _BLOCK_TOKENS, len(store.tokens)))
+        stop = int(offsets.searchsorted(end, "right")) - 1
+        ids = store.tokens[offsets[first] : offsets[stop]].astype(np.int64)
+        bounds = offsets[first : stop + 1] - offsets[first]
         positions = np.arange(1, len(ids) + 1) - np.repeat(bounds[:-1], np.diff(bounds))
         sums = np.zeros(len(ids) + 1, np.uint64)
         np.cumsum(_mix((positions << 32 | ids).view(np.uint64)), out=sums[1:])
@@ -47,10 +49,6 @@ def repeated_sentences(held_out: Store, training: Store) -> np.ndarray:
     return np.flatnonzero(seen[which])
 
 
-def _unknown_rate(store: Store) -> float:
-    return store.counts["unknown"] / len(store.tokens)
-
-
 def _held_out_summary(name: str, store: Store, training: Store) -> dict[str, Any]:
     repeated = repeated_sentences(store, training)
     if len(repeated) and store.tokenizer:
@@ -66,7 +64,7 @@ def _held_out_summary(name: str, store: Store, training: Store) -> dict[str, Any
         )
     return {
         **{key: store.counts[key] for key in ("sentences", "tokens", "unknown")},
-        "unknown_rate": _unknown_rate(store),
+        **unknown_report(store, f"the {name} text"),
         "also_in_training": len(repeated),
     }
 
@@ -82,14 +80,14 @@ def inspect_corpus(
     Each held-out corpus is read with the vocabulary of `source`, and checked for overlap with it.
     """
     text, held_out = text or TextOptions(), held_out or {}
-    (store,) = load_corpora([source], text)
+    (store,) = load_corpora([source], text, held_out=held_out.values())
     others = load_corpora(list(held_out.values()), text, store.tokenizer)
     batching = SentenceStream(store, buckets).summary()
-    lengths = store.lengths + 1
+    lengths = store.short_lengths + 1
     median, p90, p99 = np.percentile(lengths, [50, 90, 99], method="inverted_cdf").tolist()
     return {
         **store.summary(),
-        "unknown_rate": _unknown_rate(store),
+        **unknown_report(store, source),
         "lengths": {
             "min": int(lengths.min()),
             "mean": float(lengths.mean()),

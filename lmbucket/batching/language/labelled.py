@@ -42,14 +42,21 @@ class _LabelledRows(SentenceRows):
     values: np.ndarray
     by_token: bool
 
-    def targets(self, rows: Any = slice(None)) -> int:
-        return int(self.lengths[rows].sum()) if self.by_token else len(self.lengths[rows])
+    def targets(self, rows: np.ndarray | None = None) -> int:
+        lengths = self.lengths if rows is None else self.lengths[rows]
+        return int(lengths.sum()) if self.by_token else len(lengths)
 
     def collate(self, rows: np.ndarray, key: int) -> Batch:
         """Adds "input_lengths". Under labels by sentence, "labels" has one axis."""
-        batch, tokens = super().collate(rows, key), self.lengths[rows] * (rows != FILLER)
+        batch, tokens = (
+            super().collate(rows, key),
+            self.lengths[rows].astype(np.int32) * (rows != FILLER),
+        )
         if self.by_token:
-            places, lengths = self._starts[rows, None] + np.arange(key), tokens
+            places, lengths = (
+                self._starts(*self._locate(rows)[:2])[:, None] + np.arange(key),
+                tokens,
+            )
             real = np.arange(key) < tokens[:, None]
         else:
             places, real, lengths = batch.index, tokens > 0, np.sign(tokens)

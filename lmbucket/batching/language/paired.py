@@ -105,7 +105,7 @@ class PairedStream(BucketedStream):
         source, target = (side.collate(rows, n) for side, n in zip(self._sides, key, strict=True))
         arrays = {**target.arrays, "inputs": source["inputs"], "targets": target["inputs"]}
         for name, side in zip(("input_lengths", "target_lengths"), self._sides, strict=True):
-            arrays[name] = side.lengths[rows] * (rows != FILLER)
+            arrays[name] = side.lengths[rows].astype(np.int32) * (rows != FILLER)
         return replace(target, arrays=arrays, bucket_key=key)
 
     @property

@@ -1,11 +1,13 @@
 """Sentences as rows of inputs, and of labels one step ahead."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lmbucket.batching.stream import FILLER, Batch
+from lmbucket.corpus.blocks import BLOCK, narrow_type
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 
@@ -42,7 +44,7 @@ class Delimiters:
 
     def lengths(self, store: Store) -> np.ndarray:
         """The inputs of each sentence."""
-        return store.lengths + self.opens
+        return store.short_lengths + self.opens
 
     def fingerprint(self, store: Store) -> dict[str, Any]:
         return {"data": store.fingerprint, "eos": self.eos, "pad": self.pad}
@@ -65,46 +67,67 @@ class SentenceRows:
         self._delimiters = delimiters
         self._tokens = store.tokens if len(store.tokens) else np.zeros(1, np.int32)
         if store.tokenizer and (forms := store.tokenizer.vocabulary.line_ends):
-            self._tokens, last = self._tokens.copy(), store.offsets[1:][store.lengths > 0] - 1
+            self._tokens, last = self._tokens.copy(), store.offsets[1:][store.short_lengths > 0] - 1
             self._tokens[last] = [forms.get(word, word) for word in self._tokens[last].tolist()]
-        lengths = delimiters.lengths(store)
-        sentences = np.flatnonzero(lengths > 0 if kept is None else kept & (lengths > 0))
-        lengths = lengths[sentences]
-        starts = store.offsets[sentences] - delimiters.opens
-        opens = closes = np.ones(len(sentences), bool)
-        if limit is not None and lengths.max(initial=0) > limit:
-            pieces = -(-lengths // limit)
-            before = (np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)) * limit
-            left = np.repeat(lengths, pieces) - before
-            sentences, starts = np.repeat(sentences, pieces), np.repeat(starts, pieces) + before
-            lengths, opens, closes = np.minimum(left, limit), before == 0, left <= limit
-        self.lengths = lengths.astype(np.int32)
-        self._sentences, self._starts, self._opens, self._closes = sentences, starts, opens, closes
+        self._offsets, whole = store.offsets, delimiters.lengths(store)
+        self._limit = limit = min(limit or sys.maxsize, int(whole.max(initial=1)))
+        # Most sentences are one row each. Only the others are listed, after a mark for the start.
+        is_odd = (whole == 0) | (whole > limit)
+        odd = np.flatnonzero(is_odd if kept is None else is_odd | ~kept)
+        pieces = -(-whole[odd].astype(np.int64) // limit) * (True if kept is None else kept[odd])
+        self._odd, self._pieces = np.append(-1, odd), np.append(0, pieces)
+        self._first_rows = np.append(0, odd + np.cumsum(pieces - 1) - (pieces - 1))
+        self.lengths = whole
+        if len(odd):
+            self.lengths = np.empty(len(whole) + int((pieces - 1).sum()), narrow_type(limit))
+            for start in range(0, len(self.lengths), BLOCK):
+                rows = np.arange(start, min(start + BLOCK, len(self.lengths)))
+                sentences, before, _ = self._locate(rows)
+                self.lengths[rows] = np.minimum(whole[sentences] - before, limit)
 
-    def targets(self, rows: Any = slice(None)) -> int:
-        """The real labels in these rows."""
-        unlabelled = self._closes[rows].sum() if self._delimiters.eos is None else 0
-        return int(self.lengths[rows].sum() - unlabelled)
+    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's sentence, the inputs of that before it, and whether it is the last piece."""
+        rows = np.maximum(rows, 0, dtype=np.int64)  # filler stands as the first row
+        if len(self._odd) == 1:
+            return rows, np.zeros_like(rows), np.ones(len(rows), bool)
+        near = np.searchsorted(self._first_rows, rows, "right") - 1
+        piece, pieces = rows - self._first_rows[near], self._pieces[near]
+        sentences = self._odd[near] + np.maximum(0, piece + 1 - pieces)
+        return sentences, piece * (piece < pieces) * self._limit, piece + 1 >= pieces
+
+    def _starts(self, sentences: np.ndarray, before: np.ndarray) -> np.ndarray:
+        return self._offsets[sentences] + before - self._delimiters.opens
+
+    def targets(self, rows: np.ndarray | None = None) -> int:
+        """The real labels in these rows, or in all."""
+        if rows is None:
+            inputs = self.lengths.sum()
+            ends = len(self.lengths) - np.maximum(self._pieces - 1, 0).sum()
+        else:
+            inputs, ends = self.lengths[rows].sum(), self._locate(rows)[2].sum()
+        return int(inputs - ends * (self._delimiters.eos is None))
 
     def whole(self, rows: np.ndarray) -> int:
         """How many of these rows are whole sentences."""
-        return int((self._opens[rows] & self._closes[rows]).sum())
+        _, before, closes = self._locate(rows)
+        return int((closes & (before == 0)).sum())
 
     def collate(self, rows: np.ndarray, key: int) -> Batch:
         """int32 "inputs" and "labels" (rows, key), and "lengths": each row's real labels."""
         eos, pad = self._delimiters.eos, self._delimiters.pad
-        lengths, index, closes = self.lengths[rows], self._sentences[rows], self._closes[rows]
-        filler = (rows == FILLER).nonzero()[0]
+        (index, before, closes), lengths = self._locate(rows), self.lengths[rows].astype(np.int32)
+        starts, filler = self._starts(index, before), (rows == FILLER).nonzero()[0]
         lengths[filler], index[filler], closes[filler] = 0, FILLER, False
+
         # The ids run on into other sentences; `real` has all bits set where they do not.
-        ids = _runs(self._tokens, self._starts[rows], key + 1)
+        ids = _runs(self._tokens, starts, key + 1)
         real = _runs(np.array([-1, 0], np.int32).repeat(key), key - lengths, key)
         ended = closes.nonzero()[0]
         ids[ended, lengths[ended]] = pad if eos is None else eos
         if eos is None:
             lengths -= closes
         elif self._delimiters.opens:
-            ids[:, 0][self._opens[rows]] = eos
+            ids[:, 0][before == 0] = eos
         inputs, labels = ids[:, :-1] & real, ids[:, 1:] & real
         if pad:
             padding = ~real & np.int32(pad)

@@ -15,6 +15,7 @@ from lmbucket.batching.buckets import (
 )
 from lmbucket.batching.language.rows import Delimiters, SentenceRows
 from lmbucket.batching.stream import Batch
+from lmbucket.corpus.blocks import counted
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log, require_choice, require_integer
 
@@ -165,4 +166,4 @@ class SentenceStream(BucketedStream):
 def _histogram(lengths: np.ndarray) -> dict[str, Any]:
     """counts[n] sentences have a length from n * width up to, but not including, the next bin."""
     width = int(lengths.max()) // _HISTOGRAM_BINS + 1
-    return {"width": width, "counts": np.bincount(lengths // width).tolist()}
+    return {"width": width, "counts": counted(lengths // width).tolist()}

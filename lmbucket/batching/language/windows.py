@@ -31,7 +31,8 @@ class WindowStream(Stream[Batch]):
         if self.targets < 1 or not len(store.tokens):
             raise LmbucketError("there is nothing to predict; check that the text is not empty")
         self._tokens = store.tokens
-        self._eos_places = store.offsets + np.arange(len(store) + 1)
+        self._eos_places = np.arange(len(store) + 1, dtype=store.offsets.dtype)
+        self._eos_places += store.offsets
         # The longer stretches come first, which leaves any filler rows last.
         each, extra = divmod(self.targets, self.batch_size)
         self._sizes = each + (np.arange(self.batch_size) < extra)
@@ -57,6 +58,7 @@ class WindowStream(Stream[Batch]):
     def _ids_at(self, places: np.ndarray) -> np.ndarray:
         if self.delimiters.eos is None:
             return self._tokens.take(places, mode="clip").astype(np.int32)
+        places = places.astype(self._eos_places.dtype)  # or the search would widen all of those
         ends_so_far = np.searchsorted(self._eos_places, places, side="right")
         ids = self._tokens.take(places - ends_so_far, mode="clip").astype(np.int32)
         ids[self._eos_places[ends_so_far - 1] == places] = self.delimiters.eos

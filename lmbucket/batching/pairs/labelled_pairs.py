@@ -1,4 +1,4 @@
-"""Rows of a query, a passage and a label, from TSV, CSV or JSON Lines."""
+"""Rows of a query, a passage and a label."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbucket.batching.pairs.framing import FRAME, Ids, fit_query, room_for_pair, to_ids
-from lmbucket.text.sources import place
+from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.tables import read_rows
 from lmbucket.tokenization.special_tokens import FIELD_SEPARATOR, SpecialTokens
 
@@ -23,11 +23,14 @@ class LabelledPair(NamedTuple):
 
 
 def read_labelled_pairs(
-    path: str | Path, encoding: str | None = None, columns: Sequence[str] = COLUMNS
+    path: str | Path,
+    encoding: str | None = None,
+    columns: Sequence[str] = COLUMNS,
+    bad: BadRecords | None = None,
 ) -> Iterator[LabelledPair]:
-    for row in read_rows(path, columns, numeric=("label",), encoding=encoding):
+    for row in read_rows(path, columns, numeric=("label",), encoding=encoding, bad=bad):
         values = {name: row.values[name] for name in COLUMNS}
-        yield LabelledPair(**values, place=place(row.path, row.number))
+        yield LabelledPair(**values, place=row.place)
 
 
 def encode_passage(text: str, tokenizer: Any, sep: int, fields: bool) -> list[int]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
+from collections.abc import Collection
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +15,7 @@ from lmbucket.batching.pairs.labelled_pairs import LabelledPairs, read_labelled_
 from lmbucket.batching.pairs.pair_stream import PairStream
 from lmbucket.batching.stream import Batch
 from lmbucket.errors import LmbucketError
+from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.sources import STDIN, data_files
 from lmbucket.tokenization.special_tokens import SpecialTokens, token_ids
 
@@ -40,15 +42,19 @@ class LabelledPairStream(PairStream):
         length_step: int = 4,
         seed: int = 0,
         shuffle: bool = True,
+        skip_bad_records: bool = False,
+        held_out: Collection[Path] = (),
     ) -> None:
         special = SpecialTokens.of(tokenizer, ("cls", "sep"))
         super().__init__(special, batch_size, max_length, length_step, seed, shuffle)
         self.tokenizer, self._encoding = tokenizer, encoding
         self.head = "ranking" if ranking else "relevance"
-        self._partitions = data_files(Path(source)) if shuffle else [Path(source)]
+        self._partitions = data_files(source, held_out) if shuffle else [Path(source)]
         if STDIN in self._partitions:
             raise LmbucketError("pairs are read again each epoch; give a file, not standard input")
-        self._surveys = [self._survey(path) for path in self._partitions]
+        self._skips, bad = skip_bad_records, BadRecords(skip_bad_records)
+        self._surveys = [self._survey(path, bad) for path in self._partitions]
+        self.bad_records = bad.count
         batches = (-(-survey["rows"] // batch_size) for survey in self._surveys)
         self._starts = list(accumulate(batches, initial=0))
 
@@ -56,10 +62,10 @@ class LabelledPairStream(PairStream):
         super()._forget()
         self._partition = lru_cache(2)(self._read)
 
-    def _survey(self, path: Path) -> dict[str, Any]:
+    def _survey(self, path: Path, bad: BadRecords) -> dict[str, Any]:
         """Count a partition's rows, and meet a bad one now, not some epochs into the run."""
         digest, rows = hashlib.sha256(), 0
-        for pair in read_labelled_pairs(path, self._encoding):
+        for pair in read_labelled_pairs(path, self._encoding, bad=bad):
             if not 0 <= pair.label <= 1:
                 raise LmbucketError(
                     f"{pair.place}: the label {pair.label:g} is outside 0 to 1; "
@@ -71,9 +77,10 @@ class LabelledPairStream(PairStream):
 
     def _read(self, number: int) -> LabelledPairs:
         path = self._partitions[number]
-        if self._survey(path) != self._surveys[number]:
+        bad = BadRecords(self._skips, is_quiet=True)
+        if self._survey(path, bad) != self._surveys[number]:
             raise LmbucketError(f"{path} changed during the run; restore it, or start afresh")
-        rows = read_labelled_pairs(path, self._encoding)
+        rows = read_labelled_pairs(path, self._encoding, bad=bad)
         return LabelledPairs(rows, self.tokenizer, self.max_length, fields=self.head == "ranking")
 
     def __len__(self) -> int:

@@ -1,154 +1,157 @@
-"""N-best lists and their references, in Moses format or JSON Lines."""
+"""Reads n-best lists in any of their formats."""
 
-import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+from more_itertools import sliced
+
 from lmbucket.errors import LmbucketError
-from lmbucket.text.json_lines import decode_json, looks_like_json
-from lmbucket.text.lines import Line, read_lines
-from lmbucket.text.normalisation import clean
+from lmbucket.inference.rescoring import recognisers
+from lmbucket.inference.rescoring.lists import NbestLists, hypothesis, listed_hypotheses, required
+from lmbucket.inference.rescoring.moses import BAR, read_moses_line
+from lmbucket.inference.rescoring.options import ListOptions
+from lmbucket.text.json_arrays import array_elements
+from lmbucket.text.json_lines import decode_json
+from lmbucket.text.lines import Line, file_lines, peek, read_lines
 
-Id = int | str
-_BAR = "|||"
-_TOO_MANY_BARS = re.compile(r"(?<!\|)\|{4,5}(?!\|)")
-# One bar inside a word is a Moses factor, and `|0-1|` a segment; neither is a separator's remains.
-_FEATURES_IN_TEXT = re.compile(r"\|\||(?<!\S)\|(?!\S)|\w=\s+-?\.?\d")
-
-
-@dataclass(frozen=True)
-class Hypothesis:
-    text: str
-    score: float  # the first pass's; higher is better
+_SAMPLE = 300  # lines, since fairseq's log comes first
+_DEFAULTS = ListOptions()
+Lines = Iterator[Line]
 
 
-NbestLists = dict[Id, list[Hypothesis]]
+def _read_record(lists: NbestLists, record: Any, place: str) -> None:
+    if isinstance(record, dict) and "input" in record and "hypotheses" not in record:
+        texts, scores = required(record, ("input", "score"), place)
+        if not (
+            isinstance(texts, list) and isinstance(scores, list) and len(texts) == len(scores) > 0
+        ):
+            raise LmbucketError(
+                f'{place}: "input" and "score" must be lists of one length, and not empty'
+            )
+        found = [hypothesis(*pair, place) for pair in zip(texts, scores, strict=True)]
+        lists.add(record.get("id", len(lists)), place, *found, reference=record.get("output"))
+    else:
+        (key,) = required(record, ("id",), place)
+        found = listed_hypotheses(record.get("hypotheses", [record]), place)
+        lists.add(key, place, *found, reference=record.get("reference"))
 
 
-def _clean(text: Any, place: str) -> str:
-    if not isinstance(text, str):
-        raise LmbucketError(f"{place}: the text must be a string, not {type(text).__name__}")
-    if re.search("[\ud800-\udfff]", text):
-        raise LmbucketError(f"{place}: the text holds half of a surrogate pair; remove it")
-    return clean(text)
+def _line_by_line(lists: NbestLists, lines: Lines, options: ListOptions) -> None:
+    for line in lines:
+        if line.text.lstrip().startswith("{"):
+            _read_record(lists, decode_json(line.text.strip(), line.place), line.place)
+        elif line.text.strip():
+            read_moses_line(lists, line)
 
 
-def _id(given: Any, place: str) -> Id:
-    """0 and "0" are one id, so that lists and references may come in different formats."""
-    if isinstance(given, float) and given.is_integer():
-        given = int(given)
-    if isinstance(given, bool) or not isinstance(given, int | str) or not str(given).strip():
-        raise LmbucketError(f"{place}: the id must be a whole number or a name, not {given!r:.40}")
-    name = _clean(str(given), place)
-    return int(name) if re.fullmatch("0|[1-9][0-9]{0,17}", name) else name
+def _array(lists: NbestLists, lines: Lines, options: ListOptions) -> None:
+    first = next(lines)
+    pieces = (part for line in chain([first], lines) for part in sliced(line.text + "\n", 1 << 16))
+    for record, place in array_elements(pieces, first.path, first.number):
+        _read_record(lists, record, place)
 
 
-def _hypothesis(text: Any, score: Any, place: str) -> Hypothesis:
-    try:
-        number = math.nan if isinstance(score, bool) else float(score)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise LmbucketError(f"{place}: the score {score!r:.40} is not a finite number like -12.5")
-    return Hypothesis(_clean(text, place), number)
-
-
-def _fields(record: Any, names: Sequence[str], place: str) -> list[Any]:
-    missing = [name for name in names if not isinstance(record, Mapping) or name not in record]
-    if missing:
-        raise LmbucketError(f'{place}: "{missing[0]}" is missing; give {", ".join(names)}')
-    return [record[name] for name in names]
-
-
-def _hypotheses(given: Any, place: str) -> list[Hypothesis]:
-    """From a list of {"text", "score"} objects or of (text, score) pairs."""
-    if not isinstance(given, list | tuple) or not given:
-        raise LmbucketError(f"{place}: the hypotheses must be a list of at least one")
-    pairs = [
-        one if isinstance(one, list | tuple) and len(one) == 2
-        else _fields(one, ("text", "score"), place)
-        for one in given
-    ]  # fmt: skip
-    return [_hypothesis(text, score, place) for text, score in pairs]
-
-
-def _parse_line(text: str, place: str) -> tuple[Any, list[Hypothesis]]:
-    if text.startswith("{"):
-        record = decode_json(text, place)
-        return _fields(record, ("id",), place)[0], _hypotheses(
-            record.get("hypotheses", [record]), place
+def _mlm_scoring(lists: NbestLists, lines: Lines, options: ListOptions) -> None:
+    path, text = (first := next(lines)).path, "\n".join(line.text for line in chain([first], lines))
+    document: Any = decode_json(text, path)
+    own: Any
+    for key, own in document.items() if isinstance(document, dict) else [("", {})]:
+        place = _Mention(path, text, key)
+        names = (
+            [name for name in own if re.fullmatch(r"hyp_\d+", name)]
+            if isinstance(own, dict)
+            else []
         )
-    fields = text.split(_BAR)
-    if len(fields) < 3:
-        raise LmbucketError(
-            f"{place} is not an n-best entry; write `ID ||| TEXT ||| FEATURES ||| SCORE`, or JSON "
-            'with "id", "text" and "score", one entry a line'
-        )
-    if re.fullmatch(r"-\d*\.\d+", fields[0].strip()):
-        raise LmbucketError(f"{place} begins with a score; write the id first and the score last")
-    joined = len(fields) == 3 and _FEATURES_IN_TEXT.search(fields[1])
-    if joined or "|" in fields[0] or _TOO_MANY_BARS.search(text):
-        raise LmbucketError(
-            f"{place}: a `|||` seems damaged or missing; write all four fields, "
-            "`ID ||| TEXT ||| FEATURES ||| SCORE` (the features may be empty), or use JSON Lines"
-        )
-    return fields[0], [_hypothesis(fields[1], fields[:4][-1].strip(), place)]
+        if not names:
+            raise LmbucketError(
+                f'{place}: write "ID": {{"hyp_1": {{"score": -1.5, "text": "..."}}, ...}}'
+            )
+        ranked = [own[name] for name in sorted(names, key=lambda name: int(name[4:]))]
+        lists.add(key, place, *listed_hypotheses(ranked, place), reference=own.get("ref"))
 
 
-def read_nbest(source: Any, encoding: str | None = None) -> NbestLists:
-    """Lists by id, in order of first appearance, from a file or from {id: [(text, score)]}."""
-    lists: NbestLists = {}
+class _Mention(str):
+    """The place of a key in a JSON text, whose line is looked for only if a message needs it."""
+
+    def __new__(cls, path: Path, text: str, key: str) -> "_Mention":
+        self = super().__new__(cls, path)
+        self._text, self._key = text, key
+        return self
+
+    _text: str
+    _key: str
+
+    def __format__(self, _: str) -> str:
+        before = self._text.partition(f'"{self._key}"')[0]
+        return f"{self!s}, line {before.count(chr(10)) + 1}, list {self._key!r:.60}"
+
+
+def _kaldi(lists: NbestLists, lines: Lines, options: ListOptions) -> None:
+    scale = 0.1 if options.acoustic_scale is None else options.acoustic_scale
+    recognisers.read_kaldi(lists, lines, options.costs, scale, options.encoding)
+
+
+def _is_mlm_scoring(start: list[str]) -> bool:
+    return (
+        bool(re.match(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{\s*"(hyp_\d+|ref)"', " ".join(start[:5])))
+        or start[0] == "{"
+    )
+
+
+# Each format's test of a file's first lines, and its reader. The first that fits is taken.
+FORMATS: dict[
+    str, tuple[Callable[[list[str]], Any], Callable[[NbestLists, Lines, ListOptions], None]]
+] = {
+    "array": (lambda start: re.match(r"\[\s*(\{|\]|$)", start[0]), _array),
+    "mlm-scoring": (_is_mlm_scoring, _mlm_scoring),
+    "jsonl": (lambda start: start[0].startswith("{"), _line_by_line),
+    "fairseq": (
+        lambda start: any(re.match(r"[HD]-\d+\t-?(\d|inf)\S*(\t|$)", line) for line in start),
+        lambda lists, lines, _: recognisers.read_fairseq(lists, lines),
+    ),
+    "kaldi": (
+        lambda start: BAR not in start[0] and recognisers.KALDI_ID.fullmatch(start[0].split()[0]),
+        _kaldi,
+    ),
+    "moses": (lambda _: True, _line_by_line),
+}
+
+
+def recognised(lines: Lines) -> tuple[str | None, Lines]:
+    """The format, or None for a blank file; and the lines again."""
+    sample, lines = peek(lines, _SAMPLE)
+    start = [line.text.strip()[:1000] for line in sample]
+    return next((name for name, (fits, _) in FORMATS.items() if start and fits(start)), None), lines
+
+
+def _lines(source: Any, encoding: str | None) -> Iterable[Line]:
+    """A folder of Kaldi's stands for the text in it."""
+    if Path(source).is_dir():
+        text = recognisers.beside(Path(source, "text"), recognisers.KALDI_TEXTS)
+        if text:
+            return file_lines(text, encoding)
+    return read_lines(source, encoding)
+
+
+def read_nbest(source: Any, options: ListOptions = _DEFAULTS) -> NbestLists:
+    """From a file, a folder or {id: [(text, score)]}, in order of first appearance."""
+    lists = NbestLists()
+    kind: str | None = options.format
     if isinstance(source, Mapping):
         for key, given in source.items():
-            lists.setdefault(_id(key, "n-best"), []).extend(_hypotheses(given, f"list {key!r}"))
+            lists.add(key, "n-best", *listed_hypotheses(given, f"list {key!r}"))
+    elif kind == "espnet" or (kind is None and recognisers.espnet_folders(Path(source))):
+        recognisers.read_espnet(lists, Path(source), options.encoding)
     else:
-        for line in read_lines(source, encoding):
-            if line.text.strip():
-                key, found = _parse_line(line.text.strip(), line.place)
-                lists.setdefault(_id(key, line.place), []).extend(found)
+        found, lines = recognised(iter(_lines(source, options.encoding)))
+        if found:
+            kind = kind or found
+            FORMATS[kind][1](lists, lines, options)
     if not lists:
         raise LmbucketError(f"{source} holds no n-best entries; check that it is not empty")
+    if kind != "kaldi" and (options.costs or options.acoustic_scale is not None):
+        raise LmbucketError(f"{source} is not Kaldi's text; leave out --costs and --acoustic-scale")
     return lists
-
-
-def read_references(source: Any, ids: Sequence[Id], encoding: str | None = None) -> dict[Id, str]:
-    """References for some or all of `ids`: by id, or one plain line for each list in turn."""
-    if isinstance(source, Mapping):
-        entries = [(key, text, f"reference {key!r}") for key, text in source.items()]
-    else:
-        lines = list(read_lines(source, encoding))
-        filled = [line for line in lines if line.text.strip()]
-        if not filled or not (_BAR in filled[0].text or looks_like_json(filled[0].text)):
-            return _by_position(source, lines if len(lines) == len(ids) else filled, ids)
-        entries = [_parse_reference(line.text.strip(), line.place) for line in filled]
-    known, references = set(ids), {}
-    for given, text, place in entries:
-        key = _id(given, place)
-        if key not in known or key in references:
-            fault = "a second reference" if key in known else "no n-best list"
-            raise LmbucketError(f"{place}: id {key!r} has {fault}; do the files belong together?")
-        references[key] = _clean(text, place)
-    return references
-
-
-def _parse_reference(text: str, place: str) -> tuple[Any, Any, str]:
-    if text.startswith("{"):
-        key, reference = _fields(decode_json(text, place), ("id", "text"), place)
-        return key, reference, place
-    if text.count(_BAR) != 1:
-        raise LmbucketError(f"{place} is not a reference; write `ID ||| TEXT`")
-    key, _, reference = text.partition(_BAR)
-    return key, reference, place
-
-
-def _by_position(source: Any, lines: list[Line], ids: Sequence[Id]) -> dict[Id, str]:
-    if len(lines) != len(ids):
-        raise LmbucketError(
-            f"{source} has {len(lines):,} references for {len(ids):,} n-best lists; give one line "
-            "for each list, or write `ID ||| TEXT` to cover only some"
-        )
-    # Moses numbers its lists by input line, whatever order they were written in.
-    order = sorted(ids) if all(isinstance(key, int) for key in ids) else ids
-    return {key: _clean(line.text, line.place) for key, line in zip(order, lines, strict=True)}

@@ -1,40 +1,62 @@
-"""The rescoring weights that make the fewest errors."""
+"""The rescoring weights that cost least."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from itertools import combinations
 
 import numpy as np
 
 _LM_RATIOS = np.concatenate([[0], np.geomspace(0.02, 50, 40)])
 _BONUS_RATIOS = np.linspace(-2, 2, 41)
+_STEPS = np.concatenate([-np.geomspace(30, 0.01, 30), np.geomspace(0.01, 30, 30)])
+_ROUNDS, _MOST_DIAGONALS = 8, 30
+
+
+def _most_central(costs: np.ndarray) -> tuple[int, ...]:
+    """Of equally good points, the one that is likeliest to hold on other lists."""
+    tied = np.argwhere(costs == costs.min())
+    return tuple(tied[np.square(tied - tied.mean(axis=0)).sum(axis=1).argmin()])
 
 
 def best_weights(
-    features: Sequence[np.ndarray], errors: Sequence[np.ndarray]
-) -> tuple[float, float]:
-    """The model's weight and the length bonus, from a grid that includes leaving both at 0.
+    features: np.ndarray, sizes: np.ndarray, cost: Callable[[np.ndarray], float]
+) -> np.ndarray:
+    """A weight for each column of the hypotheses' features. Lists have these `sizes`.
 
-    Each list has (hypotheses, 3) features, the first-pass score, the model's score and the words,
-    and its hypotheses' errors. The grid follows the scores' spreads, so their units do not matter.
+    The columns are the first-pass score, whose weight is 1, a model's score, the words, and any
+    others. The second and third come from a grid that includes leaving both at 0. If there are
+    others, line searches follow, which move only for a gain. Steps follow the columns' spreads, so
+    their units do not matter.
     """
-    sizes = np.array([len(own) for own in errors])
-    starts, wrong = np.cumsum(sizes) - sizes, np.concatenate(errors)
-    first, model, words = np.concatenate(features).T
-    spreads = np.concatenate([own - own.mean(axis=0) for own in features]).std(axis=0)
-    first_spread, model_spread, words_spread = np.where(spreads > 1e-9, spreads, 1)
-    grid = [
-        (ratio * first_spread / model_spread, bonus * (1 + ratio) * first_spread / words_spread)
-        for ratio in _LM_RATIOS
-        for bonus in _BONUS_RATIOS
-    ]
+    means = np.add.reduceat(features, np.cumsum(sizes) - sizes) / sizes[:, None]
+    spreads = (features - means.repeat(sizes, axis=0)).std(axis=0)
+    varies = spreads > 1e-9
+    spreads = np.where(varies, spreads, 1)
+    units = np.diag(spreads[0] / spreads)
+    grid = np.array(
+        [
+            [
+                units[0] + ratio * units[1] + bonus * (1 + ratio) * units[2]
+                for bonus in _BONUS_RATIOS
+            ]
+            for ratio in _LM_RATIOS
+        ]
+    )
+    costs = np.array([[cost(features @ point) for point in row] for row in grid])
+    weights, least = grid[_most_central(costs)], costs.min()
+    if not varies[3:].any():
+        return weights
 
-    def total_errors(lm_weight: float, length_bonus: float) -> int:
-        scores = first + lm_weight * model + length_bonus * words
-        tops = np.flatnonzero(scores == np.maximum.reduceat(scores, starts).repeat(sizes))
-        return int(wrong[tops[np.searchsorted(tops, starts)]].sum())
-
-    totals = np.array([total_errors(*weights) for weights in grid])
-    # Of equally good points the most central, which is the likeliest to hold on other lists.
-    tied = np.flatnonzero(totals == totals.min())
-    places = np.column_stack(np.divmod(tied, len(_BONUS_RATIOS)))
-    lm_weight, length_bonus = grid[tied[np.square(places - places.mean(axis=0)).sum(1).argmin()]]
-    return float(lm_weight), float(length_bonus)
+    axes = [units[column] for column in np.flatnonzero(varies[1:]) + 1]
+    pairs = list(combinations(axes, 2))[: _MOST_DIAGONALS // 2]
+    for _ in range(_ROUNDS):
+        before = least
+        for direction in [*axes[::-1], *(a + sign * b for a, b in pairs for sign in (1, -1))]:
+            scores, change = features @ weights, features @ direction
+            steps = _STEPS * np.abs(weights * spreads).sum() / spreads[0]
+            costs = np.array([cost(scores + step * change) for step in steps])
+            if costs.min() < least:
+                tied = np.flatnonzero(costs == costs.min())
+                weights, least = weights + steps[tied[len(tied) // 2]] * direction, costs.min()
+        if least == before:
+            break
+    return weights

@@ -15,9 +15,9 @@ from lmbucket.models.weights import Arrays, named_parameters
 from lmbucket.models.zoo.params import GluonNlpForm
 from lmbucket.models.zoo.store import fetch_merges
 from lmbucket.text.lines import read_lines
+from lmbucket.tokenization.documents import byte_level_document
 from lmbucket.tokenization.special_tokens import ROBERTA_SPECIALS
 from lmbucket.tokenization.splitting import TextRules
-from lmbucket.tokenization.subwords import byte_level_document
 from lmbucket.tokenization.tokenizer import Tokenizer, bert_tokenizer, subword_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 

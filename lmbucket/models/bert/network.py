@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from lmbucket.backend import NDArray, gluonnlp, mx
+from lmbucket.devices import upload
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision, check_ids
 from lmbucket.kernels.output_layer import runs_kernels
@@ -136,13 +137,13 @@ class BertNetwork(Architecture):
         self.require_fit(ids)
         # A row of filler attends to its first place, because a softmax over nothing is NaN.
         arrays = (ids, segments, np.maximum(lengths, 1))
-        return self(*(mx.nd.array(array, ctx, dtype="int32") for array in arrays))
+        return self(*(upload(array, ctx, "int32") for array in arrays))
 
     def word_features(self, sequence: NDArray, rows: np.ndarray, places: np.ndarray) -> NDArray:
         """(n, units) inputs of `decoder`, for the n given positions of an encoded batch."""
         flat = np.pad(rows * sequence.shape[1] + places, (0, -len(rows) % _WORDS_STEP))
         features = sequence.reshape(-1, self.config.units)
-        features = features.take(mx.nd.array(flat, sequence.context, dtype="int32"))
+        features = features.take(upload(flat, sequence.context, "int32"))
         for step in range(3):  # dense, activation and layer norm
             features = self.bert.decoder[step](features)
         return features.slice_axis(0, 0, len(rows))

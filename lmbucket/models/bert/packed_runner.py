@@ -113,7 +113,7 @@ class PackedEncoder(KernelRunner, EncoderRunner):
     def score(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._softmax.score(self._words, labels)
 
-    def learn(self, labels: np.ndarray, scale: float, d_logits: np.ndarray) -> np.ndarray:
+    def learn(self, labels: np.ndarray, scale: float, d_logits: np.ndarray) -> float:
         losses, d_features = NOTHING, np.zeros((self._read, self.block.config.units), np.float32)
         if len(labels):
             gradients = layer_arrays(self.block.decoder, self._gradient)
@@ -125,7 +125,7 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         d_embedded = self._stack.backward(d_features, gradients_of_stack)
         for table, ids in self._looked_up.items():
             add_rows(self._gradient(table), ids, d_embedded)
-        return losses
+        return float(losses.sum(dtype=np.float64))
 
     def _words_backward(self, d_words: np.ndarray) -> np.ndarray:
         dense, _, norm, _ = self.block.bert.decoder

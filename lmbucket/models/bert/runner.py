@@ -1,11 +1,12 @@
 """Ways to run a BertNetwork and its heads over padded batches, on one context."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
+from lmbucket.devices import is_host, upload
 from lmbucket.kernels.output_layer import learn_output, score_output
 from lmbucket.models.runner import BlockRunner
 
@@ -32,8 +33,11 @@ class EncoderRunner(BlockRunner, ABC):
     @abstractmethod
     def encode(
         self, rows: Rows, words: Places | None = None, head: str = "", seed: int | None = None
-    ) -> np.ndarray:
-        """The pair head's logit for each row, if one is named. A `seed` prepares for `learn`."""
+    ) -> Any:
+        """The pair head's logit for each row, if one is named.
+
+        A `seed` prepares for `learn`, and then a device's logits stay on it.
+        """
 
     @abstractmethod
     def log_probabilities(self) -> np.ndarray:
@@ -44,9 +48,9 @@ class EncoderRunner(BlockRunner, ABC):
         """Each word's loss, and whether its label came top."""
 
     @abstractmethod
-    def learn(self, labels: np.ndarray, scale: float, d_logits: np.ndarray) -> np.ndarray:
+    def learn(self, labels: np.ndarray, scale: float, d_logits: Any) -> "float | NDArray":
         """Add the gradient of `scale` times the words' summed loss, and that which follows from
-        the pair logits'. Returns each word's loss. What was not encoded is given as empty."""
+        the pair logits'. Returns that sum. What was not encoded is given as empty."""
 
 
 class StockEncoder(EncoderRunner):
@@ -54,13 +58,17 @@ class StockEncoder(EncoderRunner):
 
     def encode(
         self, rows: Rows, words: Places | None = None, head: str = "", seed: int | None = None
-    ) -> np.ndarray:
+    ) -> Any:
         block = self.block
         with mx.autograd.pause() if seed is None else mx.autograd.record():
             sequence = block.encode(*rows, self.ctx)
             self._features: NDArray = block.word_features(sequence, *words) if words else None
             self._logits: NDArray = block.pair_logits(sequence, head) if head else None
-        return self._logits.asnumpy() if self._logits is not None else NOTHING
+        if self._logits is None:
+            return NOTHING
+        return (
+            self._logits.asnumpy() if seed is None or is_host(self.ctx) else self._logits.detach()
+        )
 
     def log_probabilities(self) -> np.ndarray:
         return self.block.decoder(self._features).log_softmax().asnumpy()
@@ -68,14 +76,13 @@ class StockEncoder(EncoderRunner):
     def score(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return score_output(self._features, self.block.decoder, labels, tuned=False)
 
-    def learn(self, labels: np.ndarray, scale: float, d_logits: np.ndarray) -> np.ndarray:
-        losses, ends = NOTHING, []
+    def learn(self, labels: np.ndarray, scale: float, d_logits: Any) -> "float | NDArray":
+        loss, ends = 0.0, []
         if len(labels):
-            losses, gradient = learn_output(
-                self._features, self.block.decoder, labels, scale, tuned=False
-            )
+            decoder = self.block.decoder
+            loss, gradient = learn_output(self._features, decoder, labels, scale, tuned=False)
             ends.append((self._features, gradient))
         if len(d_logits):
-            ends.append((self._logits, mx.nd.array(d_logits, self.ctx, "float32")))
+            ends.append((self._logits, upload(d_logits, self.ctx)))
         mx.autograd.backward(*map(list, zip(*ends, strict=True)))
-        return losses
+        return loss

@@ -9,6 +9,7 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.batching.pairs.pair_stream import PairBatch
 from lmbucket.batching.stream import FILLER, Batch
+from lmbucket.devices import upload
 from lmbucket.kernels.native import Precision
 from lmbucket.models.bert.runner import NOTHING, EncoderRunner, Rows, sigmoid
 from lmbucket.models.task import RunnerTask
@@ -54,6 +55,15 @@ def _pair_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, logits.astype(np.float64)) - logits * labels
 
 
+def _pair_loss_and_errors(logits: Any, labels: np.ndarray) -> tuple[Any, Any]:
+    """The summed loss, and its gradient, wherever the logits are."""
+    if isinstance(logits, np.ndarray):
+        return float(_pair_losses(logits, labels).sum()), sigmoid(logits) - labels
+    wanted = upload(labels, logits.context)
+    losses = mx.nd.Activation(logits, "softrelu") - logits * wanted
+    return losses.sum(), logits.sigmoid() - wanted
+
+
 class BertTask(RunnerTask[EncoderRunner]):
     """A BertNetwork on `PairBatch`es. Each pair head has a logistic loss on its one logit.
 
@@ -92,17 +102,17 @@ class BertTask(RunnerTask[EncoderRunner]):
 
     def accumulate(
         self, batch: Batch, ctx: mx.Context, scales: Mapping[str, float], seed: int
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         counts, head, runner = self.counts(batch), _head(batch), self._runner(ctx)
         if not any(counts.values()):
             return counts
         logits, d_logits, sums = self._encode(runner, batch, seed), NOTHING, {}
         if head:
             labels = batch["pair_labels"][: len(logits)].astype(np.float32)
-            sums[head] = float(_pair_losses(logits, labels).sum())
-            d_logits = (sigmoid(logits) - labels) * scales[head]
-        losses = runner.learn(_targets(batch)[2], scales.get(WORDS, 0.0), d_logits)
-        return {WORDS: float(losses.sum(dtype=np.float64))} | sums if WORDS in counts else sums
+            sums[head], errors = _pair_loss_and_errors(logits, labels)
+            d_logits = errors * scales[head]
+        loss = runner.learn(_targets(batch)[2], scales.get(WORDS, 0.0), d_logits)
+        return {WORDS: loss} | sums if WORDS in counts else sums
 
     def measure(self, batch: Batch, ctx: mx.Context) -> dict[str, Any]:
         runner = self._runner(ctx, "float32")  # as `eval` would

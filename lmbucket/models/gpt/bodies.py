@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
+from lmbucket.devices import upload
 from lmbucket.kernels.attention import starts_of
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.fused_softmax import FusedSoftmax
@@ -114,7 +115,7 @@ class StockBody(StockRunner):
     pads = True
 
     def _on_device(self, numbers: np.ndarray) -> NDArray:
-        return mx.nd.array(numbers, self.ctx, "int32")
+        return upload(numbers, self.ctx, "int32")
 
     def features(
         self, ids: np.ndarray, lengths: np.ndarray, read: np.ndarray, past: Past | None = None

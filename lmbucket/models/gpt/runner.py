@@ -4,6 +4,7 @@ One rule serves scoring and generating: a token sees its text from the first mul
 that leaves it within the model's positions. So its score never depends on what follows it.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -189,4 +190,6 @@ class GptScorer(LanguageScorer):
             raise LmbucketError(
                 f"a stride of {stride} would skip tokens, as the model sees {self.window}; lower it"
             )
-        return GptScorer(GptRunner(self._body, stride), self.tokenizer, self.precision)
+        other = copy.copy(self)  # which shares the lock
+        other._runner, other.stride = GptRunner(self._body, stride), stride
+        return other

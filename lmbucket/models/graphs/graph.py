@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, mxnet_cause
 
 Entry = tuple[int, int]  # a node, and one of its outputs
 Shape = tuple[int, ...]
@@ -40,9 +40,7 @@ def input_names(count: int) -> list[str]:
 
 
 def cause_of(error: Exception) -> str:
-    """MXNet's messages hold a stack trace, and end with the cause."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
-    return f"{type(error).__name__}: {lines[-1].removeprefix('MXNetError: ')}"
+    return f"{type(error).__name__}: {mxnet_cause(error)}"
 
 
 class Kind(NamedTuple):

@@ -9,9 +9,9 @@ from lmbucket.models.hub.files import Checkpoint
 from lmbucket.models.hub.form import CONFIG, read_json, require_settings
 from lmbucket.text.json_lines import decode_json
 from lmbucket.text.lines import read_text
+from lmbucket.tokenization.documents import byte_level_document
 from lmbucket.tokenization.special_tokens import find_specials
 from lmbucket.tokenization.splitting import TextRules
-from lmbucket.tokenization.subwords import byte_level_document
 from lmbucket.tokenization.tokenizer import Tokenizer, load_tokenizer, subword_tokenizer
 
 _SETTINGS, _ADDED = "tokenizer_config.json", "added_tokens.json"

@@ -9,6 +9,7 @@ from more_itertools import last
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.batching.language.prefix_tree import PrefixTree
+from lmbucket.devices import is_host, upload
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.native import check_ids
 from lmbucket.kernels.output_layer import learn_output, score_output
@@ -75,8 +76,11 @@ class Runner(BlockRunner, ABC):
     @abstractmethod
     def learn(
         self, rows: Rows, states: States | None, scale: float, seed: int, drawn: Candidates | None
-    ) -> tuple[float, States]:
-        """Add the gradient of `scale` times the summed loss. Needs at least one real token."""
+    ) -> tuple[Any, States]:
+        """Add the gradient of `scale` times the summed loss. Needs at least one real token.
+
+        On a device, the sum and the states are NDArrays that may still be in the making.
+        """
 
 
 class CarryingRunner(Runner):
@@ -163,11 +167,11 @@ class StockRunner(CarryingRunner):
         real = np.arange(lengths.max())[:, None] < lengths
         ids = inputs.T[: len(real)]
         check_ids(ids, self.block.decoder.weight.shape[0])
-        first = [mx.nd.array(each, self.ctx) for each in states or self.zero_states(len(inputs))]
-        return mx.nd.array(ids, self.ctx, "int32"), first, real
+        first = [upload(each, self.ctx) for each in states or self.zero_states(len(inputs))]
+        return upload(ids, self.ctx, "int32"), first, real
 
     def _real_rows(self, features: NDArray, real: np.ndarray) -> NDArray:
-        return features.reshape((-3, 0)).take(mx.nd.array(np.flatnonzero(real), self.ctx, "int32"))
+        return features.reshape((-3, 0)).take(upload(np.flatnonzero(real), self.ctx, "int32"))
 
     def _encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
         ids, first, real = self._enter(inputs, lengths, states)
@@ -183,17 +187,17 @@ class StockRunner(CarryingRunner):
 
     def learn(
         self, rows: Rows, states: States | None, scale: float, seed: int, drawn: Candidates | None
-    ) -> tuple[float, States]:
+    ) -> tuple[Any, States]:
         inputs, labels, lengths = rows
         ids, first, real = self._enter(inputs, lengths, states)
         with mx.autograd.record():
-            mask = mx.nd.array(real, self.ctx, "float32")
+            mask = upload(real, self.ctx, "float32")
             features, after, penalty = self.block.training_features(ids, first, mask)
             kept = self._real_rows(features, real)
         decoder, targets = self.block.decoder, labels[np.nonzero(real)[::-1]]
-        losses, d_rows = learn_output(kept, decoder, targets, scale, self._tuned, drawn)
+        loss, d_rows = learn_output(kept, decoder, targets, scale, self._tuned, drawn)
         if penalty is None:
             kept.backward(d_rows)
         else:
             mx.autograd.backward([kept, penalty], [d_rows, mx.nd.ones_like(penalty) * scale])
-        return float(losses.sum(dtype=np.float64)), [state.asnumpy() for state in after]
+        return loss, [own.asnumpy() if is_host(self.ctx) else own.detach() for own in after]

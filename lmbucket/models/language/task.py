@@ -7,6 +7,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.stream import Batch
+from lmbucket.devices import upload
 from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.kernels.native import Precision
 from lmbucket.models.language.block import LanguageBlock
@@ -23,7 +24,13 @@ def _first_states(carried: Carried, batch: Batch, ctx: mx.Context) -> States | N
     before = carried.get(f"{batch.source}/{ctx}")
     if before is None or "continues" not in batch.arrays:
         return None
-    return [np.where(batch["continues"][:, None] > 0, state, np.float32(0)) for state in before]
+    goes_on = batch["continues"][:, None] > 0
+    return [
+        state * upload(goes_on, ctx)
+        if isinstance(state, mx.nd.NDArray)
+        else np.where(goes_on, state, np.float32(0))
+        for state in before
+    ]
 
 
 def _keep_states(carried: Carried, batch: Batch, ctx: mx.Context, states: States) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lmbucket.backend import mx
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
 from lmbucket.models.architecture import Architecture
@@ -39,7 +40,7 @@ class OwnLM(Architecture):
             raise LmbucketError(f"the model's graph is damaged ({error}); restore it") from error
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
-        if ctx.device_type != "cpu":
+        if not is_host(ctx):
             raise LmbucketError("a stored graph is scored on a CPU; leave out ctx")
         return GraphScorer(self, tokenizer, ctx, precision)
 

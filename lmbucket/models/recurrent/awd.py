@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from lmbucket.backend import NDArray, mx
@@ -42,9 +43,12 @@ class AwdConfig:
         return [self.hidden] * (self.layers - 1) + [self.embed if self.tie else self.hidden]
 
 
+_dropout = partial(nd.Dropout, cudnn_off=True)  # cuDNN's ignores reseeding
+
+
 def _drop_units(flow: NDArray, rate: float) -> NDArray:
     """Dropout with one mask for all of a row's time steps."""
-    return nd.Dropout(flow, p=rate, axes=(0,)) if rate else flow
+    return _dropout(flow, p=rate, axes=(0,)) if rate else flow
 
 
 class _AwdRnnForm(RecurrentForm):
@@ -118,7 +122,7 @@ class AwdLM(RecurrentBlock):
     def _embed(self, ids: NDArray) -> NDArray:
         config, flow = self.config, self.embedding(ids)
         if config.drop_e and mx.autograd.is_training():
-            kept = nd.Dropout(nd.ones((config.vocab_size, 1), ids.context), p=config.drop_e)
+            kept = _dropout(nd.ones((config.vocab_size, 1), ids.context), p=config.drop_e)
             flow = flow * nd.Embedding(ids, kept, input_dim=config.vocab_size, output_dim=1)
         return _drop_units(flow, config.drop_i)
 
@@ -132,7 +136,7 @@ class AwdLM(RecurrentBlock):
             # The operator itself, since the Gluon layer cannot be handed dropped weights.
             parts = [
                 layer.l0_i2h_weight.data(ctx),
-                nd.Dropout(layer.l0_h2h_weight.data(ctx), p=self.config.weight_drop),
+                _dropout(layer.l0_h2h_weight.data(ctx), p=self.config.weight_drop),
                 layer.l0_i2h_bias.data(ctx),
                 layer.l0_h2h_bias.data(ctx),
             ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class Description:
     config: dict[str, Any]
     context: ContextRule
     details: dict[str, Any]  # what the format's own loader needs
+    checksums: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each of its files
 
 
 def beside(path: Path, ending: str) -> Path:

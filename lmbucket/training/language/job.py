@@ -13,8 +13,10 @@ from lmbucket.batching.language.sentences import SentenceStream
 from lmbucket.batching.language.windows import WindowStream
 from lmbucket.batching.mixing.mix import mix_streams, table_weights
 from lmbucket.batching.stream import Batch, Stream, StreamOf
+from lmbucket.corpus.blocks import mapped_blocks
 from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.store import Store
+from lmbucket.corpus.unknown import text_reports
 from lmbucket.errors import log
 from lmbucket.inference.loaded import LoadedModel
 from lmbucket.kernels.candidates import CandidateSampler
@@ -23,12 +25,15 @@ from lmbucket.models.folder import Model
 from lmbucket.models.language.task import LanguageTask
 from lmbucket.models.registry import find_preset
 from lmbucket.models.scorer import perplexity
+from lmbucket.models.weights import place_weights
 from lmbucket.randomness import keyed_seed
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.training.job import Job
 from lmbucket.training.language.settings import Corpus, TrainSettings
-from lmbucket.training.network import fresh_config, trained_model
+from lmbucket.training.memory import require_room
+from lmbucket.training.network import first_weights, fresh_config, trained_model
 from lmbucket.training.run import run_training
+from lmbucket.training.state.earlier import resumed_tokenizer
 
 _COUNTED_AT_MOST = 1 << 22
 
@@ -37,7 +42,12 @@ def _load(
     corpora: Mapping[str, Corpus], split: str, settings: TrainSettings, tokenizer: Tokenizer | None
 ) -> dict[str, Store]:
     sources = {name: path for name, own in corpora.items() if (path := getattr(own, split))}
-    stores = load_corpora(list(sources.values()), settings, tokenizer) if sources else []
+    held_out = settings.held_out(corpora.values()) if split == "train" else []
+    stores = (
+        load_corpora(list(sources.values()), settings, tokenizer, held_out=held_out)
+        if sources
+        else []
+    )
     return dict(zip(sources, stores, strict=True))
 
 
@@ -45,7 +55,8 @@ def _label_counts(stores: Mapping[str, Store], words: int, eos: int | None) -> n
     counts = np.zeros(words)
     for store in stores.values():
         stride = len(store.tokens) // _COUNTED_AT_MOST + 1  # a sample will do for a large store
-        counts += stride * np.bincount(store.tokens[::stride], minlength=words)
+        for block in mapped_blocks(store.tokens, stride << 14):
+            counts += stride * np.bincount(block[::stride], minlength=words)
         if eos is not None:
             counts[eos] += len(store)
     return counts
@@ -68,15 +79,18 @@ def _longest_row(stream: SentenceStream | WindowStream) -> int:
 
 def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     corpora = settings.named_corpora()
-    start = trained_model(settings, contexts) if settings.init else None
+    start = trained_model(settings) if settings.init else None
     fresh: Any = start or fresh_config(
         settings, settings.model
     )  # a mistake need not await the text
     rule = settings.in_context(start.context if start else "sentence")
-    train = _load(corpora, "train", settings, start.tokenizer if start else None)
+    train = _load(
+        corpora, "train", settings, start.tokenizer if start else resumed_tokenizer(settings)
+    )
     tokenizer = next(iter(train.values())).tokenizer
     assert tokenizer is not None
     valid, test = (_load(corpora, split, settings, tokenizer) for split in ("valid", "test"))
+    texts = text_reports(corpora, {"train": train, "valid": valid, "test": test}, start is not None)
     vocabulary = tokenizer.vocabulary
     architecture, config = (type(start.block), start.block.config) if start else fresh
     length = architecture.length_setting
@@ -91,6 +105,15 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         if length and not is_fixed:  # a position that no row reaches would stay untrained
             config = replace(config, **{length: max(map(_longest_row, streams.values()))})
         block = architecture(replace(config, vocab_size=len(vocabulary)))
+    require_room(
+        settings,
+        block,
+        contexts,
+        max(own.summary()["tokens"] / len(own) for own in streams.values()),
+    )
+    if start:
+        place_weights(block, contexts)
+    else:
         block.initialize_weights(settings.seed, contexts)
     model = Model(block, tokenizer, rule)
     precision = choose_precision(settings.precision, block, contexts, settings.kernels)
@@ -122,8 +145,9 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         {name: held_out_stream(store, rule) for name, store in test.items()},
         data,
         lambda: LoadedModel(model, contexts[0]).generate(count=5, seed=0),
-        {"context": rule, "precision": precision},
+        {"context": rule, "precision": precision, **texts},
         {"samples": settings.samples},
+        first_weights(settings, start),
         block.rate_factor(start is not None),
     )
 

@@ -35,6 +35,7 @@ class Part:
     rows: int  # 0 for a context with none of its own, which runs a weightless copy of the first
     padding: int | None = None
     continues: bool | None = None  # whether it goes on from the last window; None for a sentence
+    served: NDArray | None = None  # the first data array where the iterator put it, to be read
 
 
 def tasks_of(data: Any) -> Mapping[str, Any]:
@@ -82,14 +83,17 @@ def split_batch(
     shares = np.array_split(np.arange(labels.shape[axis]), len(contexts))
     for ctx, share in zip(contexts, shares, strict=True):
         rows = share if len(share) else shares[0][:1]
-        data = [
-            array.slice_axis(own, int(rows[0]), int(rows[-1]) + 1).as_in_context(ctx)
+        served = [
+            array.slice_axis(own, int(rows[0]), int(rows[-1]) + 1)
             if own >= 0 and len(contexts) > 1
-            else array.as_in_context(ctx)
+            else array
             for array, own in zip(batch.data, axes, strict=True)
         ]
+        data = [array.as_in_context(ctx) for array in served]
         own_labels = labels.take(rows, axis), real.take(rows, axis) & bool(len(share))
-        parts.append(Part(bucket, ctx, data, *own_labels, axis, len(share), padding, continues))
+        parts.append(
+            Part(bucket, ctx, data, *own_labels, axis, len(share), padding, continues, served[0])
+        )
     return parts
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, log
 from lmbucket.models.graphs.graph import Node, Shape, SymbolGraph, cause_of, input_names, kinds_of
 from lmbucket.models.graphs.program import Program, Swap, new_kernels
@@ -66,7 +67,7 @@ class BucketedBlock:
         return program, shape
 
     def _obstacle(self, graph: SymbolGraph, ctx: mx.Context) -> str:
-        if self.kernels is False or ctx.device_type != "cpu":
+        if self.kernels is False or not is_host(ctx):
             return "kernels is False" if self.kernels is False else "the kernels run on CPUs"
         for name in graph.variables.keys() & self.parameters.keys():
             own = self.parameters[name]
@@ -81,7 +82,9 @@ class BucketedBlock:
         self._check_ids(part)
         states, first = part.bucket.states, len(part.data) - part.bucket.states
         if part.continues and (before := carried.get(f"{part.bucket.task}/{part.ctx}")):
-            part = replace(part, data=[*part.data[:first], *before])
+            part = replace(
+                part, data=[*part.data[:first], *(own.as_in_context(part.ctx) for own in before)]
+            )
         with mode(training):
             traced = self.tracer(part.bucket, part.data)
         if isinstance(traced, str):
@@ -112,7 +115,7 @@ class BucketedBlock:
 
     def _stock(self, part: Part, call: Any, reason: str) -> tuple[Any, bool]:
         self.swaps[Swap("the whole block", "", False, reason)] = None
-        if part.ctx.device_type == "cpu":
+        if is_host(part.ctx):
             self._warn_of_lost_dropout()
 
         def start(seed: int | None) -> BlockPass:
@@ -127,8 +130,8 @@ class BucketedBlock:
         return start, True
 
     def _check_ids(self, part: Part) -> None:
-        if self._embedded_ids and part.data[0].ndim == 2:
-            ids = part.data[0].asnumpy()
+        if self._embedded_ids and part.served is not None and part.served.ndim == 2:
+            ids = part.served.asnumpy()
             ids = ids[part.real] if ids.shape == part.real.shape else ids
             check_ids(ids[ids != part.padding], self._embedded_ids, "id", "embeddings")
 

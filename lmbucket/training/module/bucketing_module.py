@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmbucket.backend import Contexts, NDArray, mx, parse_contexts
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.models.graphs.program import Swap
 from lmbucket.randomness import keyed_seed
@@ -49,7 +50,7 @@ class BucketingModule:
         loss: Any = None,
     ) -> None:
         self.contexts = parse_contexts(ctx)
-        if kernels and not (hybridize and all(c.device_type == "cpu" for c in self.contexts)):
+        if kernels and not (hybridize and all(map(is_host, self.contexts))):
             raise LmbucketError("the kernels need a CPU and hybridize=True; leave out kernels")
         self._bucketed = BucketedBlock(Caller(block), hybridize, kernels)
         self.block, self.graphs = self._bucketed.block, self._bucketed.tracer.graphs

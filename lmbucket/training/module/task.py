@@ -9,6 +9,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.stream import Batch
+from lmbucket.devices import gathered, total
 from lmbucket.errors import LmbucketError, unknown_choice
 from lmbucket.models.task import Task
 from lmbucket.randomness import keyed_seed
@@ -76,8 +77,8 @@ class ModuleTask(Task):
     ) -> dict[str, float]:
         return {LOSS: self.total(batch.parts, scales[LOSS], seed)}
 
-    def total(self, parts: Sequence[Part], scale: float = 0.0, seed: int | None = None) -> float:
-        """The summed loss. With a `seed` it trains."""
+    def total(self, parts: Sequence[Part], scale: float = 0.0, seed: int | None = None) -> Any:
+        """The summed loss. With a `seed` it trains, and a sum on devices stays there."""
         task, found = parts[0].bucket.task, []
         for number, part in enumerate(parts):
             start, draws = self.bucketed.plan(part, self.carried, seed is not None)
@@ -88,8 +89,11 @@ class ModuleTask(Task):
             found.append(own.losses(self.losses[task], scale, self.task_metrics.get(task)))
             keep_states(self.carried, part, own.states)
             self._touched = own.touched_rows() if self.tracks_rows else {}
-        arrays = (each if isinstance(each, np.ndarray) else each.asnumpy() for each in found)
-        return sum(float(each.sum(dtype=np.float64)) for each in arrays)
+        sums = list(map(total, found))
+        if pending := [own for own in sums if isinstance(own, mx.nd.NDArray)]:
+            whole = gathered(pending).sum() + sum(own for own in sums if isinstance(own, float))
+            return float(whole.asscalar()) if seed is None else whole
+        return sum(sums)
 
     def take_touched_rows(self) -> dict[str, np.ndarray]:
         return self._touched
@@ -97,17 +101,17 @@ class ModuleTask(Task):
     def results(self, sums: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
         """From each task's summed loss and count: the totals, and under "tasks" each one's own."""
         tasks = {}
-        for task, (total, count) in sums.items():
+        for task, (loss, count) in sums.items():
             metric = self.task_metrics.get(task)
             values = {n: float(v) for n, v in metric.get_global_name_value()} if metric else {}
-            tasks[task] = values | self.losses[task].totals(total, count)
+            tasks[task] = values | self.losses[task].totals(loss, count)
         if "" in tasks:
             return tasks[""]
-        total, count = (sum(each[at] for each in sums.values()) for at in (0, 1))
-        whole = LabelLoss(None).totals(total, count)
+        loss, count = (sum(each[at] for each in sums.values()) for at in (0, 1))
+        whole = LabelLoss(None).totals(loss, count)
         if not all(self.losses[task].is_softmax for task in tasks):
             whole = {"tokens": whole["tokens"]}
-        return whole | {"loss": total / count, "tasks": tasks}
+        return whole | {"loss": loss / count, "tasks": tasks}
 
 
 def require_tasks(named: Any, tasks: Sequence[str]) -> None:

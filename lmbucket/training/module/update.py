@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
+from lmbucket.devices import is_host
 from lmbucket.errors import unknown_choice
 from lmbucket.kernels.update import FusedUpdate, Rule
-from lmbucket.training.optimizer import as_float
+from lmbucket.training.optimizer import as_float, clipped_on_devices
 
 
 class _Trainer(mx.gluon.Trainer):
@@ -83,12 +84,17 @@ class TrainerOptimizer:
         updater.states_synced[index] = True
         return list(_arrays(updater.states[index]))
 
-    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> float:
-        """Only for the parameters that this batch used, and only if the norm is finite."""
+    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> Any:
+        """Only for the parameters that this batch used; on a host, only if the norm is finite."""
         trainer = self._trainer
         trainer.allreduce_grads()
         learned = [each for each in self.parameters.values() if each.grad_req != "null"]
         fresh = [each for each in learned if each.list_data()[0]._fresh_grad]
+        if fresh and not is_host(trainer._contexts[0]):
+            squares = sum(_sum_of_squares(p.list_grad()[0]) for p in fresh)
+            pending = clipped_on_devices(squares, self._clip, [p.list_grad() for p in fresh])
+            trainer.update(1, ignore_stale_grad=True)
+            return pending
         touched = {self.parameters.get(name): rows for name, rows in touched_rows.items()}
         rows = list(map(touched.get, fresh))
         updates = [

@@ -12,6 +12,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.stream import Batch
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, log
 
 T = TypeVar("T")
@@ -89,7 +90,8 @@ class WorkerGroup:
             keys = [self._key(n, each[0]) for n, each in zip(parameters, gradients, strict=True)]
             self._store.push(keys, gradients)  # with no optimizer set, the server keeps the sum
             self._store.pull(keys, out=gradients)
-            mx.nd.waitall()
+            if self._distributed or any(map(is_host, self.contexts)):
+                mx.nd.waitall()  # for the timeout to see it, or for the kernels to read it
 
     def sum(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Numbers or arrays added up over the workers in float64, the same on all of them."""

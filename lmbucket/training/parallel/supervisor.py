@@ -99,6 +99,20 @@ def _check_alive(members: list[_Member]) -> None:
         )
 
 
+def worker_contexts(ctx: str, workers: int) -> list[str]:
+    """Several GPUs are shared out, so that each worker has its own."""
+    names = [name.strip() for name in ctx.split(",")]
+    if len(names) == 1 or not all(name.startswith("gpu") for name in names):
+        return [ctx] * workers
+    if len(names) % workers or len(set(names)) < len(names):
+        raise LmbucketError(
+            f"{workers} workers cannot each have as many GPUs of their own from {ctx}; change "
+            "--workers or --ctx"
+        )
+    each = len(names) // workers
+    return [",".join(names[at : at + each]) for at in range(0, len(names), each)]
+
+
 def supervise(settings: RunSettings) -> dict[str, Any]:
     values = {name: own for name, own in settings.as_json().items() if name in settings.given}
     if "-" in values.values():
@@ -106,15 +120,16 @@ def supervise(settings: RunSettings) -> dict[str, Any]:
     environment = cluster_environment(settings.workers)
     threads = settings.threads or max(1, thread_count() // settings.workers)
     shape = f"{type(settings).__module__}:{type(settings).__qualname__}"
-    call = [_WORK, shape, msgspec.json.encode(values).decode()]
+    calls = [
+        [_WORK, shape, msgspec.json.encode(values | {"ctx": own}).decode(), str(number)]
+        for number, own in enumerate(worker_contexts(settings.ctx, settings.workers))
+    ]
     with ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
         serving = {**environment, "OMP_NUM_THREADS": "1"}
         hubs = [_start(role, [_SERVE], serving, stack) for role in ("scheduler", "server")]
         working = {**environment, "OMP_NUM_THREADS": str(threads)}
-        workers = [
-            _start(f"worker {n}", [*call, str(n)], working, stack) for n in range(settings.workers)
-        ]
+        workers = [_start(f"worker {n}", call, working, stack) for n, call in enumerate(calls)]
         told = False
         while any(worker.process.poll() != 0 for worker in workers):
             if signals and not told:

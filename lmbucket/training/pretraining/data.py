@@ -14,8 +14,11 @@ from lmbucket.batching.pairs.masking import TokenMasker
 from lmbucket.batching.pairs.pair_stream import PairStream
 from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.store import Store
+from lmbucket.corpus.unknown import text_reports
 from lmbucket.errors import LmbucketError
 from lmbucket.randomness import keyed_seed
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.sources import data_files
 from lmbucket.tokenization.special_tokens import FIELD_SEPARATOR, SpecialTokens
 from lmbucket.tokenization.tokenizer import TextOptions, Tokenizer
 from lmbucket.training.pretraining.settings import PretrainSettings, TaskSettings
@@ -33,12 +36,13 @@ class PretrainData:
         tokenizer: Tokenizer | None,
     ) -> None:
         self._settings, self._tasks = settings, tasks
+        self._held_out, self._bad_pairs = settings.held_out(tasks.values()), 0
         documents = list({task.train: None for task in tasks.values() if task.reads_documents})
         if tokenizer is None:
             stores = self._with_new_tokenizer(documents)
             tokenizer = stores[0].tokenizer
         else:
-            stores = load_corpora(documents, settings, tokenizer)
+            stores = load_corpora(documents, settings, tokenizer, held_out=self._held_out)
         assert tokenizer is not None  # stores that are loaded have one
         self.tokenizer = tokenizer
         self._stores = dict(zip(documents, stores, strict=False))
@@ -50,14 +54,17 @@ class PretrainData:
         if not documents:
             options = replace(self._settings, format=None)
         if not tables or options.format not in (None, "text"):
-            return load_corpora(documents, options, bert_specials=True)
+            return load_corpora(documents, options, bert_specials=True, held_out=self._held_out)
         with TemporaryDirectory() as folder:
             path = Path(folder, "pairs.txt")
             with path.open("w", encoding="utf-8-sig") as file:  # the mark overrules --encoding
-                for table in tables:
-                    for pair in read_labelled_pairs(table, options.encoding):
+                bad = BadRecords(options.skip_bad_records, is_quiet=True)  # their streams will say
+                for table in (own for each in tables for own in data_files(each, self._held_out)):
+                    for pair in read_labelled_pairs(table, options.encoding, bad=bad):
                         print(pair.query, pair.passage.replace(FIELD_SEPARATOR, " "), file=file)
-            return load_corpora([*documents, path], options, bert_specials=True)
+            return load_corpora(
+                [*documents, path], options, bert_specials=True, held_out=self._held_out
+            )
 
     def streams(self, split: str, max_length: int) -> dict[str, PairStream]:
         """A stream for each task that has this split. Held-out ones do not depend on the seed."""
@@ -81,10 +88,11 @@ class PretrainData:
     def _stream(self, task: TaskSettings, source: str, options: dict[str, Any]) -> PairStream:
         settings = self._settings
         if not task.reads_documents:
-            ranking = task.kind == "ranking"
-            return LabelledPairStream(
-                source, self.tokenizer, ranking=ranking, encoding=settings.encoding, **options
-            )
+            options |= {"ranking": task.kind == "ranking", "held_out": self._held_out}
+            options |= {name: getattr(settings, name) for name in ("encoding", "skip_bad_records")}
+            stream = LabelledPairStream(source, self.tokenizer, **options)
+            self._bad_pairs += stream.bad_records
+            return stream
         if source not in self._stores:
             (self._stores[source],) = load_corpora([source], settings, self.tokenizer)
         masker = None
@@ -104,6 +112,20 @@ class PretrainData:
             side_sentences=task.side_sentences,
             **options,
         )
+
+    def reports(self, fine_tunes: bool) -> dict[str, Any]:
+        """On the documents' unknown words, and on the bad records of all files."""
+        stores = {
+            split: {
+                name: self._stores[path]
+                for name, task in self._tasks.items()
+                if (path := getattr(task, split)) in self._stores
+            }
+            for split in ("train", "valid", "test")
+        }
+        found = text_reports(self._tasks, stores, fine_tunes)
+        skipped = found.get("bad_records", 0) + self._bad_pairs
+        return found | ({"bad_records": skipped} if skipped else {})
 
     def unigram_losses(self) -> dict[str, np.ndarray]:
         """By task, each word's loss under add-one counts of the training text's ordinary words."""

@@ -12,11 +12,14 @@ from lmbucket.errors import LmbucketError, log
 from lmbucket.models.architecture import choose_precision
 from lmbucket.models.folder import Model
 from lmbucket.models.registry import find_preset
+from lmbucket.models.weights import place_weights
 from lmbucket.training.job import Job
-from lmbucket.training.network import fresh_config, trained_model
+from lmbucket.training.memory import require_room
+from lmbucket.training.network import first_weights, fresh_config, trained_model
 from lmbucket.training.pretraining.data import PretrainData
 from lmbucket.training.pretraining.settings import DEFAULT_MODEL, PretrainSettings, TaskSettings
 from lmbucket.training.run import run_training
+from lmbucket.training.state.earlier import resumed_tokenizer
 
 DEFAULT_LENGTH = 128
 
@@ -41,7 +44,7 @@ def _tasks(settings: PretrainSettings, heads: tuple[str, ...]) -> dict[str, Task
 
 
 def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> Job:
-    start = trained_model(settings, contexts) if settings.init else None
+    start = trained_model(settings) if settings.init else None
     architecture, config = (type(start.block), start.block.config) if start else _fresh(settings)
     if (settings.max_length or 0) > config.max_length:
         raise LmbucketError(
@@ -49,16 +52,24 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
             "positions; lower it"
         )
     tasks = _tasks(settings, config.offered_heads)
-    data = PretrainData(settings, tasks, start.tokenizer if start else None)
+    data = PretrainData(settings, tasks, start.tokenizer if start else resumed_tokenizer(settings))
     length = settings.max_length or min(DEFAULT_LENGTH, config.max_length)
     train, valid, test = (data.streams(split, length) for split in ("train", "valid", "test"))
     stream = mix_streams(train, settings, *table_weights(tasks), seed=settings.seed)
 
     unigrams = data.unigram_losses()
+    summaries = {name: own.summary() for name, own in train.items()}
+    vocab_size = len(data.tokenizer.vocabulary)
+    network = start.block if start else architecture(replace(config, vocab_size=vocab_size))
+    require_room(
+        settings,
+        network,
+        contexts,
+        max(own["tokens"] / own["batches"] for own in summaries.values()),
+    )
     if start:
-        network = start.block
+        place_weights(network, contexts)
     else:
-        network = architecture(replace(config, vocab_size=len(data.tokenizer.vocabulary)))
         network.initialize_weights(settings.seed, contexts)
         if unigrams:  # or the first thousand steps would go on learning how common each word is
             network.decoder.bias.set_data(mx.nd.array(-np.mean(list(unigrams.values()), axis=0)))
@@ -68,14 +79,17 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
     )
     network.config = replace(network.config, trained_heads=heads)
 
-    summaries = {name: own.summary() for name, own in train.items()}
     for name, summary in summaries.items():
         line = "{rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {padding_share:.1%} padding"
         log.info("%s: %s", name, line.format(**summary))
     precision = choose_precision(settings.precision, network, contexts, settings.kernels)
     task = network.task(settings.kernels, precision, unigrams)
-    model, facts = Model(network, data.tokenizer), {"precision": precision}
-    return Job(task, model, stream, valid, test, summaries, facts=facts)
+    model, facts = (
+        Model(network, data.tokenizer),
+        {"precision": precision, **data.reports(start is not None)},
+    )
+    first = first_weights(settings, start)
+    return Job(task, model, stream, valid, test, summaries, facts=facts, first_weights=first)
 
 
 def run(settings: PretrainSettings) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What a resumed run must share with the one that it continues: meanings, not spellings."""
 
 import os
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Any
 from lmbucket.batching.state import as_json, describe_changes
 from lmbucket.batching.stream import Batch, Stream
 from lmbucket.errors import LmbucketError
-from lmbucket.models.weights import named_parameters, value_of
 from lmbucket.tokenization.splitting import TextRules
+from lmbucket.tokenization.tokenizer import TEXT_RULES
 from lmbucket.training.job import Job
 from lmbucket.training.optimizer import LearningRateSchedule
 from lmbucket.training.settings import RunSettings
@@ -26,14 +25,12 @@ def fingerprints(streams: Mapping[str, Stream[Batch]]) -> Identity:
 def _stated(rules: TextRules) -> Identity:
     """Rules that are newer than format version 1 stand only where they are in use."""
     always = ("lowercase", "split_sentences", "split_punctuation")
-    return {name: value for name, value in vars(rules).items() if value or name in always}
+    return {name: own for name in TEXT_RULES if (own := getattr(rules, name)) or name in always}
 
 
 def identity_of(settings: RunSettings, job: Job) -> Identity:
     """Sizes count through the network, and the settings for text and batches through the data."""
-    block, first = job.model.block, 0
-    for parameter in named_parameters(block).values() if settings.init else ():
-        first = zlib.crc32(value_of(parameter).data, first)
+    block, first = job.model.block, job.first_weights
     found = {
         n: getattr(settings, n) for n in ("optimizer", "warmup", "schedule", "accumulate", "seed")
     }

@@ -117,8 +117,8 @@ class Keeper(Observer):
         self._first.after(turn, result)
         step, every = self.loop.progress.step, self._settings.checkpoint_every
         votes = {name for name, count in result.votes.items() if count} if result else set()
-        if self._monitor and result:
-            self._monitor.stepped(turn.epoch, result.losses)
+        if self._monitor and result and self.loop.latest:
+            self._monitor.stepped(turn.epoch, self.loop.latest.losses)
         if self._monitor and turn.ends_epoch:
             self._monitor.ended_epoch(turn.epoch)
         ends_run = step == self.loop.schedule.stop
@@ -131,6 +131,7 @@ class Keeper(Observer):
             )
 
     def _save(self) -> None:
+        self.loop.settle()
         state: dict[str, Arrays] = {**self.loop.learner.get_state()}
         if self._is_best:
             self.best_weights = state["weights"]

@@ -30,9 +30,15 @@ class RunRecord:
 
 
 def read_record(folder: Path) -> RunRecord | None:
+    """None also for a damaged one, where checkpoints can stand in for it."""
     if not (folder / RECORD).exists():
         return None
-    return manifests.read_manifest(folder / RECORD, "run", RUN_VERSION, RunRecord)
+    try:
+        return manifests.read_manifest(folder / RECORD, "run", RUN_VERSION, RunRecord)
+    except LmbucketError as error:
+        if isinstance(error, manifests.NewerFormatError) or not Checkpoints(folder).paths():
+            raise
+        return None
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
@@ -60,9 +66,13 @@ def claim(folder: Path) -> Iterator[None]:
             ) from None
         others = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
         if others and read_record(folder) is None:
-            raise LmbucketError(
-                f"{folder} holds files that no lmbucket run wrote, such as {others[0]}; "
-                "choose a new or empty folder for --out"
+            if not Checkpoints(folder).paths():
+                raise LmbucketError(
+                    f"{folder} holds files that no lmbucket run wrote, such as {others[0]}; "
+                    "choose a new or empty folder for --out"
+                )
+            log.warning(
+                "warning: %s is damaged or missing; going by the checkpoints", folder / RECORD
             )
         if others:
             remove_partials(folder)

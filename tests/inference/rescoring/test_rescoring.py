@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmbucket.errors import LmbucketError
-from lmbucket.inference.rescoring.nbest import Hypothesis, read_nbest, read_references
+from lmbucket.inference.rescoring.lists import Hypothesis
+from lmbucket.inference.rescoring.nbest import read_nbest
+from lmbucket.inference.rescoring.references import read_references
 from lmbucket.inference.rescoring.tuning import best_weights
 from tests.inference.models import logprob
 
@@ -25,7 +27,9 @@ LISTS = {
     1: [Hypothesis("c d e", -2), Hypothesis("c", -4)],
 }
 FLAT = "\n".join(
-    json.dumps({"id": str(key), **vars(one)}) for key, own in LISTS.items() for one in own
+    json.dumps({"id": str(key), "text": one.text, "score": one.score})
+    for key, own in LISTS.items()
+    for one in own
 )
 NESTED = "\n".join(
     json.dumps({"id": key, "hypotheses": [vars(one) for one in own]}) for key, own in LISTS.items()
@@ -135,8 +139,14 @@ def test_tuning_recovers_planted_weights_in_any_unit(unit):
     generator = np.random.default_rng(0)
     features = [generator.normal(size=(generator.integers(1, 9), 3)) for _ in range(150)]
     errors = [(own @ [1, 0.5, -0.8] < (own @ [1, 0.5, -0.8]).max()).astype(int) for own in features]
-    weights = best_weights([own * [unit, 1, 1] for own in features], errors)
-    assert weights == pytest.approx((0.5 * unit, -0.8 * unit), rel=0.2)
+    sizes = np.array(list(map(len, errors)))
+
+    def cost(scores):
+        parts = np.split(scores, np.cumsum(sizes)[:-1])
+        return sum(wrong[own.argmax()] for wrong, own in zip(errors, parts, strict=True))
+
+    weights = best_weights(np.concatenate(features) * [unit, 1, 1], sizes, cost)
+    assert weights == pytest.approx((1, 0.5 * unit, -0.8 * unit), rel=0.2)
 
 
 def test_scores_are_mixed_as_documented(cli, folder, model, write):

@@ -30,7 +30,7 @@ THEIR_NAMES = {
 }
 
 
-@pytest.mark.parametrize("name", tuple(zoo()))
+@pytest.mark.parametrize("name", [name for name, preset in zoo().items() if not preset.hub])
 def test_each_name_has_gluonnlp_s_settings(name):
     module = gluonnlp().model.bert if "bert" in name else gluonnlp().model.language_model
     ours = vars(preset_config(name, 10))

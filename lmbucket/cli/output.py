@@ -1,0 +1,65 @@
+"""Results to standard output. A user's text stays text there: no control code, cell or formula."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from lmbucket.reports.progress import spell
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def visible(text: str) -> str:
+    """On one line, with control characters written as Python would."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def visible_lines(text: str) -> str:
+    return "\n".join(map(visible, text.split("\n")))
+
+
+def cell(text: str) -> str:
+    """For a column between tabs. A space keeps a spreadsheet from seeing a formula."""
+    text = visible(" ".join(text.split()))
+    if text.startswith('"'):
+        return '"{}"'.format(text.replace('"', '""'))
+    return f" {text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def print_record(text: str) -> None:
+    """Exactly as it is, unless a terminal would obey it."""
+    print(visible_lines(text) if sys.stdout.isatty() else text)
+
+
+def print_json(result: Any) -> None:
+    print(
+        _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", msgspec.json.encode(result).decode())
+    )
+
+
+def print_lines(name: str, items: Iterable[object], as_json: bool) -> None:
+    """One a line, or a JSON object with the list under `name`."""
+    lines = list(map(str, items))
+    if as_json:
+        print_json({name: lines})
+    else:
+        print("\n".join(map(visible, lines)))
+
+
+def print_result(result: Mapping[str, Any], as_json: bool, indent: str = "") -> None:
+    """One JSON object, or a line for each field."""
+    if as_json:
+        print_json(result)
+        return
+    width = max(map(len, result), default=0)
+    for name, value in result.items():
+        label = f"{indent}{name.replace('_', ' '):<{width}}"
+        if isinstance(value, Mapping):
+            if value:
+                print(visible(f"{indent}{name}"))
+            print_result(value, False, indent + "  ")
+        elif value not in (None, []):
+            print(visible(f"{label}  {spell(value)}"))

@@ -1,0 +1,38 @@
+from dataclasses import dataclass
+
+import tyro
+
+from lmbucket.cli.model_flags import ScoringFlags
+from lmbucket.cli.output import cell, print_json, print_result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ScoringFlags):
+    """Measure how often the model finds the good sentence of a minimal pair the likelier."""
+
+    input: tyro.conf.Positional[str]
+    """BLiMP's JSON Lines, other JSON, a table, Parquet, or a folder of them."""
+    good: str = "sentence_good"
+    """The field or column of the acceptable sentence."""
+    bad: str = "sentence_bad"
+    """That of the other."""
+    group: str | None = None
+    """A field to report by, such as BLiMP's UID or linguistics_term."""
+    batch_size: int = 128
+    """Sentences at a time; the result does not depend on it."""
+    encoding: str | None = None
+    """The encoding of files without a byte-order mark, if not UTF-8."""
+    skip_bad_records: bool = False
+    """Go on past records that cannot be read. They are counted, and the first few are named."""
+
+
+def main(flags: Flags) -> None:
+    names = "good", "bad", "group", "batch_size", "encoding", "skip_bad_records", "pll", "stride"
+    report = flags.load().pairs(flags.input, **{name: getattr(flags, name) for name in names})
+    if flags.json:
+        print_json(report)
+        return
+    groups = report.pop("groups")
+    print_result(report, as_json=False)
+    for name, own in groups.items():
+        print(f"{own['accuracy']:.4f}\t{own['pairs']}\t{cell(name)}")

@@ -1,0 +1,64 @@
+"""How often a model prefers the acceptable sentence of a pair."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import tee
+from typing import Any
+
+from lmbucket.errors import LmbucketError
+from lmbucket.inference.scoring import TextScorer
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.tables import read_rows
+from lmbucket.ticker import ticking
+
+
+def _rows(
+    source: Any, columns: Sequence[str], encoding: str | None, bad: BadRecords
+) -> Iterator[Sequence[str]]:
+    rows: Iterable[tuple[Sequence[str], str]]
+    if isinstance(source, str | os.PathLike):
+        read = read_rows(
+            os.fspath(source), list(dict.fromkeys(columns)), encoding=encoding, bad=bad
+        )
+        rows = (([row.values[name] for name in columns], row.place) for row in read)
+    else:
+        rows = ((row, f"pair {number}") for number, row in enumerate(source, 1))
+    for row, place in rows:
+        is_whole = isinstance(row, list | tuple) and len(row) in (2, 3)
+        if is_whole and all(isinstance(text, str) and text.strip() for text in row[:2]):
+            yield row
+        else:
+            bad.meet(
+                LmbucketError(f"{place} needs a good sentence and a bad one; add what is missing")
+            )
+
+
+def _rates(counts: Counter[str]) -> dict[str, Any]:
+    return {"pairs": counts["pairs"], "accuracy": counts["right"] / counts["pairs"]}
+
+
+def judge_pairs(
+    scorer: TextScorer, source: Any, columns: Sequence[str], encoding: str | None, bad: BadRecords
+) -> dict[str, Any]:
+    """`columns` are the good sentence, the bad one, and perhaps the group. A tie is wrong."""
+    rows, copies = tee(_rows(source, columns, encoding, bad))
+    scores = scorer.texts(text for row in copies for text in row[:2])
+    total, groups = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    for row, good, poor in ticking(zip(rows, scores, scores, strict=False), "pairs scored"):
+        found = {
+            "pairs": 1,
+            "right": good.logprob > poor.logprob,
+            "ties": good.logprob == poor.logprob,
+        }
+        for counts in (total, *(groups[str(name)] for name in row[2:])):
+            counts.update(found)
+        total["with_unknown"] += bool(good.unknown or poor.unknown)
+    if not total:
+        raise LmbucketError("there are no pairs to score; add some")
+    return {
+        **_rates(total),
+        **{name: int(total[name]) for name in ("ties", "with_unknown")},
+        **({"bad_records": bad.count} if bad.count else {}),
+        "groups": {name: _rates(counts) for name, counts in groups.items()},
+    }

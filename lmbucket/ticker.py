@@ -1,0 +1,20 @@
+"""Says now and then how far a long job has come."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from lmbucket.errors import log
+
+T = TypeVar("T")
+SECONDS = 3.0
+
+
+def ticking(items: Iterable[T], what: str, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+    done, said = 0, time.monotonic()
+    for item in items:
+        done += size(item)
+        if time.monotonic() - said > SECONDS:
+            log.info("%s: %s", what, f"{done:,}")
+            said = time.monotonic()
+        yield item

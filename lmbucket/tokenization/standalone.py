@@ -1,0 +1,103 @@
+"""Any tokenizer as one tokenizer.json with its text rules, for the tokenizers library alone."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from lmbucket.tokenization.documents import Part, document, in_turn, replacing
+from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK
+from lmbucket.tokenization.splitting import TextRules
+from lmbucket.tokenization.tokenizer import Tokenizer
+
+_MARKS = "\\p{M}\u200c\u200d"
+_EXTENDS = _MARKS + "\\p{Emoji_Modifier}\uff9e\uff9f\U000e0020-\U000e007f"
+_HALF_A_FLAG = "[\U0001f1e6-\U0001f1ff]"
+
+
+def _protecting(tokens: Iterable[str], steps: Iterable[Part]) -> list[Part]:
+    """During the steps, code points that are no characters stand in for these tokens."""
+    pairs = [(token, chr(0xFDD0 + at)) for at, token in enumerate(tokens)]
+    hide = [replacing(re.escape(token), own) for token, own in pairs]
+    return [*hide, *steps, *(replacing(own, token) for token, own in pairs)]
+
+
+def _word_ends(by_characters: bool) -> str:
+    """Where punctuation splitting adds a space.
+
+    That library's patterns have no \\X and cannot copy a match, so this says it by what stands
+    before and after. It holds for up to 8 marks on a sign and 8 flags in a row.
+    """
+    marks = _MARKS if by_characters else _EXTENDS
+    letter, sign = rf"[\p{{L}}\p{{N}}_{marks}]", rf"[^\s\p{{L}}\p{{N}}_{marks}]"
+    marked_signs = [] if by_characters else [f"{sign}[{marks}]{{{n}}}" for n in range(1, 9)]
+
+    def after_word(then: str) -> str:
+        return f"(?<={letter}{then})" + "".join(f"(?<!{own}{then})" for own in marked_signs)
+
+    inner = "['’-]"
+    joins = [f"{after_word('')}{inner}?{letter}", f"{after_word(inner)}{letter}"]
+    joins += [r"(?<=\d)[.,:]\d", r"(?<=\d[.,:])\d", r"(?<=\.)\.", "(?<=-)-"]
+    if not by_characters:
+        joins += [f"[{marks}]", f"(?<=\u200d)(?!{after_word('')})\\p{{Extended_Pictographic}}"]
+        half = _HALF_A_FLAG
+        joins += [f"(?<={half}{{{n}}})(?<!{half}{{{n + 1}}}){half}" for n in range(1, 16, 2)]
+    return rf"(?<=\S)(?=\S)(?!{'|'.join(joins)})"
+
+
+def _normalizers(rules: TextRules) -> list[Part]:
+    steps: list[Part] = []
+    if not rules.verbatim:
+        steps += [{"type": "NFC"}, replacing("[\\s\x1c-\x1f]+", " "), replacing(r"\A | \z", "")]
+    if rules.lowercase:
+        own = [replacing(*pair) for pair in rules.own_lowercase.items()]
+        last_sigma = r"\p{Cased}\p{Case_Ignorable}*\KΣ(?!\p{Case_Ignorable}*\p{Cased})"
+        steps += _protecting(
+            BERT_SPECIALS, [*own, replacing(last_sigma, "ς"), {"type": "Lowercase"}]
+        )
+    if rules.split_punctuation:
+        steps += _protecting(NEVER_SPLIT, [replacing(_word_ends(rules.by_characters), " ")])
+    return steps
+
+
+def _of_words_or_characters(tokenizer: Tokenizer) -> str:
+    vocabulary, steps = tokenizer.vocabulary, _normalizers(tokenizer.rules)
+    parts: dict[str, Part] = {"pre_tokenizer": {"type": "WhitespaceSplit"}}
+    if tokenizer.unit == "char":
+        each = {"pattern": {"Regex": f"{UNK}|."}, "behavior": "Isolated", "invert": False}
+        parts = {"pre_tokenizer": {"type": "Split", **each}, "decoder": {"type": "Fuse"}}
+    elif vocabulary.unk and vocabulary.pad and vocabulary.pad != vocabulary.eos:
+        steps.append(replacing(rf"(?<!\S){re.escape(vocabulary.pad)}(?!\S)", vocabulary.unk))
+    model = {"type": "WordLevel", "unk_token": vocabulary.unk or UNK}
+    return document(vocabulary.ids, (), model, normalizer=in_turn("normalizers", steps), **parts)
+
+
+def _of_subwords(tokenizer: Tokenizer) -> str:
+    fields, vocabulary = json.loads(str(tokenizer.document)), tokenizer.vocabulary
+    steps, added = _normalizers(tokenizer.rules), fields.get("added_tokens") or []
+    whole = {token["content"] for token in added}
+    if vocabulary.unk in whole:
+        for spelling in sorted({UNK, *whole & {vocabulary.pad}} - {vocabulary.unk}):
+            steps.append(replacing(re.escape(spelling), str(vocabulary.unk)))
+        added = [token for token in added if token["content"] != vocabulary.pad]
+    if steps:
+        # Whole tokens are to be found after our rules, unless the document's own would alter them.
+        lowercases = re.search(
+            r'"Lowercase"|"lowercase": true', json.dumps(fields.get("normalizer"))
+        )
+        for token in added:
+            token["normalized"] |= not lowercases or token["content"] == vocabulary.unk
+        fields["normalizer"] = in_turn("normalizers", [*steps, fields.get("normalizer")])
+    if fields["model"].get("dropout"):
+        fields["model"]["dropout"] = None
+    return json.dumps(
+        fields | {"added_tokens": added, "padding": None, "truncation": None}, ensure_ascii=False
+    )
+
+
+def standalone_document(tokenizer: Tokenizer) -> str:
+    """It gives the ids of `tokenizer.encode`, which takes one sentence."""
+    return (
+        _of_subwords(tokenizer)
+        if tokenizer.unit == "subword"
+        else _of_words_or_characters(tokenizer)
+    )
