@@ -45,7 +45,8 @@ def judge_pairs(
     rows, copies = tee(_rows(source, columns, encoding, bad))
     scores = scorer.texts(text for row in copies for text in row[:2])
     total, groups = Counter[str](), defaultdict[str, Counter[str]](Counter)
-    for row, good, poor in ticking(zip(rows, scores, scores, strict=False), "pairs scored"):
+    # The scores come first: an error in reading reaches us through them.
+    for good, poor, row in ticking(zip(scores, scores, rows, strict=True), "pairs scored"):
         found = {
             "pairs": 1,
             "right": good.logprob > poor.logprob,

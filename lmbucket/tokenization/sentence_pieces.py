@@ -20,7 +20,7 @@ from lmbucket.tokenization.documents import (
 
 _NORMAL, _UNKNOWN, _USER_DEFINED = 1, 2, 4  # kinds of piece
 _UNIGRAM, _BPE = 1, 2
-_NEVER = -1e4  # a score, for pieces that no text may give
+_NEVER = -1e4  # a score: a literal </s> is spelt out, if the model has the characters
 
 
 def is_sentencepiece(path: Path) -> bool:
@@ -79,9 +79,11 @@ def sentencepiece_document(path: Path) -> tuple[str, bool]:
     steps.append(replacing(" ", BEGINS))
     back: list[Part] = [replacing(BEGINS, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     back += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * rules.add_dummy_prefix
-    # These are found once the spaces are marked, so that they take no word's mark away.
-    whole = [each.piece for each in pieces if each.type == _USER_DEFINED]
-    text = document(
-        ids, whole, own, normalizer=in_turn("normalizers", steps), decoder=in_turn("decoders", back)
-    )
+    parts = {"normalizer": in_turn("normalizers", steps), "decoder": in_turn("decoders", back)}
+    # As added tokens, these would be found before normalising, and a word would begin after each.
+    if whole := [each.piece for each in pieces if each.type == _USER_DEFINED]:
+        pattern = {"Regex": "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))}
+        parts["pre_tokenizer"] = {"type": "Split", "pattern": pattern, "behavior": "Isolated"}
+        parts["pre_tokenizer"]["invert"], own["ignore_merges"] = False, True
+    text = document(ids, (), own, **parts)
     return text, not (table and rules.remove_extra_whitespaces)

@@ -51,7 +51,8 @@ def slices(text: str) -> Iterator[str]:
 def _word_pattern(letter: str, sign: str) -> str:
     """Special tokens, words with their inner marks, runs of dots or dashes, and other signs."""
     inner = r"['’-]|(?<=\d)[.,:](?=\d)"
-    return rf"{any_of(NEVER_SPLIT)}|{letter}+(?:(?:{inner}){letter}+)*|\.{{2,}}|-{{2,}}|{sign}"
+    run = r"\.+(?=\.)|-+(?=-)"
+    return rf"{any_of(NEVER_SPLIT)}|{letter}+(?:(?:{inner}){letter}+)*|(?:{run})?{sign}"
 
 
 @cache

@@ -11,6 +11,7 @@ from lmbucket.tokenization.tokenizer import Tokenizer
 
 _MARKS = "\\p{M}\u200c\u200d"
 _EXTENDS = _MARKS + "\\p{Emoji_Modifier}\uff9e\uff9f\U000e0020-\U000e007f"
+_STAND_INS = "\ufdd0-\ufdef"
 _HALF_A_FLAG = "[\U0001f1e6-\U0001f1ff]"
 
 
@@ -28,7 +29,7 @@ def _word_ends(by_characters: bool) -> str:
     before and after. It holds for up to 8 marks on a sign and 8 flags in a row.
     """
     marks = _MARKS if by_characters else _EXTENDS
-    letter, sign = rf"[\p{{L}}\p{{N}}_{marks}]", rf"[^\s\p{{L}}\p{{N}}_{marks}]"
+    letter, sign = rf"[\p{{L}}\p{{N}}_{marks}]", rf"[^\s\p{{L}}\p{{N}}_{marks}{_STAND_INS}]"
     marked_signs = [] if by_characters else [f"{sign}[{marks}]{{{n}}}" for n in range(1, 9)]
 
     def after_word(then: str) -> str:
@@ -38,7 +39,8 @@ def _word_ends(by_characters: bool) -> str:
     joins = [f"{after_word('')}{inner}?{letter}", f"{after_word(inner)}{letter}"]
     joins += [r"(?<=\d)[.,:]\d", r"(?<=\d[.,:])\d", r"(?<=\.)\.", "(?<=-)-"]
     if not by_characters:
-        joins += [f"[{marks}]", f"(?<=\u200d)(?!{after_word('')})\\p{{Extended_Pictographic}}"]
+        joins += [f"(?<![{_STAND_INS}])[{marks}]"]
+        joins += [f"(?<=\u200d)(?!{after_word('')})\\p{{Extended_Pictographic}}"]
         half = _HALF_A_FLAG
         joins += [f"(?<={half}{{{n}}})(?<!{half}{{{n + 1}}}){half}" for n in range(1, 16, 2)]
     return rf"(?<=\S)(?=\S)(?!{'|'.join(joins)})"

@@ -1,7 +1,7 @@
 """Every command, architecture, iterator and loader on the strict stand-in for GPUs."""
 
 import json
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -48,7 +48,7 @@ def steps(events, monkeypatch):
 
     def split():
         starts = [at for at, event in enumerate(events) if event == "step"]
-        return [events[a + 1 : b] for a, b in zip(starts, starts[1:], strict=False)]
+        return [events[a + 1 : b] for a, b in pairwise(starts)]
 
     return split
 

@@ -136,7 +136,8 @@ def test_a_failed_update_leaves_the_last_good_model(fault, tmp_path, monkeypatch
         norm = step(self, *given)
         if fault == "memory":
             raise mx.MXNetError(
-                "Traceback:\n  [bt] (0) libmxnet.so\nMXNetError: cudaMalloc retry failed: out of memory"
+                "Traceback:\n  [bt] (0) libmxnet.so\n"
+                "MXNetError: cudaMalloc retry failed: out of memory"
             )
         self.parameters["decoder.bias"].data()[-1] = np.nan
         return norm

@@ -140,7 +140,7 @@ def test_the_command_writes_into_a_folder_and_spares_the_model(cli, folder, tmp_
     assert outcome.out.splitlines()[0] == str(tmp_path / "model-symbol.json")
     assert sorted(outcome.out.splitlines()) == sorted(map(str, tmp_path.iterdir()))
     outcome = cli("export", folder, "--out", folder / "weights.safetensors")
-    assert outcome.code == 2 and "part of a model folder" in outcome.err
+    assert outcome.code == 2 and "no export wrote it" in outcome.err
     outcome = cli("export", folder, "--out", tmp_path / "model.vocab" / "x.params")
     assert outcome.code == 2 and "cannot write" in outcome.err
 

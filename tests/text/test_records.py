@@ -40,7 +40,8 @@ def test_arrays_and_parquet_serve_as_texts_and_as_rows(name, tmp_path):
         write_parquet(path, RECORDS)
     else:
         with xopen(path, "w", encoding="utf-16") if name == "a.txt" else xopen(path, "w") as file:
-            file.write("\n" + json.dumps(RECORDS, indent=2 if name == "indented" else None))
+            file.write("\n" * (".json" in name))
+            file.write(json.dumps(RECORDS, indent=2 if name == "indented" else None))
     assert texts(path, field="body") == [record["body"] for record in RECORDS]
     assert [row.values["n"] for row in read_rows(path, ["body", "n"], numeric=["n"])] == [
         1.5,

@@ -190,7 +190,8 @@ def test_a_run_too_long_for_wordpiece_is_counted(tmp_path, caplog):
 @pytest.mark.parametrize(
     "options",
     [
-        {"model_type": "unigram"},
+        {"model_type": "unigram", "user_defined_symbols": list("</>")},
+        {"model_type": "bpe", "user_defined_symbols": ["<x>", "<"]},
         {"model_type": "bpe", "user_defined_symbols": ["<x>"], "add_dummy_prefix": False},
         {
             "model_type": "bpe",
@@ -308,7 +309,8 @@ def test_wrapped_german_from_training_to_serving(options, tmp_path, cli, monkeyp
     wrapped = "".join(textwrap.fill(" ".join(own), 30) + "\n\n" for own in GERMAN)
     with xopen("buch.txt.zst", "w", encoding="utf-8") as file:
         file.write(wrapped * 8)
-    prose = "--join-lines --split-sentences --language de --hidden 32 --batch-size 7 --epochs 25 --lr 0.02 --dropout 0"
+    prose = "--join-lines --split-sentences --language de "
+    prose += "--hidden 32 --batch-size 7 --epochs 25 --lr 0.02 --dropout 0"
     assert cli("train", "--train", "buch.txt.zst", "--out", "m", *prose.split(), *options).code == 0
     model, sentences = load_model("m"), [sentence for own in GERMAN for sentence in own]
     report = model.evaluate("buch.txt.zst")

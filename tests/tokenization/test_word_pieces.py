@@ -23,7 +23,7 @@ def test_each_token_finds_its_words_end(pieces, ends):
 
 def test_byte_level_words_end_at_digits_and_signs_but_not_inside_a_character():
     tokens = ["<s>", "</s>", "a", "b", "Ġ", "Ġa", "1", "!", "Ã", "©"]
-    document = byte_level_document({token: n for n, token in enumerate(tokens)}, ["Ġ a"])
+    document = byte_level_document({token: n for n, token in enumerate(tokens)}, ["Ġ a"], ())
     tokenizer = subword_tokenizer(document, "test", TextRules())
     assert WordFinder(tokenizer).ends(tokenizer.encode("ab aé11!")).tolist() == [
         2,

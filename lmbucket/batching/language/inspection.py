@@ -27,7 +27,8 @@ def _mix(values: np.ndarray) -> np.ndarray:
 def _sentence_hashes(store: Store) -> Iterator[np.ndarray]:
     """In blocks, 64 bits a sentence: the sum of a hash of each id with its position."""
     first, offsets = 0, store.offsets
-    for number, _ in enumerate(mapped_blocks(store.tokens, _BLOCK_TOKENS), 1):
+    blocks = mapped_blocks(store.tokens, _BLOCK_TOKENS) if len(store.tokens) else [store.tokens]
+    for number, _ in enumerate(blocks, 1):
         end = offsets.dtype.type(min(number * _BLOCK_TOKENS, len(store.tokens)))
         stop = int(offsets.searchsorted(end, "right")) - 1
         ids = store.tokens[offsets[first] : offsets[stop]].astype(np.int64)

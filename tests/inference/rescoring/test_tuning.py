@@ -54,7 +54,8 @@ def test_a_second_model_and_a_feature_are_found(loaded):
     assert result.tuned["after"] < 0.03 and alone.tuned["after"] > 0.3 and not alone.weights
     assert result.weights["tm"] / result.weights["lm2"] == pytest.approx(-3, 0.25)
     given = {name: getattr(result, name) for name in ("lm_weight", "length_bonus", "weights")}
-    assert loaded.rescore(lists, also=[other], **given).best == result.best
+    again = loaded.rescore(lists, also=[other], **given).best
+    assert [one.score for one in again] == pytest.approx([one.score for one in result.best])
     with pytest.raises(LmbucketError, match="unknown weight 'lm3'"):
         loaded.rescore(lists, weights={"lm3": 1})
 

@@ -165,7 +165,7 @@ def test_packed_awd_matches_its_twin_under_the_same_masks(monkeypatch):
         mask = drop_out(np.ones(values.shape[-2:], np.float32), p, next(seeds))
         return values * mx.nd.array(mask[None, ranks] if axes else mask)
 
-    monkeypatch.setattr(mx.nd, "Dropout", same_dropout)
+    monkeypatch.setattr("lmbucket.models.recurrent.awd._dropout", same_dropout)
     block.runner(mx.cpu(), False).learn(ROWS, None, 1.0, seed, None)
     assert_same(packed, take_gradients(block))
 
