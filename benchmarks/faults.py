@@ -1,4 +1,4 @@
-"""Kills training with SIGKILL at random moments, and compares the end with an unbroken run's."""
+"""Kills training on all cores at random moments, and compares the end with an unbroken run's."""
 
 import argparse
 import random
@@ -13,20 +13,28 @@ from benchmarks import harness
 from lmbucket.files.tensors import read_tensors
 
 SAMPLES = Path(__file__).parent.parent / "data" / "samples"
-MODEL = "--hidden 96 --layers 2 --batch-size 8"
+TEXTS = {split: str(SAMPLES / f"{split}.txt") for split in ("train", "valid")}
+_FLAGS = [f"--{split}={path}" for split, path in TEXTS.items()]
+_FLAGS += ["--layers=2", "--batch-size=8", "--checkpoint-every=3"]
+# Python's arguments for each, before --epochs and --out. All have dropout.
+MODELS = {
+    "lstm": ["-m", "lmbucket", "train", "--hidden=96", *_FLAGS],
+    "gpt": ["-m", "lmbucket", "train", "--model=gpt", "--hidden=64", *_FLAGS],
+    "bert": ["-m", "lmbucket", "pretrain", "--units=64", *_FLAGS],
+    "own-block": ["-m", "benchmarks.faults_block"],
+}
 EPOCHS_A_KILL = 3
 
 
-def _start(out: Path, kills: int) -> subprocess.Popen[bytes]:
-    flags = f"{MODEL} --checkpoint-every 3 --epochs {EPOCHS_A_KILL * kills}"
-    data = ["--train", SAMPLES / "train.txt", "--valid", SAMPLES / "valid.txt"]
-    command = [sys.executable, "-m", "lmbucket", "train", *data, "--out", out, *flags.split()]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+def _start(out: Path, model: str, kills: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, *MODELS[model], f"--epochs={EPOCHS_A_KILL * kills}", f"--out={out}"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=harness.environment(), **quiet)
 
 
-def _finish(out: Path, kills: int) -> list[dict[str, bytes]]:
+def _finish(out: Path, model: str, kills: int) -> list[dict[str, bytes]]:
     """The best weights, and all of the last checkpoint: weights, optimizer and best so far."""
-    process = _start(out, kills)
+    process = _start(out, model, kills)
     complaint = process.communicate()[1].decode()
     if process.returncode:
         raise RuntimeError(complaint)
@@ -41,10 +49,10 @@ def _wait_for(process: subprocess.Popen[bytes], happened: Callable[[], bool]) ->
         time.sleep(0.0002)
 
 
-def _kill_once(out: Path, kills: int, moment: str, chance: random.Random) -> bool:
+def _kill_once(out: Path, model: str, kills: int, moment: str, chance: random.Random) -> bool:
     """Whether the kill fell inside a save, which leaves a partial file."""
     before = set(out.glob("checkpoints/step-*"))
-    with _start(out, kills) as process:
+    with _start(out, model, kills) as process:
 
         def saving() -> bool:
             return any(out.rglob(f".*.{process.pid}.partial"))
@@ -60,23 +68,25 @@ def _kill_once(out: Path, kills: int, moment: str, chance: random.Random) -> boo
     return saving()
 
 
-def fault_run(folder: Path, kills: int, seed: int = 0) -> dict[str, int | bool]:
+def fault_run(folder: Path, model: str, kills: int, seed: int = 0) -> dict[str, object]:
     chance, moments = random.Random(seed), ("save", "step", "save", "step", "start")
     inside = sum(
-        _kill_once(folder / "killed", kills, moments[kill % len(moments)], chance)
+        _kill_once(folder / "killed", model, kills, moments[kill % len(moments)], chance)
         for kill in range(kills)
     )
-    same = _finish(folder / "killed", kills) == _finish(folder / "unbroken", kills)
-    return {"kills": kills, "inside a save": inside, "same bit for bit": same}
+    same = _finish(folder / "killed", model, kills) == _finish(folder / "unbroken", model, kills)
+    return {"model": model, "kills": kills, "inside a save": inside, "same bit for bit": same}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
-        result = fault_run(Path(folder), parser.parse_args().kills)
-    harness.print_table(list(result), [list(result.values())])
-    sys.exit(not result["same bit for bit"])
+        results = [fault_run(Path(folder, m), m, arguments.kills) for m in arguments.models]
+    harness.print_table(list(results[0]), [list(result.values()) for result in results])
+    sys.exit(not all(result["same bit for bit"] for result in results))
 
 
 if __name__ == "__main__":

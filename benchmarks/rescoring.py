@@ -1,73 +1,70 @@
-"""Word error rate on synthetic n-best lists, before and after rescoring.
+"""Rescoring a speech recogniser's lists: word errors, and what sharing their beginnings saves.
 
-Each list holds corrupted copies of a held-out Penn Treebank sentence. The first-pass score is
-minus a copy's word errors plus noise, so it is informative but often wrong. Weights are tuned on
-lists from the validation sentences and measured on lists from the test sentences.
+`wsj-nbest.json` is HyPoradise's test set for the Wall Street Journal (Chen et al., 2023), as
+published. The weights are tuned on its first half and measured on the second.
 """
 
+import json
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
-from rapidfuzz.distance.Levenshtein import distance as word_errors
 
-from benchmarks.harness import parser, print_table
-from lmbucket.inference.loaded import load_model
-from lmbucket.randomness import keyed_generator
-from lmbucket.text.reader import read_texts
-
-HYPOTHESES = 10
-ERROR_RATE = 0.15
-FIRST_PASS_NOISE = 2.0
+from benchmarks import harness
+from lmbucket import load_model
 
 
-def sentences(path: Path) -> list[list[str]]:
-    return [line.text.split() for line in read_texts(path) if line.text.strip()]
+def read_lists(corpora: str) -> tuple[dict[int, list[tuple[str, float]]], dict[int, str]]:
+    records = json.loads(Path(corpora, "wsj-nbest.json").read_bytes())
+    lists = {n: [*zip(own["input"], own["score"], strict=True)] for n, own in enumerate(records)}
+    return lists, {n: own["output"] for n, own in enumerate(records)}
 
 
-def corrupt(words: list[str], pool: list[str], generator: np.random.Generator) -> list[str]:
-    """Wrong words are drawn by their frequency, so that rarity alone does not give them away."""
-    result = []
-    for word in words:
-        other = pool[generator.integers(len(pool))]
-        substituted, deleted, inserted = [other], [], [word, other]
-        faults = [substituted, substituted, deleted, inserted]
-        result += faults[generator.integers(4)] if generator.random() < ERROR_RATE else [word]
-    return result
+def _halves(found: dict) -> tuple[dict, dict]:
+    items = list(found.items())
+    return dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
 
 
-def synthetic_lists(path: Path, count: int, pool: list[str]) -> tuple[dict, dict]:
-    generator, lists, references = keyed_generator(0, path.name), {}, {}
-    for number, words in enumerate(sentences(path)[:count]):
-        copies = [corrupt(words, pool, generator) for _ in range(HYPOTHESES)]
-        lists[number] = [
-            (" ".join(copy), generator.normal(-word_errors(copy, words), FIRST_PASS_NOISE))
-            for copy in copies
-        ]
-        references[number] = " ".join(words)
-    return lists, references
+def scoring(corpora: str, model: str, as_tree: bool, answers: str) -> Iterator[int]:
+    """The hypotheses of the second half."""
+    loaded, (_, lists) = load_model(model), _halves(read_lists(corpora)[0])
+    texts = [text for own in lists.values() for text, _ in own]
+    while True:
+        found = np.concatenate(loaded.rescore(lists).lists) if as_tree else loaded.score(texts)
+        np.save(answers, [logprob for _, logprob in sorted((s.text, s.logprob) for s in found)])
+        yield len(texts)
+
+
+def _speed(corpora: str, model: str, rounds: int) -> list[str]:
+    with TemporaryDirectory() as folder:
+        ways = {f"{folder}/tree.npy": True, f"{folder}/alone.npy": False}
+        own = {"corpora": corpora, "model": model}
+        contestants = {
+            path: ("benchmarks.rescoring:scoring", own | {"as_tree": as_tree, "answers": path})
+            for path, as_tree in ways.items()
+        }
+        tree, alone = (each["rate"] for each in harness.steady_rates(contestants, rounds).values())
+        gap = np.abs(np.subtract(*map(np.load, ways))).max()
+    return [f"{tree:,.0f}", f"{tree / alone:.2f}x", f"{gap:.0e}"]
 
 
 def main() -> None:
-    flags = parser(__doc__)
-    flags.add_argument("--model", required=True, help="a model trained on ptb.train.txt")
-    flags.add_argument("--lists", type=int, default=1000, help="for tuning, and as many to test")
-    arguments = flags.parse_args()
-    corpora = Path(arguments.corpora)
-    pool = [word for words in sentences(corpora / "ptb.train.txt") for word in words]
-    tuning, truth = synthetic_lists(corpora / "ptb.valid.txt", arguments.lists, pool)
-    lists, references = synthetic_lists(corpora / "ptb.test.txt", arguments.lists, pool)
-    result = load_model(arguments.model).rescore(
-        lists, tune_on=truth, tune_nbest=tuning, references=references
-    )
-    print_table(
-        [f"Synthetic {HYPOTHESES}-best lists", "Lists", "Words", "WER before", "After", "Oracle"],
-        [
-            [title, f"{rates['lists']:,}", f"{rates['words']:,}"]
-            + [f"{rates[key]:.2%}" for key in ("before", "after", "oracle")]
-            for title, rates in (("validation (tuned on)", result.tuning_wer), ("test", result.wer))
-        ],
-    )
-    print(f"\nlm_weight {result.lm_weight:.3g}, length_bonus {result.length_bonus:.3g}")
+    flags = harness.parser(__doc__, rounds=2)
+    flags.add_argument("--models", nargs="+", default=["hf:distilbert/distilgpt2"])
+    arguments, rows = flags.parse_args(), []
+    (tuning, lists), (truth, references) = map(_halves, read_lists(arguments.corpora))
+    for model in arguments.models:
+        found = (
+            load_model(model)
+            .rescore(lists, tune_on=truth, tune_nbest=tuning, references=references)
+            .measured
+        )
+        rates = [f"{found[key]:.2%}" for key in ("before", "after", "oracle")]
+        interval = "{:.2%} to {:.2%}".format(*found["gain_interval"])
+        rows.append([model, *rates, interval, *_speed(arguments.corpora, model, arguments.rounds)])
+    header = ["Model", "First pass", "Rescored", "Oracle", "Gain, 95% interval", "Hypotheses/s"]
+    harness.print_table([*header, "Over each alone", "Scores differ by"], rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 def main() -> None:
     parser = harness.parser(__doc__, rounds=1)
-    parser.add_argument("--recipe", choices=["ptb-fast", "ptb-best"], default="ptb-fast")
+    parser.add_argument("--recipe", choices=["ptb-fast", "ptb-best", "ptb-gpt"], default="ptb-fast")
     parser.add_argument("--precision", default="float32")
     parser.add_argument("--out", required=True, help="a new folder for the model")
     arguments = parser.parse_args()

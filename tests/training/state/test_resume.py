@@ -163,7 +163,7 @@ def test_a_signal_saves_first_and_a_second_run_is_refused(tmp_path, number):
 
 
 def test_sigkill_at_random_moments(tmp_path):
-    assert fault_run(tmp_path, kills=3)["same bit for bit"]
+    assert fault_run(tmp_path, "lstm", kills=3)["same bit for bit"]
 
 
 def test_a_version_1_run_opens_and_resumes(tmp_path):
