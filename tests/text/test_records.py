@@ -133,3 +133,10 @@ def test_the_advice_for_a_file_without_a_mark_works(codec, tmp_path):
     with pytest.raises(LmbucketError, match=f"give --encoding {codec}"):
         texts(path)
     assert texts(path, encoding=codec) == ["a café"]
+
+
+@pytest.mark.parametrize("opening", ["[", '{"a":'])
+def test_an_array_that_nests_without_end_is_refused(opening, tmp_path):
+    (tmp_path / "a.json").write_text('[{"text": "[[[["},\n' + opening * 20_000)
+    with pytest.raises(LmbucketError, match=r"line 2: .* nested 10,000 deep"):
+        texts(tmp_path / "a.json")
