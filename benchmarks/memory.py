@@ -76,9 +76,9 @@ def _many_sentences(folder: Path, lines: list[str]) -> Iterator[list[str]]:
     store, title = folder / "many", f"{SENTENCES:,} sentences"
     yield _row(f"prepare {title}", "prepare", folder / "many.txt", "--out", store)
     yield _row(f"inspect {title}", "inspect", store)
-    yield _row(
-        f"train {title}", "train", "--train", store, "--out", folder / "run", "--max-steps", 20
-    )
+    for hidden in (16, 256):
+        flags = "--out", folder / f"run-{hidden}", "--hidden", hidden, "--max-steps", 20
+        yield _row(f"train {title}, width {hidden}", "train", "--train", store, *flags)
 
 
 def main() -> None:

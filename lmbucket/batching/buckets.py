@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from lmbucket.corpus.blocks import distinct
 from lmbucket.errors import LmbucketError, require_integer
 
 MAX_BUCKETS = 1024
@@ -36,7 +37,7 @@ def optimal_buckets(lengths: Iterable[int], num_buckets: int, *, batch_size: int
     """
     num_buckets = checked_count(num_buckets)
     batch_size = require_integer("batch_size", batch_size)
-    sizes, counts = np.unique(_checked_lengths(lengths), return_counts=True)
+    sizes, counts = distinct(_checked_lengths(lengths))
     if int(sizes[-1]) * (int(counts.sum()) + batch_size) >= 2**61:
         raise LmbucketError(
             f"lengths up to {sizes[-1]} in batches of {batch_size} need more slots than 64 bits "

@@ -108,7 +108,8 @@ def bucketed_plan(
             generator.shuffle(order[start:stop])
         tables.append(_cut(start, stop - (stop - start) % rows * full_only, rows, key))
         start = stop
-    return _shuffled(order, np.concatenate(tables), generator)
+    table, tables = np.concatenate(tables), []
+    return _shuffled(order, table, generator)
 
 
 def sorted_plan(

@@ -28,6 +28,27 @@ def counted(values: np.ndarray, size: int = 0) -> np.ndarray:
     return counts
 
 
+def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the counts, which would first sort a copy of them all."""
+    parts = [np.unique(block, return_counts=True) for block in mapped_blocks(values)]
+    found, which = np.unique(np.concatenate([own for own, _ in parts]), return_inverse=True)
+    return found, np.bincount(which, np.concatenate([own for _, own in parts])).astype(np.int64)
+
+
 def narrow_type(most: int) -> type:
     """A signed type for numbers up to `most`, with room to add as much again."""
     return np.int16 if most < 1 << 14 else np.int32 if most < 1 << 30 else np.int64
+
+
+class SparseOffsets:
+    """Where runs of these `lengths`, each less `extra`, begin. It stores every sixteenth place."""
+
+    def __init__(self, lengths: np.ndarray, extra: int) -> None:
+        self._lengths, self._extra = lengths, extra
+        groups = lengths[: len(lengths) // 16 * 16].reshape(-1, 16)
+        self._stored = np.append(0, groups.sum(axis=1, dtype=np.int64).cumsum())
+
+    def __getitem__(self, runs: np.ndarray) -> np.ndarray:
+        group = runs[:, None] // 16 * 16 + np.arange(16)
+        before = self._lengths.take(group, mode="clip") * (group < runs[:, None])
+        return self._stored[runs // 16] + before.sum(axis=1) - runs * self._extra

@@ -75,14 +75,13 @@ class Store:
         """Words in each sentence."""
         return _read_only(self._lengths.astype(np.int64))
 
-    @cached_property
-    def short_lengths(self) -> np.ndarray:
-        """The same in the narrowest type that is safe, for a store of many millions."""
+    def short_lengths(self, more: int = 0) -> np.ndarray:
+        """The same and `more`, in the narrowest type that is safe, for a store of many millions."""
         most = max((int(block.max()) for block in mapped_blocks(self._lengths)), default=0)
         lengths: np.ndarray = np.empty(len(self), narrow_type(most))
         for number, block in enumerate(mapped_blocks(self._lengths)):
-            lengths[number * BLOCK :][:BLOCK] = block
-        return _read_only(lengths)
+            lengths[number * BLOCK :][:BLOCK] = block + more
+        return lengths
 
     @cached_property
     def offsets(self) -> np.ndarray:

@@ -84,7 +84,7 @@ def inspect_corpus(
     (store,) = load_corpora([source], text, held_out=held_out.values())
     others = load_corpora(list(held_out.values()), text, store.tokenizer)
     batching = SentenceStream(store, buckets).summary()
-    lengths = store.short_lengths + 1
+    lengths = store.short_lengths(1)
     median, p90, p99 = np.percentile(lengths, [50, 90, 99], method="inverted_cdf").tolist()
     return {
         **store.summary(),

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from lmbucket.batching.stream import FILLER, Batch
-from lmbucket.corpus.blocks import BLOCK, narrow_type
+from lmbucket.corpus.blocks import BLOCK, SparseOffsets, narrow_type
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
+
+_MANY_SENTENCES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Delimiters:
 
     def lengths(self, store: Store) -> np.ndarray:
         """The inputs of each sentence."""
-        return store.short_lengths + self.opens
+        return store.short_lengths(self.opens)
 
     def fingerprint(self, store: Store) -> dict[str, Any]:
         return {"data": store.fingerprint, "eos": self.eos, "pad": self.pad}
@@ -67,9 +69,11 @@ class SentenceRows:
         self._delimiters = delimiters
         self._tokens = store.tokens if len(store.tokens) else np.zeros(1, np.int32)
         if store.tokenizer and (forms := store.tokenizer.vocabulary.line_ends):
-            self._tokens, last = self._tokens.copy(), store.offsets[1:][store.short_lengths > 0] - 1
+            self._tokens, last = self._tokens.copy(), store.offsets[1:][store.lengths > 0] - 1
             self._tokens[last] = [forms.get(word, word) for word in self._tokens[last].tolist()]
-        self._offsets, whole = store.offsets, delimiters.lengths(store)
+        whole = self.sentence_lengths = delimiters.lengths(store)
+        is_large = len(store) > _MANY_SENTENCES
+        self._offsets = SparseOffsets(whole, delimiters.opens) if is_large else store.offsets
         self._limit = limit = min(limit or sys.maxsize, int(whole.max(initial=1)))
         # Most sentences are one row each. Only the others are listed, after a mark for the start.
         is_odd = (whole == 0) | (whole > limit)

@@ -142,7 +142,7 @@ class SentenceStream(BucketedStream):
 
         Whole sentences among the `discarded` rows count as dropped.
         """
-        lengths, rows, out = self.delimiters.lengths(self.store), self._rows, self._discarded()
+        lengths, rows, out = self._rows.sentence_lengths, self._rows, self._discarded()
         overlong, empty = int((lengths > self._limit).sum()), int((lengths == 0).sum())
         dropped = overlong if self.options.overlong == "drop" else 0
         tokens = rows.targets() - rows.targets(out)
