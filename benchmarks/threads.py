@@ -13,9 +13,13 @@ def serving(corpora: str, model: str, threads: int, count: int) -> Iterator[int]
     loaded = load_model(model)
     texts = Path(corpora, "ptb.test.txt").read_text().splitlines()[:count]
     expected = list(map(loaded.score, texts))
+
+    def client(_: int) -> bool:
+        return list(map(loaded.score, texts)) == expected
+
     with ThreadPoolExecutor(threads) as pool:
-        while list((pool.map if threads > 1 else map)(loaded.score, texts)) == expected:
-            yield count
+        while all(list(pool.map(client, range(threads)))):
+            yield count * threads
     raise RuntimeError("a thread got another score")
 
 

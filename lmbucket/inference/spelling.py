@@ -26,6 +26,7 @@ class Speller:
         self._before = Counter(b"".join(word[:-1] for word in words))
         self._followers = Counter(pair[0] for pair in self._pairs)
         self._pair_cost = lru_cache(None)(self._cost_of_pair)
+        self._word_cost = lru_cache(_MOST_WORDS)(self._cost_of_word)
         # Text may hold the unknown token itself, for a word whose spelling is lost.
         typical = fmean(map(self._cost_of_word, words[:: len(words) // 500 + 1]))
         self._lost = dict.fromkeys((UNK, vocabulary.unk), typical)
@@ -44,7 +45,7 @@ class Speller:
         """Of all that is unknown in a text, and how many characters that is."""
         parts = self._tokenizer.unknown_parts(text)
         costs = (
-            self._lost.get(own) or self._cost_of_word(_EDGE + own.encode() + _EDGE) for own in parts
+            self._lost.get(own) or self._word_cost(_EDGE + own.encode() + _EDGE) for own in parts
         )
         return math.fsum(costs), sum(map(len, parts))
 

@@ -7,8 +7,8 @@ import numpy as np
 
 def _common_length(one: np.ndarray, other: np.ndarray) -> int:
     most = min(len(one), len(other))
-    differs = one[:most] != other[:most]
-    return int(differs.argmax()) if differs.any() else most
+    (differences,) = (one[:most] != other[:most]).nonzero()
+    return int(differences[0]) if len(differences) else most
 
 
 class PrefixTree:
@@ -26,7 +26,8 @@ class PrefixTree:
         for ids in inputs:
             shared = _common_length(before, ids)
             own.append(ids[shared:])
-            path = np.append(path[:shared], np.arange(nodes, nodes + len(own[-1]), dtype=np.int32))
+            earlier, path = path, np.arange(nodes - shared, nodes + len(own[-1]), dtype=np.int32)
+            path[:shared] = earlier[:shared]
             self.paths.append(path)
             before, nodes = ids, nodes + len(own[-1])
         self.ids = np.concatenate(own)  # each node's last
