@@ -51,7 +51,8 @@ def _cells(text: str, delimiter: str) -> list[str]:
 
 
 def _name(cell: str) -> str:
-    return clean(cell).casefold()
+    """So that `Sentence Good` names sentence_good."""
+    return re.sub("[ -]", "_", clean(cell).casefold())
 
 
 def _used_width(cells: list[str]) -> int:
@@ -68,12 +69,14 @@ def header_delimiter(text: str, columns: Sequence[str]) -> str | None:
 
 
 def _header_layout(header: Line, delimiter: str, columns: Sequence[str]) -> _Layout:
-    names = [_name(cell) for cell in _cells(header.text, delimiter)]
+    cells, positions = _cells(header.text, delimiter), []
     for column in columns:
-        if names.count(_name(column)) > 1:
+        alike = [at for at, cell in enumerate(cells) if _name(cell) == _name(column)]
+        exact = [at for at in alike if clean(cells[at]).casefold() == clean(column).casefold()]
+        if len(exact or alike) > 1:
             raise LmbucketError(f"{header.place}: two columns are named {column!r}; rename one")
-    positions = [names.index(_name(column)) for column in columns]
-    return _Layout(delimiter, len(names), positions, header)
+        positions += exact or alike
+    return _Layout(delimiter, len(cells), positions, header)
 
 
 def _find_layout(sample: list[Line], columns: Sequence[str]) -> _Layout:
@@ -97,6 +100,7 @@ def _find_layout(sample: list[Line], columns: Sequence[str]) -> _Layout:
             f"file begins {first.text[:80]!r}); choose one with --field, or give --format text"
         )
     _refuse_partial_header(first, columns)
+    log.info("%s: not a header, so read as a row of %s", first.place, ", ".join(columns))
     splits = _splits(sample)
     best = max(splits, key=lambda each: [*map(_used_width, splits[each])].count(len(columns)))
     return _Layout(best, len(columns), range(len(columns)))
@@ -126,8 +130,9 @@ def _refuse_partial_header(first: Line, columns: Sequence[str]) -> None:
     """A row with only some of the names is a header that lacks a column, and no data."""
     for delimiter in _DELIMITERS:
         names = [_name(cell) for cell in _cells(first.text, delimiter)]
-        if len(set(names) & set(columns)) > 1:
-            missing = ", ".join(column for column in columns if column not in names)
+        absent = [column for column in columns if _name(column) not in names]
+        if len(columns) - len(absent) > 1:
+            missing = ", ".join(absent)
             raise LmbucketError(
                 f"{first.place}: the header has no column {missing}; name the "
                 f"columns {', '.join(columns)}"

@@ -52,6 +52,25 @@ def test_stray_quotes_in_tsv_are_text_and_swallow_no_rows(tmp_path):
     assert rows(tmp_path, content) == [("a", '"open', 1), ("b", 'shut"', 0)]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Sentence Good,sentence-bad\na,b\n",
+        "sentence good,sentence_good,Sentence_Bad\nother,a,b\n",
+    ],
+)
+def test_a_header_may_spell_its_names_as_words(tmp_path, content):
+    (tmp_path / "pairs.csv").write_text(content)
+    (row,) = read_rows(tmp_path / "pairs.csv", ["sentence_good", "sentence_bad"])
+    assert row.values == {"sentence_good": "a", "sentence_bad": "b"}
+
+
+def test_a_first_row_that_names_nothing_is_data_with_a_notice(tmp_path, caplog):
+    caplog.set_level("INFO", "lmbucket")
+    assert rows(tmp_path, "a\tb\t1\n") == [("a", "b", 1)]
+    assert "line 1: not a header, so read as a row of query, passage, label" in caplog.text
+
+
 def test_an_earlier_decimal_comma_settles_three_decimals(tmp_path):
     assert [row[2] for row in rows(tmp_path, "a;b;−2,5\nc;d;-3,125\n")] == [-2.5, -3.125]
 
