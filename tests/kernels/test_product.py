@@ -11,7 +11,7 @@ from tests.kernels.reference import rounded
 
 # Rows, depth and columns: every ragged edge, several blocks each way, and packing around the cache.
 SHAPES = [(1, 1, 1), (37, 9, 5), (5, 1, 37), (1, 33, 200), (61, 270, 531), (200, 1031, 65)]
-SHAPES += [(2, 1100, 1000), *((rows, 17, 16 * rows + 3) for rows in range(2, 9))]
+SHAPES += [(1, 600, 1000), (2, 1100, 1000), *((rows, 17, 16 * rows + 3) for rows in range(2, 9))]
 
 
 def draw(*shape):

@@ -27,6 +27,7 @@ static count_t depth_blocks(const product *work) {
 }
 
 static count_t column_blocks(const product *work, count_t panels) {
+    if (work->rows == 1) return 1; /* nothing is read twice */
     count_t deep = parts_of(cells_of(work->right->depth, work->right->bf16), depth_blocks(work));
     /* A transposed left factor is gathered again for each block, which outweighs that. */
     count_t cells = work->left_transposed ? block_cells : least(block_cells, SAFE_CELLS);
@@ -41,6 +42,14 @@ typedef struct {
     count_t first_row; /* which `out` stands at, in the first of these panels */
     float *out;
 } block;
+
+/* Whether the block has so many panels from `first` on, with no column missing. */
+static int are_whole(const block *part, count_t first, count_t count) {
+    const packed_matrix *right = part->work->right;
+    count_t end = (first + count) * TILE_COLUMNS;
+    return first + count <= part->panels.end && end <= right->columns &&
+           panel_start(right, first + count) == end;
+}
 
 /* `each` already says where these rows of the left factor lie. */
 static void sweep_panels(const block *part, tile *each, count_t row, count_t rows) {
@@ -57,15 +66,22 @@ static void sweep_panels(const block *part, tile *each, count_t row, count_t row
         each->softmax = (softmax_rows){all->shifts + row, all->peaks + row, all->sums + row};
     }
     count_t start = panel_start(right, part->panels.begin);
-    for (count_t panel = part->panels.begin; panel < part->panels.end; panel++) {
+    count_t panel = part->panels.begin;
+    while (panel < part->panels.end) {
         count_t width = panel_start(right, panel + 1) - start;
         each->panel = right->cells + start * deep + part->cells.begin * width;
         each->columns = least(width, right->columns - start);
         each->bias = part->is_last && work->bias ? work->bias + start : NULL;
-        TILES[WITH_BF16 && right->bf16][rows - 1][width / LANES - 1](each);
-        if (each->activation >= GELU)
-            activate(each, rows, work->slopes ? work->slopes + (each->out - work->out) : NULL);
-        each->out += width, start += width;
+        int abreast = rows == 1 && !right->bf16 && are_whole(part, panel, SIDE_PANELS);
+        if (abreast)
+            run_row_tiles(each, width * deep);
+        else
+            TILES[WITH_BF16 && right->bf16][rows - 1][width / LANES - 1](each);
+        for (count_t end = panel + (abreast ? SIDE_PANELS : 1); panel < end; panel++) {
+            if (each->activation >= GELU)
+                activate(each, rows, work->slopes ? work->slopes + (each->out - work->out) : NULL);
+            each->out += width, start += width;
+        }
     }
 }
 

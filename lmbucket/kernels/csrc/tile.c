@@ -37,12 +37,7 @@ INLINE void accumulate(const tile *work, int bf16, int rows, int vectors,
     }
 }
 
-INLINE void run_tile(const tile *work, int bf16, int rows, int vectors) {
-    EACH_ROW EACH_VECTOR __builtin_prefetch(
-        work->out + row * work->out_stride + vector * LANES + LANES - 1, 1);
-    vec sums[TILE_ROWS][TILE_VECTORS];
-    accumulate(work, bf16, rows, vectors, sums);
-
+INLINE void finish(const tile *work, int rows, int vectors, vec sums[][TILE_VECTORS]) {
     float *out = work->out;
     count_t stride = work->out_stride, last = work->columns - (vectors - 1) * LANES;
 #define REAL_LANES (vector == vectors - 1 ? last : LANES)
@@ -69,6 +64,36 @@ INLINE void run_tile(const tile *work, int bf16, int rows, int vectors) {
         }
     }
     EACH_ROW EACH_VECTOR store_some(PLACE, sums[row][vector], REAL_LANES);
+}
+
+INLINE void run_tile(const tile *work, int bf16, int rows, int vectors) {
+    EACH_ROW EACH_VECTOR __builtin_prefetch(
+        work->out + row * work->out_stride + vector * LANES + LANES - 1, 1);
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    accumulate(work, bf16, rows, vectors, sums);
+    finish(work, rows, vectors, sums);
+}
+
+#define EACH_PANEL UNROLLED for (int panel = 0; panel < SIDE_PANELS; panel++)
+
+void run_row_tiles(const tile *first, count_t panel_stride) {
+    const int vectors = TILE_VECTORS;
+    vec sums[SIDE_PANELS][TILE_VECTORS] = {{{0}}};
+    for (count_t cell = 0; cell < first->cells; cell++) {
+        vec value = splat_cell(first->left + cell * first->depth_stride);
+        const float *right = first->panel + cell * TILE_COLUMNS;
+        EACH_PANEL EACH_VECTOR {
+            const float *from = right + panel * panel_stride + vector * LANES;
+            if (vector * LANES % LINE == 0) __builtin_prefetch(from + FETCH_AHEAD / 4);
+            sums[panel][vector] += value * load(from);
+        }
+    }
+    tile each = *first;
+    EACH_PANEL {
+        finish(&each, 1, vectors, &sums[panel]);
+        each.out += TILE_COLUMNS;
+        if (each.bias) each.bias += TILE_COLUMNS;
+    }
 }
 
 #if TILE_ROWS == 8
