@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lmbucket.errors import LmbucketError
 from lmbucket.files.tensors import StoredArray, open_safetensors
@@ -32,10 +33,17 @@ class Checkpoint:
 
     def _download(self, names: list[str]) -> Path:
         from huggingface_hub import snapshot_download  # slow to import, and folders do without it
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Bar(tqdm):
+            """None for files that are in the cache already."""
+
+            def __init__(self, *arguments: Any, **keywords: Any) -> None:
+                super().__init__(*arguments, **{**keywords, "delay": 1})
 
         try:
-            revision = self._revision or None
-            return Path(snapshot_download(self._name, revision=revision, allow_patterns=names))
+            wanted: dict[str, Any] = {"revision": self._revision or None, "allow_patterns": names}
+            return Path(snapshot_download(self._name, tqdm_class=Bar, **wanted))
         except Exception as error:  # the client's errors share no base class over its versions
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise LmbucketError(

@@ -26,7 +26,7 @@ def hub(folder, tmp_path, monkeypatch):
     cache, revisions = tmp_path / "cache" / "c0ffee", []
     cache.mkdir(parents=True)
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, **_):
         assert name == "owner/tiny"
         revisions.append(revision)
         for path in folder.iterdir():
