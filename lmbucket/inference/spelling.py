@@ -10,6 +10,7 @@ from lmbucket.tokenization.tokenizer import Tokenizer
 
 _EDGE = b" "  # before and after each word
 _MOST_WORDS = 50_000
+_RECENT_WORDS = 256  # a list's hypotheses repeat theirs; few, since junk may be of any length
 
 
 class Speller:
@@ -26,7 +27,7 @@ class Speller:
         self._before = Counter(b"".join(word[:-1] for word in words))
         self._followers = Counter(pair[0] for pair in self._pairs)
         self._pair_cost = lru_cache(None)(self._cost_of_pair)
-        self._word_cost = lru_cache(_MOST_WORDS)(self._cost_of_word)
+        self._word_cost = lru_cache(_RECENT_WORDS)(self._cost_of_word)
         # Text may hold the unknown token itself, for a word whose spelling is lost.
         typical = fmean(map(self._cost_of_word, words[:: len(words) // 500 + 1]))
         self._lost = dict.fromkeys((UNK, vocabulary.unk), typical)
