@@ -36,14 +36,16 @@ class Checkpoint:
         from huggingface_hub.utils.tqdm import tqdm
 
         class Bar(tqdm):
-            """None for files that are in the cache already."""
+            """Shows after a second, so not for files that are in the cache already."""
 
             def __init__(self, *arguments: Any, **keywords: Any) -> None:
                 super().__init__(*arguments, **{**keywords, "delay": 1})
 
         try:
-            wanted: dict[str, Any] = {"revision": self._revision or None, "allow_patterns": names}
-            return Path(snapshot_download(self._name, tqdm_class=Bar, **wanted))
+            folder = snapshot_download(
+                self._name, revision=self._revision or None, allow_patterns=names, tqdm_class=Bar
+            )
+            return Path(folder)
         except Exception as error:  # the client's errors share no base class over its versions
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise LmbucketError(
