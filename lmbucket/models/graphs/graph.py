@@ -17,6 +17,9 @@ Entry = tuple[int, int]  # a node, and one of its outputs
 Shape = tuple[int, ...]
 VARIABLE = "null"
 _VERSION = {"mxnet_version": ["int", 10901]}
+# A cached graph that MXNet differentiates as one operator can lose the gradient of a skip
+# connection, and part of PReLU's. Inlined, it is recorded an operator at a time, as on arrays.
+INLINED = [("inline_limit", 2**31 - 1)]
 
 
 @dataclass(frozen=True)

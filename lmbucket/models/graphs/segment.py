@@ -8,7 +8,7 @@ import numpy as np
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Flow
-from lmbucket.models.graphs.graph import VARIABLE, Entry, Node, Shape, SymbolGraph
+from lmbucket.models.graphs.graph import INLINED, VARIABLE, Entry, Node, Shape, SymbolGraph
 
 
 class Segment:
@@ -46,7 +46,7 @@ class Segment:
                 heads.append(moved(entry))
         symbol = SymbolGraph(nodes, heads).symbol()
         self.inputs, self._outputs = [outside[name] for name in symbol.list_inputs()], outputs
-        self._operator = mx.nd.CachedOp(symbol)
+        self._operator = mx.nd.CachedOp(symbol, INLINED)
 
     def forward(self, flow: Flow) -> None:
         # Aliases, so that the parameters keep their own places in autograd.

@@ -8,7 +8,7 @@ from typing import Any
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError, unknown_choice
-from lmbucket.models.graphs.graph import SymbolGraph, input_names
+from lmbucket.models.graphs.graph import INLINED, SymbolGraph, input_names
 from lmbucket.models.weights import named_parameters
 from lmbucket.training.module.batches import Bucket
 
@@ -117,7 +117,7 @@ class BucketGraph(mx.gluon.HybridBlock):
     def __init__(self, caller: Caller, bucket: Bucket, data: Sequence[NDArray]) -> None:
         super().__init__(prefix="")
         self._children["block"], self._active = caller.block, True
-        self._caller, self._bucket = caller, bucket
+        self._caller, self._bucket, self._flags = caller, bucket, INLINED
         inputs, outputs = self._get_graph(*data)
         names = {own.name: name for name, own in named_parameters(caller.block).items()}
         names |= zip((each.name for each in inputs), input_names(len(data)), strict=True)

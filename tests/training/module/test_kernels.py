@@ -78,6 +78,33 @@ def test_any_block_trains_as_on_stock_operators(name):
     assert said in assert_same(make, lambda: batches(**options))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, F, flow: self.decoder(self.rnn(flow) + self.mix(flow)),
+        lambda self, F, flow: self.decoder(flow + self.mix(self.rnn(flow))),
+        lambda self, F, flow: self.decoder(self.rnn(flow) + 0.5 * F.tanh(flow)),
+        lambda self, F, flow: self.decoder(flow + F.stop_gradient(F.sign(flow) - flow)),
+        lambda self, F, flow: self.decoder(self.prelu(self.rnn(flow))),
+    ],
+)
+@pytest.mark.parametrize("kernels", [None, False])
+def test_skip_connections_and_prelu_get_the_gradients_that_they_get_on_arrays(body, kernels):
+    def trained(**options):
+        block = Hybrid(
+            body,
+            rnn=rnn.LSTM(8, input_size=8),
+            mix=nn.Dense(8, "relu", flatten=False, in_units=8),
+            prelu=nn.PReLU(),
+            decoder=nn.Dense(10, flatten=False, in_units=8),
+        )
+        return get_weights(fitted(block, batches(), **options)[0].block)
+
+    weights = trained(kernels=kernels)
+    for name, expected in trained(kernels=False, hybridize=False).items():
+        np.testing.assert_allclose(weights[name], expected, atol=1e-5, err_msg=name)
+
+
 def test_windows_carry_their_states_on_several_contexts():
     def data():
         return WindowIter(np.concatenate(SENTENCES), 4, 5, init_states=lstm_states(2))
