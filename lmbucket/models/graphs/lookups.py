@@ -1,0 +1,158 @@
+"""The ids that a graph's tables will be asked for, known before the graph runs.
+
+MXNet clips an id that is outside its table, so a caller that wants an error must look first.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lmbucket.backend import mx
+from lmbucket.models.graphs.graph import VARIABLE, Entry, Node, Shape, SymbolGraph
+
+# By operator, the input of which it reads the shape and no values.
+_SHAPE_INPUT = {
+    **dict.fromkeys(("zeros_like", "ones_like", "_npi_full_like", "shape_array", "size_array"), 0),
+    **dict.fromkeys(("_contrib_arange_like", "_contrib_index_array"), 0),
+    **dict.fromkeys(("broadcast_like", "reshape_like", "slice_like"), 1),
+}
+# These would not give the same values twice, and running them would disturb a seeded run.
+_UNREPEATABLE = re.compile(
+    r"Custom|Dropout|_shuffle|_random_.*|_sample_.*|_npi_(.*random.*|uniform.*|normal.*|bernoulli"
+    r"|choice|multinomial|shuffle|gamma|exponential|gumbel|logistic|laplace|pareto|powerd"
+    r"|rayleigh|weibull)"
+)
+_SPARE = "spare input"
+
+
+class Lookup(NamedTuple):
+    table: str  # the name of its variable
+    size: int  # its rows
+    ids: np.ndarray  # in the graph's own type, which may be a float; do not write to them
+
+
+class Lookups:
+    """Every Embedding of a graph at one set of shapes, as `SymbolGraph.infer` gives them.
+
+    Left out are ids that depend on a parameter's values, on a variable that is not in the data or
+    on a random draw, and lookups in the body of a loop or a branch. `with_take` adds every `take`
+    that would clip.
+    """
+
+    def __init__(
+        self,
+        graph: SymbolGraph,
+        shapes: Mapping[Entry, Shape],
+        types: Mapping[Entry, np.dtype],
+        *,
+        with_take: bool = False,
+    ) -> None:
+        self._tables: list[tuple[str, int, _Ids]] = []
+        for number in graph.upstream(graph.heads):
+            node = graph.nodes[number]
+            if node.op in ("Embedding", "_contrib_SparseEmbedding"):
+                ids, table = node.inputs
+                size = shapes[table][0]
+            elif with_take and node.op == "take" and node.setting("mode", "clip") == "clip":
+                table, ids = node.inputs
+                size = shapes[table][node.setting("axis", 0)]
+            else:
+                continue
+            source = _Ids(graph, ids, shapes, types)
+            if source.is_repeatable:
+                self._tables.append((_table_name(graph, table), size, source))
+
+    def __call__(self, data: Mapping[str, np.ndarray]) -> Iterator[Lookup]:
+        """`data` holds the graph's data variables, by name."""
+        for table, size, source in self._tables:
+            if all(name in data for name in source.variables):
+                yield Lookup(table, size, source.values(data))
+
+
+def _table_name(graph: SymbolGraph, table: Entry) -> str:
+    """A table may be derived from its variable, as by dropout or a cast, or be computed."""
+    nodes = [graph.nodes[number] for number in graph.upstream([table])]
+    return next((node.name for node in nodes if node.op == VARIABLE), nodes[-1].name)
+
+
+def _reads_values(node: Node, place: int) -> bool:
+    return _SHAPE_INPUT.get(node.op) != place
+
+
+class _Ids:
+    """One entry of a graph, worked out on the CPU from the variables whose values it needs."""
+
+    def __init__(
+        self,
+        graph: SymbolGraph,
+        entry: Entry,
+        shapes: Mapping[Entry, Shape],
+        types: Mapping[Entry, np.dtype],
+    ) -> None:
+        def value_inputs(number: int) -> list[Entry]:
+            node = graph.nodes[number]
+            return [source for at, source in enumerate(node.inputs) if _reads_values(node, at)]
+
+        self._graph, self._entry, self._shapes, self._types = graph, entry, shapes, types
+        self._members = graph.upstream([entry], value_inputs)
+        nodes = {number: graph.nodes[number] for number in self._members}
+        self.variables = {
+            node.name: types[number, 0] for number, node in nodes.items() if node.op == VARIABLE
+        }
+        self.is_repeatable = not any(_UNREPEATABLE.fullmatch(node.op) for node in nodes.values())
+        self._operator: mx.nd.CachedOp | None = None
+        self._constant: np.ndarray | None = None
+
+    def values(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
+        node = self._graph.nodes[self._entry[0]]
+        if node.op == VARIABLE:
+            return data[node.name]
+        if self.variables:
+            return self._run(data)
+        if self._constant is None:
+            self._constant = self._run({})
+        return self._constant
+
+    def _run(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
+        if self._operator is None:
+            symbol = self._small_graph().symbol()
+            self._input_names = symbol.list_inputs()
+            self._operator = mx.nd.CachedOp(symbol)
+        with mx.autograd.pause(), mx.cpu():
+            arrays = {
+                name: mx.nd.array(data[name], dtype=dtype) for name, dtype in self.variables.items()
+            }
+            arrays = arrays or {_SPARE: mx.nd.zeros(1)}
+            outputs = self._operator(*(arrays[name] for name in self._input_names))
+        return (outputs if self.variables else outputs[0]).asnumpy()
+
+    def _small_graph(self) -> SymbolGraph:
+        """The nodes that make the entry, with zeros for the arrays that only lend a shape."""
+        nodes: list[Node] = []
+        new_numbers: dict[int, int] = {}
+
+        def added(node: Node) -> Entry:
+            nodes.append(node)
+            return len(nodes) - 1, 0
+
+        def zeros_like(entry: Entry) -> Entry:
+            settings = {"shape": str(self._shapes[entry]), "dtype": self._types[entry].name}
+            return added(Node("_zeros", f"zeros_{len(nodes)}", settings))
+
+        for number in self._members:
+            node = self._graph.nodes[number]
+            inputs = tuple(
+                (new_numbers[entry[0]], entry[1]) if _reads_values(node, at) else zeros_like(entry)
+                for at, entry in enumerate(node.inputs)
+            )
+            settings = {name: value for name, value in node.attrs.items() if name != "ctx"}
+            if not inputs and "shape" in settings:  # a 0 in it may be told only elsewhere
+                settings["shape"] = str(self._shapes[number, 0])
+            new_numbers[number], _ = added(replace(node, attrs=settings, inputs=inputs))
+        heads = [(new_numbers[self._entry[0]], self._entry[1])]
+        if not self.variables:  # a cached graph needs an input
+            heads.append(added(Node("_copy", "spare", inputs=(added(Node(VARIABLE, _SPARE)),))))
+        return SymbolGraph(nodes, heads)
