@@ -69,11 +69,11 @@ class _Rule(ctypes.Structure):
 
 
 class FusedUpdate(StockUpdate):
-    """Holds its arrays' addresses: make a new one after any operator has used them."""
+    """Holds its arrays' addresses: make a new one once Gluon has replaced an array, or MKLDNN may
+    have rearranged one. Operators that are still queued on them are waited for."""
 
     def __init__(self, weight: NDArray, gradient: NDArray, moments: Sequence[NDArray] = ()) -> None:
         super().__init__(weight, gradient, moments)
-        mx.nd.waitall()
         views = [numpy_view(array, awaits_readers=False) for array in (weight, gradient, *moments)]
         self._width, self._addresses = views[0][0].size, [address(view) for view in views]
         self._whole = _Parameter(views[0].size, self._width, None, *self._addresses)
@@ -85,9 +85,11 @@ class FusedUpdate(StockUpdate):
         return ctypes.byref(_Parameter(*sizes, address(rows, np.int32), *self._addresses))
 
     def sum_of_squares(self, rows: np.ndarray | None = None) -> float:
+        self.gradient.wait_to_read()
         return library().sum_of_squares(thread_count(), self._extent(rows))
 
     def apply(self, rule: Rule, rows: np.ndarray | None = None) -> None:
+        mx.nd.waitall()  # also for readers; waiting on each array would wake MXNet's threads
         moves_all = self.moments or rule.shrink != 1 or rule.decay
         kernel = library().adam_update if len(self.moments) == 2 else library().sgd_update
         extent = self._extent(None if moves_all else rows)
