@@ -9,7 +9,7 @@ import numpy as np
 from lmbucket.adapters.modelscope import index_samplers
 from lmbucket.adapters.modelscope.index_samplers import RandomSampler, SequentialSampler
 from lmbucket.adapters.modelscope.lazy_dataset import LazyDataset
-from lmbucket.adapters.modelscope.padding import Padding, RowError, map_arrays
+from lmbucket.adapters.modelscope.padding import Padding, RowError, map_arrays, true_lengths
 from lmbucket.adapters.modelscope.passes import Epochs, Passes
 from lmbucket.attributes import FixedAttributes
 from lmbucket.backend import Contexts
@@ -43,9 +43,13 @@ class DataLoader(FixedAttributes, Passes[Any]):
     those. Only the default collation adds the filler rows: a `collate_fn` gets the real examples,
     of which there may be none. `prefetch` batches are read ahead in a background thread.
     An assignment that changes an epoch's batches holds from the next loop.
+
+    `lengths` has the form of the batch last served: for each padded field a NumPy array of its
+    rows' true lengths, 0 for filler, and None for numbers and text. A `collate_fn` leaves it None.
     """
 
     sampler: Any
+    lengths: Any = None
     _fixed: ClassVar = {"pad": "it counts the filler in index, which follows from world_size"}
     _num_batches: int | None = None  # if assigned
     _warned = False
@@ -181,24 +185,26 @@ class DataLoader(FixedAttributes, Passes[Any]):
             return self.dataset.read(index, 0 if self.is_test else epoch)  # tests keep their masks
         return self.dataset[index]
 
-    def _item_at(self, epoch: int, offset: int) -> tuple[np.ndarray, Any]:
+    def _item_at(self, epoch: int, offset: int) -> tuple[np.ndarray, Any, Any]:
+        """The index, the examples or their padded arrays, and the lengths of those."""
         start = offset * self.batch_size
         shared = self._order.indices(epoch, start, start + self.batch_size)
         index = Batch({}, shared, 0).shard(self.rank, self.world_size).index
         own = index[index != FILLER].tolist()
         if self.collate_fn is not None:
-            return index, [self._read(number, epoch) for number in own]
+            return index, [self._read(number, epoch) for number in own], None
         read = own or [int(shared[0])]  # a rank with only filler borrows an example's shape
         examples = [self._read(number, epoch) for number in read]
         try:
-            return index, self._padding.collate(examples, len(own), len(index))
+            padded = self._padding.collate(examples, len(own), len(index))
         except RowError as error:
             place = index_samplers.describe_example(self.dataset, read[error.row])
             raise LmbucketError(f"{place}: {error}") from None
+        return index, padded, true_lengths(examples[: len(own)], padded)
 
-    def _finish(self, item: tuple[np.ndarray, Any]) -> Any:
+    def _finish(self, item: tuple[np.ndarray, Any, Any]) -> Any:
         # NDArrays are made here, since MXNet's Python side is not safe across threads.
-        self.index, content = item
+        self.index, content, self.lengths = item
         if self.collate_fn is None:
             return map_arrays(partial(to_ndarray, ctx=self.ctx), content)
         return self.collate_fn(content)

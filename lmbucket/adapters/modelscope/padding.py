@@ -39,7 +39,7 @@ class Padding:
         if isinstance(first, tuple):
             _require_all(examples, lambda own: isinstance(own, tuple) and len(own) == len(first))
             columns = [self.collate(own, real, rows, field) for own in zip(*examples, strict=True)]
-            return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+            return _tuple_like(first, columns)
         if str in (kinds := set(map(_first_kind, examples))) and list not in kinds:
             return [*examples[:real], *[None] * (rows - real)]
         values = self.value if isinstance(self.value, Mapping) else {field: self.value}
@@ -54,9 +54,37 @@ class Padding:
             column = [example[name] for example in examples]
             padded = batch[name] = self.collate(column, real, rows, name)
             if self.with_lengths and isinstance(padded, np.ndarray) and padded.ndim > 1:
-                lengths = [*map(len, column[:real]), *[0] * (rows - real)]
-                batch[f"{name}_length"] = np.array(lengths, np.int32)
+                batch[f"{name}_length"] = true_lengths(column[:real], padded)
         return batch
+
+
+def true_lengths(examples: Sequence[Any], batch: Any) -> Any:
+    """In the form of their collated `batch`: for each padded field, the length of each row.
+
+    A filler row's is 0. Numbers and text are not padded, and have None.
+    """
+    if isinstance(batch, dict):
+        # The fields that `with_lengths` adds are in no example.
+        return {
+            name: true_lengths([example.get(name) for example in examples], field)
+            for name, field in batch.items()
+        }
+    if isinstance(batch, tuple):
+        fields = [
+            true_lengths([example[number] for example in examples], field)
+            for number, field in enumerate(batch)
+        ]
+        return _tuple_like(batch, fields)
+    if not isinstance(batch, np.ndarray) or batch.ndim < 2:
+        return None
+    lengths = np.zeros(len(batch), np.int32)
+    lengths[: len(examples)] = [len(example) for example in examples]
+    return lengths
+
+
+def _tuple_like(model: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
+    """A named tuple keeps its class."""
+    return type(model)(*fields) if hasattr(model, "_fields") else tuple(fields)
 
 
 def _require_all(
@@ -120,6 +148,5 @@ def map_arrays(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
     if isinstance(batch, dict):
         return {name: map_arrays(function, own) for name, own in batch.items()}
     if isinstance(batch, tuple):
-        columns = [map_arrays(function, own) for own in batch]
-        return type(batch)(*columns) if hasattr(batch, "_fields") else tuple(columns)
+        return _tuple_like(batch, [map_arrays(function, field) for field in batch])
     return function(batch) if isinstance(batch, np.ndarray) else batch

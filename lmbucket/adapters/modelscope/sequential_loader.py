@@ -17,7 +17,9 @@ Collate = Callable[[list[Any]], Any] | None
 
 
 class SequentialDataLoaderWrapper(Resumable):
-    """Yields `(data_file, batch)`, loader after loader. `index` is as in `DataLoader`."""
+    """Yields `(data_file, batch)`, loader after loader. `index` and `lengths` are the loader's."""
+
+    lengths: Any = None
 
     def __init__(self, data_loaders: Iterable[DataLoader]) -> None:
         self.data_loaders = list(data_loaders)
@@ -52,6 +54,7 @@ class SequentialDataLoaderWrapper(Resumable):
     ) -> Iterator[tuple[Any, Any]]:
         for name, batch in turns:
             self.index = getattr(tasks[name], "index", self.index)
+            self.lengths = getattr(tasks[name], "lengths", None)
             yield tasks[name].dataset.data_file, batch
 
     @property
