@@ -3,21 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from lmbucket.attributes import passed
 from lmbucket.backend import mx
 from lmbucket.batching.buckets import checked_buckets
-from lmbucket.batching.language.labelled import LabelledStream
-from lmbucket.batching.language.paired import PairedStream
 from lmbucket.batching.language.rows import Delimiters
-from lmbucket.batching.language.sentences import BucketOptions, SentenceStream
+from lmbucket.batching.language.sentences import BucketOptions
 from lmbucket.batching.stream import FILLER, Batch
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarrays
+from lmbucket.iterators.companions import Companions
 from lmbucket.iterators.language_iter import LanguageIter, delimited, encoded
 from lmbucket.iterators.mxnet_example import SEPARATOR, default_read_content, default_text2id
 from lmbucket.iterators.named_batch import NamedBatch
@@ -94,24 +93,34 @@ class BucketSentenceIter(LanguageIter):
         buckets: Iterable[Any] | None = None,
         *,
         invalid_label: int = 0,
-        labels: Iterable[Any] | None = None,
+        labels: Iterable[Any] | Literal[False] | None = None,
+        label_width: int | None = None,
         targets: Iterable[Sequence[int]] | None = None,
+        inputs: Mapping[str, Iterable[Sequence[int]]] | None = None,
+        aligned: Iterable[str] | None = None,
         **options: Any,
     ) -> "BucketSentenceIter":
         """From lists of ids, as `mx.rnn.BucketSentenceIter` takes them; nothing is added to them.
 
-        `labels` has a number for each sentence, or a list with one for each of its tokens.
+        `labels` has a number for each sentence, a list with one for each of its tokens, or a list
+        of `label_width` numbers. False serves no labels.
+
         `targets` has a second sentence for each, which follows the data under `target_name`, and
-        whose next ids are the labels; a bucket is then (source length, target length). With either,
-        `with_lengths=True` serves each side's lengths after the ids.
+        whose next ids are the labels; a bucket is then (source length, target length).
+
+        `inputs` has further ids for each sentence, which follow the data under their names. Those
+        named in `aligned` have an id for each token, and are padded with 0 to the data's width.
+        Each of the others adds a width of its own to the bucket.
+
+        With any of these, `with_lengths=True` serves lengths after the ids: the data's, then
+        those of the targets, or of each input that is not aligned.
 
         Also takes `data_name`, `label_name`, `layout`, `init_states`, and `vocab_size`, which the
         sentences' ids are checked against.
         """
-        if labels is not None and targets is not None:
-            raise LmbucketError("targets bring their own labels; give labels or targets, not both")
         iterator = cls.__new__(cls)
-        options |= {"labels": labels, "targets": targets}
+        options |= {"labels": labels, "label_width": label_width, "targets": targets}
+        options |= {"inputs": inputs, "aligned": aligned}
         iterator._open(*encoded(sentences, invalid_label), batch_size, buckets, **options)
         return iterator
 
@@ -141,19 +150,24 @@ class BucketSentenceIter(LanguageIter):
         delimiters: Delimiters,
         batch_size: int,
         buckets: Iterable[Any] | None,
-        *,
-        labels: Iterable[Any] | None = None,
-        targets: Iterable[Sequence[int]] | None = None,
-        with_lengths: bool = False,
         **options: Any,
     ) -> None:
         def taken(names: Iterable[str]) -> dict[str, Any]:
             return {name: options.pop(name) for name in names if name in options}
 
+        companions = Companions(**taken(field.name for field in fields(Companions)))
+        if not companions.are_absent and delimiters.eos is not None:
+            raise LmbucketError(
+                "labels, targets and inputs go with from_sentences; encode the text first"
+            )
+        if companions.labels is False and "label_name" in options:
+            raise LmbucketError("labels=False serves no labels to name; leave out label_name")
+        inputs = companions.checked_inputs(store)
         buckets = () if buckets is None else buckets
+        has_one_width = companions.targets is None and not inputs.separate
         bucketing = BucketOptions(
             batch_size=batch_size,
-            buckets=tuple(checked_buckets(buckets if targets is None else ())),
+            buckets=tuple(checked_buckets(buckets if has_one_width else ())),
             **taken(field.name for field in fields(BucketOptions)),
         )
         if bucketing.batch_tokens and options.get("init_states"):
@@ -162,24 +176,13 @@ class BucketSentenceIter(LanguageIter):
                 "its own; leave out one of the two"
             )
         order = taken(("seed", "shuffle", "last_batch")) | {"delimiters": delimiters}
-        more, lengths = {}, {options.get("data_name", "data") + "_length": "input_lengths"}
-        own_labels = labels is not None or targets is not None
-        stream: SentenceStream | PairedStream
-        if with_lengths and not own_labels:
-            raise LmbucketError("with_lengths goes with labels or targets; use batch.lengths")
-        if own_labels and delimiters.eos is not None:
-            raise LmbucketError("labels and targets go with from_sentences; encode the text first")
-        if targets is not None:
-            stream = PairedStream(store, bucketing, Store.from_sentences(targets), buckets, **order)
-            more[name := options.pop("target_name", "target")] = "targets"
-            lengths[name + "_length"] = "target_lengths"
-        elif labels is not None:
-            stream = LabelledStream(store, bucketing, labels, **order)
-        else:
-            stream = SentenceStream(store, bucketing, **order)
-        super().__init__(stream, more | (lengths if with_lengths else {}), **options)
+        stream = companions.stream(store, inputs, bucketing, buckets, **order)
+        more_data = companions.arrays(options.get("data_name", "data"), inputs)
+        self._serves_labels = companions.labels is not False
+        self._has_label_rows = companions.label_width is not None
+        super().__init__(stream, more_data, **options)
         self.buckets = list(stream.buckets)
-        self._in_bulk = not own_labels and self.world_size == 1 and not self._depth
+        self._in_bulk = companions.are_absent and self.world_size == 1 and not self._depth
         self._ready: dict[int, mx.io.DataBatch] = {}
         self._ready_on = self.ctx
 
@@ -214,6 +217,11 @@ class BucketSentenceIter(LanguageIter):
             batch = NamedBatch([data], [label], pad, index, key, [provide_data], [provide_label])
             batch.lengths = own
             yield batch
+
+    def _layout_of(self, name: str) -> str:
+        if name == self.label_name and self._has_label_rows:
+            return "NC"  # its second axis is not time
+        return self.layout
 
     def _widest_batch(self) -> Batch:
         # From the sizes alone: the largest bucket may be empty.

@@ -30,6 +30,10 @@ class DummyIter(EpochIter):
         self.batch_size = real_iter.batch_size
         self.default_bucket_key = getattr(real_iter, "default_bucket_key", None)
         self.invalid_label = getattr(real_iter, "invalid_label", None)
+        if hasattr(real_iter, "init_states"):
+            self.init_states = real_iter.init_states
+        if hasattr(real_iter, "state_nesting"):
+            self.state_nesting = real_iter.state_nesting
 
     def __len__(self) -> int:
         if self.length is None:

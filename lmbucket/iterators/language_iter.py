@@ -1,6 +1,6 @@
 """What the iterators for language models share, and the one over a continuous stream."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -33,6 +33,7 @@ class LanguageIter(StreamIter):
     """
 
     stream: Any  # of sentences, pairs or windows
+    _serves_labels = True
     _fixed = passed(
         "data_name", "label_name", "invalid_label", "dtype", "tokenizer", time_major="it or layout"
     )
@@ -40,7 +41,7 @@ class LanguageIter(StreamIter):
     def __init__(
         self,
         stream: Any,
-        more_data: Mapping[str, str] | None = None,
+        more_data: Sequence[tuple[str, str]] = (),
         *,
         vocab_size: int | None = None,
         data_name: str = "data",
@@ -49,7 +50,9 @@ class LanguageIter(StreamIter):
         layout: str = "TN",
         **options: Any,
     ) -> None:
-        names = [data_name, *(more_data or ()), label_name]
+        """`more_data` follows the data: served names, each with the stream's name for it."""
+        label = {label_name: "labels"} if self._serves_labels else {}
+        names = [data_name, *(name for name, _ in more_data), *label]
         if len(set(names)) < len(names):
             raise LmbucketError(f"two of the arrays {names} have one name; rename one")
         self.data_name, self.label_name = data_name, label_name
@@ -63,8 +66,8 @@ class LanguageIter(StreamIter):
             raise LmbucketError(f"{name} would round ids up to {self.vocab_size - 1:,}; use int32")
         self.dtype = np.dtype(name)
         self._converts = name != "int32"
-        data = {data_name: "inputs", **(more_data or {})}
-        super().__init__(stream, data, {label_name: "labels"}, layout=layout, **options)
+        data = {data_name: "inputs", **dict(more_data)}
+        super().__init__(stream, data, label, layout=layout, **options)
 
     def summary(self) -> dict[str, Any]:
         """Where the data goes in an epoch, over all ranks."""
@@ -75,14 +78,15 @@ class LanguageIter(StreamIter):
         if self.world_size == 1 and not self._converts and len(self._data) == 1:
             return batch
         arrays = dict(batch.arrays)
-        for name in arrays.keys() & {"inputs", "targets", "labels"}:
-            if batch.pad:  # a shard's own filler rows come as zeros
-                arrays[name][-batch.pad :] = self.invalid_label
-            if arrays[name].dtype.kind == "i":
-                arrays[name] = arrays[name].astype(self.dtype, copy=False)
-        for name in arrays.keys() & {"input_lengths", "target_lengths"}:
-            # SequenceLast would read outside a row of length 0, and a mean would divide by it.
-            arrays[name] = arrays[name].clip(1).astype(np.float32)
+        for name, array in batch.arrays.items():
+            role = name.partition("/")[0]  # a further input's arrays are named ROLE/INPUT
+            if role in ("inputs", "targets", "labels") and batch.pad:
+                array[-batch.pad :] = self.invalid_label  # a shard's own filler rows come as zeros
+            if role in ("inputs", "targets", "labels", "aligned") and array.dtype.kind == "i":
+                arrays[name] = array.astype(self.dtype, copy=False)
+            if role in ("input_lengths", "target_lengths"):
+                # SequenceLast would read outside a row of length 0, and a mean would divide by it.
+                arrays[name] = array.clip(1).astype(np.float32)
         return replace(batch, arrays=arrays)
 
     def _present(self, batch: Batch) -> mx.io.DataBatch:

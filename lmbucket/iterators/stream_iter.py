@@ -11,9 +11,10 @@ from lmbucket.attributes import FixedAttributes, passed
 from lmbucket.backend import Contexts, mx
 from lmbucket.batching.cursor import EpochCursor
 from lmbucket.batching.stream import Batch, Stream
-from lmbucket.errors import LmbucketError, require_choice, require_integer
+from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.iterators.arrays import held_type, one_context, require_rank, to_ndarray
 from lmbucket.iterators.named_batch import NamedBatch
+from lmbucket.iterators.states import describe_states
 from lmbucket.iterators.stock_module import bind_buckets_alike
 
 DataDesc: TypeAlias = mx.io.DataDesc
@@ -64,7 +65,14 @@ class StreamIter(EpochIter):
     A rank gets its share of the rows of every batch; `prefetch` batches are collated ahead.
     """
 
-    _fixed = passed("layout", "rank", "world_size", "batch_size", default_bucket_key="buckets")
+    _fixed = passed(
+        "layout",
+        "rank",
+        "world_size",
+        "batch_size",
+        default_bucket_key="buckets",
+        state_nesting="nested init_states",
+    )
 
     def __init__(
         self,
@@ -96,9 +104,14 @@ class StreamIter(EpochIter):
 
     @init_states.setter
     def init_states(self, states: Iterable[Any]) -> None:
-        self._states = [_describe_state(state, self.batch_size) for state in states]
+        self._states, self._state_nesting = describe_states(states, self.batch_size)
         self._state_arrays = None
         self.__dict__.pop("provide_data", None)
+
+    @property
+    def state_nesting(self) -> list[Any]:
+        """`init_states` as they were nested, with each one's number in its place."""
+        return self._state_nesting
 
     @property
     def init_state_arrays(self) -> list[mx.nd.NDArray]:
@@ -178,32 +191,20 @@ class StreamIter(EpochIter):
         served, descriptions = [], []
         for name, source in names.items():
             array = batch.arrays[source]
-            if self.layout == "TN" and array.ndim > 1:
+            if self._layout_of(name) == "TN" and array.ndim > 1:
                 array = array.swapaxes(0, 1)
             served.append(to_ndarray(array, self.ctx))
             descriptions.append(self._describe(name, array.shape, held_type(array.dtype)))
         return served, descriptions
 
+    def _layout_of(self, name: str) -> str:
+        """The first two axes of a served array."""
+        return self.layout
+
     def _describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> DataDesc:
-        layout = "N" if len(shape) == 1 else self.layout + "CHW"[: len(shape) - 2]
+        layout = "N" if len(shape) == 1 else self._layout_of(name) + "CHW"[: len(shape) - 2]
         return DataDesc(name, shape, dtype.type, layout)
 
 
 def _named(names: Names) -> dict[str, str]:
     return dict(names) if isinstance(names, Mapping) else {name: name for name in names}
-
-
-def _describe_state(state: Any, rows: int) -> DataDesc:
-    """A DataDesc whose layout says which axis is the batch, as splitting over contexts needs."""
-    try:
-        name, shape = state
-        shape = tuple(require_integer("a size", size) for size in shape)
-    except (TypeError, ValueError):
-        raise LmbucketError(
-            f"init_states holds {state!r}; each must be a DataDesc or a (name, shape) pair"
-        ) from None
-    if getattr(state, "layout", "NCHW") != "NCHW":  # DataDesc's default says nothing
-        return state
-    layered = len(shape) == 3 and shape[1] == rows
-    layout = "TNC" if layered else "NCHW"[: len(shape)]
-    return DataDesc(name, shape, getattr(state, "dtype", np.float32), layout)

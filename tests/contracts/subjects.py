@@ -201,6 +201,9 @@ def subjects(folder):
 
     weights = {"stream": 3, "data iter": 3, "loader": 4, "list": 1, "unsaved": 2, "minibatches": 2}
     from_ids = BucketSentenceIter.from_sentences
+    two_inputs = partial(
+        from_ids, ids, 3, labels=EVERY, inputs={"hypothesis": ids[::-1]}, with_lengths=True
+    )
     partitions = (EVERY[:7], EVERY[:3], EVERY[:1])
     bucketed = partial(Subject, once=rows, sharded=True)
     loading = partial(Subject, once=record_ids, sharded=True)
@@ -237,6 +240,15 @@ def subjects(folder):
         "BucketSentenceIter, pairs": bucketed(partial(from_ids, ids, 3, targets=ids[::-1])),
         "LabelledStream": Subject(lambda seed: from_ids(ids, 3, labels=ids, seed=seed).stream),
         "PairedStream": Subject(lambda seed: from_ids(ids, 3, targets=ids, seed=seed).stream),
+        "BucketSentenceIter, label rows": bucketed(
+            partial(from_ids, ids, 3, labels=table, label_width=2)
+        ),
+        "BucketSentenceIter, no labels": bucketed(partial(from_ids, ids, 3, labels=False)),
+        "BucketSentenceIter, aligned": bucketed(
+            partial(from_ids, ids, 3, labels=ids, inputs={"types": ids}, aligned=["types"])
+        ),
+        "BucketSentenceIter, inputs": bucketed(two_inputs),
+        "MultiInputStream": Subject(lambda seed: two_inputs(seed=seed).stream),
         "MultiTaskIter, eval": several(samplers.EvalBatchSampler),
         "MultiTaskIter, rounds": several(partial(samplers.RoundRobinBatchSampler, "a")),
         "MultiTaskIter, cut": several(samplers.RoundRobinBatchSampler, steps_per_epoch=3),

@@ -1,67 +1,79 @@
-"""Source and target sentences, bucketed on both lengths."""
+"""Examples of several sequences, bucketed on all their lengths."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lmbucket.batching.bucketed import BucketedStream
-from lmbucket.batching.buckets import checked_count, optimal_buckets
+from lmbucket.batching.grids import Key, assign_keys, checked_keys, find_keys
+from lmbucket.batching.language.inputs import Inputs
+from lmbucket.batching.language.labelled import LabelledRows
+from lmbucket.batching.language.labels import Labels
 from lmbucket.batching.language.rows import Delimiters, SentenceRows
 from lmbucket.batching.language.sentences import BucketOptions, kept_sentences, require_batch_slots
-from lmbucket.batching.stream import FILLER, Batch
+from lmbucket.batching.stream import Batch
 from lmbucket.corpus.store import Store
-from lmbucket.errors import LmbucketError, require_integer
-
-Key = tuple[int, int]
+from lmbucket.errors import LmbucketError
 
 
-def _cheapest_first(keys: Iterable[Key]) -> list[Key]:
-    return sorted(set(keys), key=lambda key: (sum(key), key))
+class _GridStream(BucketedStream):
+    """`lengths` has a row for each example, and a column for each side. No example is split."""
 
+    store: Store
+    delimiters: Delimiters
+    _sides: Sequence[SentenceRows]  # of the examples that are kept
 
-def _checked_keys(buckets: Iterable[Any]) -> list[Key]:
-    """A single length stands for both."""
-    keys = []
-    for bucket in buckets:
-        sizes = tuple(bucket) if np.iterable(bucket) else (bucket, bucket)
-        if len(sizes) != 2:
-            raise LmbucketError(f"a bucket is (source length, target length), not {bucket!r}")
-        source, target = (require_integer("a bucket's length", size) for size in sizes)
-        keys.append((source, target))
-    checked_count(len(keys) or 1)
-    return _cheapest_first(keys)
+    def __init__(
+        self, lengths: np.ndarray, given: list[Key], options: BucketOptions, **order: Any
+    ) -> None:
+        budget, limits = options.batch_tokens, given or [(options.max_length,) * lengths.shape[1]]
+        fits = assign_keys(lengths, limits) >= 0
+        self._kept = kept_sentences(fits, lengths, limits[-1], options.overlong, "drop")
+        lengths = lengths[self._kept]
+        rows = max(1, int(budget / lengths.sum(axis=1).mean())) if budget else options.batch_size
+        self.buckets = given or self._find_keys(lengths, options.num_buckets, rows)
+        sizes = [int(budget // sum(key) if budget else rows) for key in self.buckets]
+        if not sizes[-1]:
+            raise LmbucketError(
+                f"one row of bucket {self.buckets[-1]} is over batch_tokens {budget}; raise it"
+            )
+        require_batch_slots(sizes[-1], sum(self.buckets[-1]))
+        super().__init__(assign_keys(lengths, self.buckets), range(len(sizes)), sizes, **order)
 
+    def _find_keys(self, lengths: np.ndarray, count: int, batch_size: int) -> list[Key]:
+        return find_keys(lengths, count, batch_size)
 
-def _assigned(lengths: np.ndarray, keys: list[Key]) -> np.ndarray:
-    """The first bucket that each pair fits, or -1."""
-    numbers = np.full(len(lengths), -1, np.int16)
-    for number, (source, target) in reversed(list(enumerate(keys))):
-        numbers[(lengths[:, 0] <= source) & (lengths[:, 1] <= target)] = number
-    return numbers
+    def _labelled_side(self, kept: np.ndarray | None) -> SentenceRows:
+        """The rows that hold the labels."""
+        raise NotImplementedError
 
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        sizes = {"batch_sizes": self.batch_sizes}
+        return {**self.delimiters.fingerprint(self.store), **sizes, **self._order()}
 
-def _find_keys(lengths: np.ndarray, count: int, rows: int) -> list[Key]:
-    """The best of the grids that cut the sources into groups, and then each group's targets."""
-
-    def grid(groups: int) -> list[Key]:
-        sources = optimal_buckets(lengths[:, 0], groups, batch_size=rows)
-        group_of, each = np.searchsorted(sources, lengths[:, 0]), count // len(sources)
-        return _cheapest_first(
-            (source, target)
-            for group, source in enumerate(sources)
-            for target in optimal_buckets(lengths[group_of == group, 1], each, batch_size=rows)
+    def summary(self) -> dict[str, Any]:
+        """As a SentenceStream's. Tokens are the labels, and slots those of all the sides."""
+        out, examples, labelled = (
+            self._discarded(),
+            len(self.store),
+            self._labelled_side(self._kept),
         )
+        used, tokens = len(labelled.lengths) - len(out), labelled.targets() - labelled.targets(out)
+        slots = int((self._bucket_batches * self.batch_sizes) @ np.sum(self.buckets, axis=1))
+        filled = sum(int(side.lengths.sum() - side.lengths[out].sum()) for side in self._sides)
+        return {
+            **{"sentences": examples, "used": used, "split": 0, "dropped": examples - used},
+            **{"discarded": len(out), "empty": 0, "tokens": tokens},
+            "dropped_tokens": self._labelled_side(None).targets() - tokens,
+            **self._layout(),
+            **{"slots": slots, "padding_share": 1 - filled / slots},
+        }
 
-    def slots(keys: list[Key]) -> int:
-        batches = -(-np.bincount(_assigned(lengths, keys), minlength=len(keys)) // rows)
-        return int(batches @ np.sum(keys, axis=1))
 
-    return min(map(grid, sorted({count // each for each in range(1, count + 1)})), key=slots)
-
-
-class PairedStream(BucketedStream):
+class PairedStream(_GridStream):
     """Arrays: "inputs" (the sources), "targets", "labels" (the targets one step ahead), "lengths"
     (of the real labels), "input_lengths" and "target_lengths". A key is a pair of lengths."""
 
@@ -81,48 +93,80 @@ class PairedStream(BucketedStream):
                 "sentence its target"
             )
         self.store, self.targets, self.delimiters = store, targets, delimiters
-        lengths, given = np.column_stack([store.lengths, targets.lengths]), _checked_keys(buckets)
+        lengths = np.column_stack([store.lengths, targets.lengths])
+        given = checked_keys(buckets, ["source", "target"])
         if not lengths.all():
             raise LmbucketError(
                 f"pair {lengths.min(axis=1).argmin() + 1:,} has an empty side; leave it out"
             )
-        budget, limits = options.batch_tokens, given or [(options.max_length,) * 2]
-        fits = _assigned(lengths, limits) >= 0
-        kept = kept_sentences(fits, lengths, limits[-1], options.overlong, "drop")
-        self._sides = [SentenceRows(side, delimiters, None, kept) for side in (store, targets)]
-        lengths = lengths[kept]
-        rows = max(1, int(budget / lengths.sum(axis=1).mean())) if budget else options.batch_size
-        self.buckets = given or _find_keys(lengths, options.num_buckets, rows)
-        sizes = [int(budget // sum(key) if budget else rows) for key in self.buckets]
-        if not sizes[-1]:
-            raise LmbucketError(
-                f"one row of bucket {self.buckets[-1]} is over batch_tokens {budget}; raise it"
-            )
-        require_batch_slots(sizes[-1], sum(self.buckets[-1]))
-        super().__init__(_assigned(lengths, self.buckets), range(len(sizes)), sizes, **order)
+        super().__init__(lengths, given, options, **order)
+        sources = SentenceRows(store, delimiters, None, self._kept)
+        self._sides = [sources, self._labelled_side(self._kept)]
+
+    def _labelled_side(self, kept: np.ndarray | None) -> SentenceRows:
+        return SentenceRows(self.targets, self.delimiters, None, kept)
 
     def collate(self, rows: np.ndarray, key: Any) -> Batch:
         source, target = (side.collate(rows, n) for side, n in zip(self._sides, key, strict=True))
         arrays = {**target.arrays, "inputs": source["inputs"], "targets": target["inputs"]}
         for name, side in zip(("input_lengths", "target_lengths"), self._sides, strict=True):
-            arrays[name] = side.lengths[rows].astype(np.int32) * (rows != FILLER)
+            arrays[name] = side.input_lengths(rows)
         return replace(target, arrays=arrays, bucket_key=key)
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        known = {"targets": self.targets.fingerprint, "batch_sizes": self.batch_sizes}
-        return {**self.delimiters.fingerprint(self.store), **known, **self._order()}
+        return super().fingerprint | {"targets": self.targets.fingerprint}
 
-    def summary(self) -> dict[str, Any]:
-        """As a SentenceStream's. Tokens are the targets' labels, and slots those of both sides."""
-        out, pairs, target = self._discarded(), len(self.store), self._sides[1]
-        used, tokens = len(target.lengths) - len(out), target.targets() - target.targets(out)
-        slots = int((self._bucket_batches * self.batch_sizes) @ np.sum(self.buckets, axis=1))
-        filled = sum(int(side.lengths.sum() - side.lengths[out].sum()) for side in self._sides)
-        return {
-            **{"sentences": pairs, "used": used, "split": 0, "dropped": pairs - used},
-            **{"discarded": len(out), "empty": 0, "tokens": tokens},
-            "dropped_tokens": len(self.targets.tokens) - pairs - tokens,
-            **self._layout(),
-            **{"slots": slots, "padding_share": 1 - filled / slots},
-        }
+
+class MultiInputStream(_GridStream):
+    """The arrays of `LabelledRows`, with "inputs/NAME" and "input_lengths/NAME" for each separate
+    input. A key is the sentences' width, then each separate input's."""
+
+    def __init__(
+        self,
+        store: Store,
+        options: BucketOptions,
+        labels: Labels,
+        inputs: Inputs,
+        buckets: Iterable[Any],
+        *,
+        delimiters: Delimiters,
+        **order: Any,
+    ) -> None:
+        if not len(store):
+            raise LmbucketError("there are no sentences to batch; give at least one")
+        self.store, self.delimiters = store, delimiters
+        self._labels, self._inputs = labels, inputs
+        names, separate = ["sentence", *inputs.separate], inputs.separate.values()
+        lengths = np.column_stack([side.lengths for side in (store, *separate)])
+        if not lengths.all():
+            example, side = np.argwhere(lengths == 0)[0]
+            raise LmbucketError(f"example {example + 1:,} has an empty {names[side]}; leave it out")
+        super().__init__(lengths, checked_keys(buckets, names), options, **order)
+        further = [SentenceRows(side, delimiters, None, self._kept) for side in separate]
+        self._sides = [self._labelled_side(self._kept), *further]
+
+    def _labelled_side(self, kept: np.ndarray | None) -> SentenceRows:
+        aligned = self._inputs.aligned
+        return LabelledRows(self.store, self.delimiters, None, kept, self._labels, aligned)
+
+    def _find_keys(self, lengths: np.ndarray, count: int, batch_size: int) -> list[Key]:
+        """An input that is always as long as its sentence gets the sentence's width."""
+        is_searched = (lengths != lengths[:, :1]).any(axis=0)
+        is_searched[0] = True
+        searched = np.array(find_keys(lengths[:, is_searched], count, batch_size))
+        widths = np.repeat(searched[:, :1], lengths.shape[1], axis=1)
+        widths[:, is_searched] = searched
+        return checked_keys(widths.tolist(), ["sentence", *self._inputs.separate])
+
+    def collate(self, rows: np.ndarray, key: Any) -> Batch:
+        batch = self._sides[0].collate(rows, key[0])
+        arrays = dict(batch.arrays)
+        for name, side, width in zip(self._inputs.separate, self._sides[1:], key[1:], strict=True):
+            arrays[f"inputs/{name}"] = side.collate(rows, width)["inputs"]
+            arrays[f"input_lengths/{name}"] = side.input_lengths(rows)
+        return replace(batch, arrays=arrays, bucket_key=key)
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint | self._labels.fingerprint | self._inputs.fingerprint

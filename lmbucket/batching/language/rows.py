@@ -111,6 +111,10 @@ class SentenceRows:
             inputs, ends = self.lengths[rows].sum(), self._locate(rows)[2].sum()
         return int(inputs - ends * (self._delimiters.eos is None))
 
+    def input_lengths(self, rows: np.ndarray) -> np.ndarray:
+        """The ids in each of these rows, as int32; 0 for filler."""
+        return self.lengths[rows].astype(np.int32) * (rows != FILLER)
+
     def whole(self, rows: np.ndarray) -> int:
         """How many of these rows are whole sentences."""
         _, before, closes = self._locate(rows)
