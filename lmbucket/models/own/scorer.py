@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from more_itertools import chunked
 
-from lmbucket.backend import mx
+from lmbucket.backend import NDArray, mx
 from lmbucket.batching.language.held_out import (
     BATCH_SIZE,
     Row,
@@ -18,11 +18,13 @@ from lmbucket.batching.language.held_out import (
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log
 from lmbucket.iterators.arrays import to_ndarray
-from lmbucket.kernels.native import Precision, check_ids
+from lmbucket.kernels.native import Precision
 from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import kinds_of
-from lmbucket.models.graphs.program import Pass, Program, new_kernels
+from lmbucket.models.graphs.program import new_kernels
 from lmbucket.models.language.scorer import SteppingScorer
+from lmbucket.models.own.plan import Plan, Reading
+from lmbucket.models.own.positions import Positions
 from lmbucket.models.scorer import Losses, Traced
 from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -38,46 +40,55 @@ class GraphScorer(SteppingScorer):
         super().__init__(tokenizer, precision, block.config.vocab_size)
         self._config, self._graphs, self._ctx = block.config, block.graphs, ctx
         self.rules = ("sentence", "stream")[: 1 + self._config.carries]
-        self._weights = {name: own.data(ctx) for name, own in block._reg_params.items()}
-        self._kernels, self._program = new_kernels(), lru_cache(256)(self._new_program)
+        self._parameters = block._reg_params
+        self._kernels, self._plan = new_kernels(), lru_cache(256)(self._new_plan)
+        self._positions = Positions(self._config, self._graphs, dict(kinds_of(self._weights())))
         self._told_of_pieces = False
 
-    def _new_program(self, rows: int, width: int) -> Program:
+    def _weights(self) -> dict[str, NDArray]:
+        """Asked for anew, since whoever holds the block may have had its arrays replaced."""
+        return {name: parameter.data(self._ctx) for name, parameter in self._parameters.items()}
+
+    def _new_plan(self, rows: int, width: int) -> Plan:
         graph = self._graphs.get(0) or self._graphs[width]
         graph = graph if self._config.carries else graph.logits_alone
-        given = dict(kinds_of(self._weights)) | self._config.inputs.kinds(rows, width)
+        given = dict(kinds_of(self._weights())) | self._config.inputs.kinds(rows, width)
         try:
-            return Program(graph, given, (), self._kernels)
+            plan = Plan(graph, given, self._kernels)
         except (LmbucketError, mx.MXNetError, KeyError) as error:
             raise LmbucketError(
                 f"the model's graph cannot take {rows} rows of {width} tokens ({error}); score "
                 "shorter texts, or restore the model if it is damaged"
             ) from error
+        plan.require_room(f"reading {width:,} tokens with this model's graph")
+        return plan
 
     def _forward(
         self, ids: np.ndarray, wanted: np.ndarray, states: Sequence[Any] = ()
-    ) -> tuple[Pass, Any]:
+    ) -> tuple[Reading, Any]:
         """For (rows, width) ids: the pass, and the (row, time) places of its outputs."""
+        plan = self._plan(*ids.shape)
+        self._positions.require_unclipped(ids)
         kinds, turn = self._config.inputs.kinds(*ids.shape), self._config.inputs.layout == "TN"
         if turn:
             ids, wanted = ids.T, wanted.T
         first, *others = kinds.values()
         states = states or [mx.nd.zeros(kind.shape, self._ctx) for kind in others]
         data = [to_ndarray(ids.astype(first.dtype), self._ctx), *states]
-        given = self._weights | dict(zip(kinds, data, strict=True))
-        program = self._program(*(ids.shape[::-1] if turn else ids.shape))
-        found = program.forward(given, np.flatnonzero(wanted), self._ctx)
-        return found, np.nonzero(wanted)[:: -1 if turn else 1]
+        given = self._weights() | dict(zip(kinds, data, strict=True))
+        reading = plan.read(given, np.flatnonzero(wanted), self._ctx)
+        return reading, np.nonzero(wanted)[:: -1 if turn else 1]
 
     @cached_property
     def _is_causal(self) -> bool:
         """By trial: no output may change with a later id."""
-        width, rows = max(self._graphs) or 6, self._config.rows or 2
+        positions, rows = self._positions, self._config.rows or 2
+        width = positions.within_limit(6) if 0 in self._graphs else positions.bucket_widths[-1]
         ids = keyed_generator(0, "causality").integers(self._words, size=(rows, width))
         for cut in {1, width // 2, width - 1} - {0, width}:
             wanted, changed = np.zeros(ids.shape, bool), ids.copy()
             wanted[:, :cut], changed[:, cut:] = True, (ids[:, cut:] + 1) % self._words
-            one, other = (self._forward(own, wanted)[0].outputs() for own in (ids, changed))
+            one, other = (self._forward(own, wanted)[0].logits() for own in (ids, changed))
             if not np.allclose(one, other, 1e-5, 1e-6):
                 log.warning("warning: %s, so its scores are not probabilities", _LOOKS_AHEAD)
                 return False
@@ -88,14 +99,19 @@ class GraphScorer(SteppingScorer):
             raise LmbucketError(f"{_LOOKS_AHEAD}, so it cannot rank or write texts")
 
     def _width(self, length: int) -> int:
-        if 0 not in self._graphs:
-            longest = max(self._graphs)
-            if length > longest and not (self._config.carries or self._told_of_pieces):
-                self._told_of_pieces = True
-                log.warning(
-                    "warning: texts over %d tokens are read in pieces, as in training", longest
-                )
-            return min(key for key in self._graphs if key >= min(length, longest))
+        """Of the windows that a text of this length is read in."""
+        if 0 in self._graphs:
+            width = self._positions.within_limit(self._free_width(length))
+        else:
+            widths = self._positions.bucket_widths
+            width = next((width for width in widths if width >= length), widths[-1])
+        if length > width and not (self._config.carries or self._told_of_pieces):
+            self._told_of_pieces = True
+            why = "as in training" if width == max(self._graphs) else "for want of positions"
+            log.warning("warning: texts over %d tokens are read in pieces, %s", width, why)
+        return width
+
+    def _free_width(self, length: int) -> int:
         if not self._is_causal:  # it would see any padding
             return length
         rounded = -(-length // _ROUNDED_TO) * _ROUNDED_TO
@@ -103,7 +119,7 @@ class GraphScorer(SteppingScorer):
 
     def _passes(
         self, texts: Sequence[np.ndarray], batch_size: int, last_only: bool
-    ) -> Iterator[tuple[Pass, np.ndarray, np.ndarray]]:
+    ) -> Iterator[tuple[Reading, np.ndarray, np.ndarray]]:
         """Each with the text and the time of each of its outputs."""
         lengths = np.array([len(ids) for ids in texts])
         widths = np.array([self._width(length) for length in lengths.tolist()])
@@ -118,10 +134,10 @@ class GraphScorer(SteppingScorer):
                         piece, last = texts[number][start : start + width], lengths[number] - 1
                         ids[row, : len(piece)] = piece
                         wanted[row] = times == last if last_only else times <= last
-                    found, (rows, steps) = self._forward(ids, wanted, states)
-                    states = found.states()
+                    reading, (rows, steps) = self._forward(ids, wanted, states)
+                    states = reading.states
                     if len(rows):
-                        yield found, group[rows], start + steps
+                        yield reading, group[rows], start + steps
 
     def _scored(
         self, rows: Sequence[Row], batch_size: int, traces: bool = False
@@ -130,11 +146,11 @@ class GraphScorer(SteppingScorer):
         _, texts, labels = zip(*rows, strict=True)
         flat, starts = np.concatenate(labels), np.cumsum([0, *map(len, labels)])
         losses, features = np.empty(len(flat), np.float32), np.empty((0, 0), np.float32)
-        for found, own, times in self._passes(texts, batch_size, last_only=False):
+        for reading, own, times in self._passes(texts, batch_size, last_only=False):
             places = starts[own] + times
-            losses[places] = _label_losses(found, flat[places])
+            losses[places] = reading.losses(flat[places])
             if traces:
-                read = _features(found)
+                read = reading.features()
                 if not features.size:
                     features = np.empty((len(flat), read.shape[1]), np.float32)
                 features[places] = read
@@ -161,8 +177,8 @@ class GraphScorer(SteppingScorer):
     def _step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, Any]:
         texts = [np.append(before, own) for before, own in zip(states, ids, strict=True)]
         logprobs = np.full((len(texts), self._words), -np.inf, np.float32)
-        for found, own, _ in self._passes(texts, BATCH_SIZE, last_only=True):
-            scores = log_softmax(found.outputs().astype(np.float32))[:, : self._words]
+        for reading, own, _ in self._passes(texts, BATCH_SIZE, last_only=True):
+            scores = log_softmax(reading.logits())[:, : self._words]
             logprobs[own, : scores.shape[1]] = scores
         return logprobs, texts
 
@@ -174,16 +190,3 @@ def _whole_text(store: Store) -> Row:
     rows = [row for batch in held_out_stream(store, "stream").epoch() for row in rows_of(batch)]
     _, inputs, labels = zip(*rows, strict=True)
     return Row(0, np.concatenate(inputs), np.concatenate(labels))
-
-
-def _features(found: Pass) -> np.ndarray:
-    if found.program.output_layer is None:
-        raise LmbucketError("a cache needs a block that ends in a Dense layer; leave it out")
-    return found.program.output_layer.read(found.flow, found.rows)
-
-
-def _label_losses(found: Pass, labels: np.ndarray) -> np.ndarray:
-    if found.program.output_layer:
-        return found.losses(labels)
-    check_ids(labels, found.program.shape[-1])
-    return -log_softmax(found.outputs().astype(np.float32))[np.arange(len(labels)), labels]

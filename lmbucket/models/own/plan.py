@@ -1,0 +1,121 @@
+"""A stored graph at one shape of its inputs, run so that few logits exist at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from lmbucket.backend import NDArray, mx, numpy_view
+from lmbucket.errors import LmbucketError
+from lmbucket.kernels.fused_softmax import token_blocks
+from lmbucket.kernels.native import check_ids
+from lmbucket.kernels.rows import log_softmax
+from lmbucket.models.graphs.graph import Entry, Kind, Shape, SymbolGraph
+from lmbucket.models.graphs.program import Pass, Program
+from lmbucket.models.graphs.swaps import Kernels
+from lmbucket.models.own.tail import Tail
+from lmbucket.resources import require_memory
+
+_MOST_VALUES = 2**31 - 1  # in one array of MXNet's
+
+
+class Reading(ABC):
+    """One pass, for the rows of the output that were asked for."""
+
+    states: list[NDArray]
+
+    @abstractmethod
+    def logits(self) -> np.ndarray:
+        """A new (rows, words) array, so ask it of few rows."""
+
+    @abstractmethod
+    def losses(self, labels: np.ndarray) -> np.ndarray: ...
+
+    def features(self) -> np.ndarray:
+        raise LmbucketError("a cache needs a block that ends in a Dense layer; leave it out")
+
+
+class _FusedReading(Reading):
+    """Of a graph that ends in a Dense layer, which the kernels fuse with the softmax."""
+
+    def __init__(self, whole: Pass) -> None:
+        self._whole, self.states = whole, whole.states()
+
+    def logits(self) -> np.ndarray:
+        return self._whole.outputs()
+
+    def losses(self, labels: np.ndarray) -> np.ndarray:
+        return self._whole.losses(labels)
+
+    def features(self) -> np.ndarray:
+        layer = self._whole.program.output_layer
+        assert layer is not None
+        return layer.read(self._whole.flow, self._whole.rows)
+
+
+class _TailReading(Reading):
+    """Of any other graph. Its `body` has the heads that `_body_heads` lists."""
+
+    def __init__(
+        self, body: Pass, tail: Tail, rows: np.ndarray, words: int, ctx: mx.Context
+    ) -> None:
+        self._body, self._tail, self._rows, self._words, self._ctx = body, tail, rows, words, ctx
+        arrays = iter(body.states())
+        self._later_features = [next(arrays) for _ in tail.features[1:]]
+        self._constants = [next(arrays) for _ in tail.constants]
+        self.states = list(arrays)
+
+    def _features(self) -> list[np.ndarray]:
+        features = [self._body.outputs()]
+        for array, source in zip(self._later_features, self._tail.features[1:], strict=True):
+            whole = numpy_view(array, awaits_readers=False).reshape(-1, array.shape[-1])
+            features.append(whole[source.rows[self._rows]])
+        return features
+
+    def logits(self) -> np.ndarray:
+        return self._tail.logits(self._features(), self._constants, self._ctx)
+
+    def losses(self, labels: np.ndarray) -> np.ndarray:
+        check_ids(labels, self._words)
+        features, losses = self._features(), np.empty(len(labels), np.float32)
+        for part in token_blocks(len(labels), self._words):
+            rows = [array[part] for array in features]
+            logprobs = log_softmax(self._tail.logits(rows, self._constants, self._ctx))
+            losses[part] = -logprobs[np.arange(len(logprobs)), labels[part]]
+        return losses
+
+
+class Plan:
+    def __init__(self, graph: SymbolGraph, given: Mapping[str, Kind], kernels: Kernels) -> None:
+        self._program = Program(graph, given, (), kernels)
+        self._tail: Tail | None = None
+        self._words, self._largest = self._program.shape[-1], 0
+        if self._program.output_layer is None:
+            shapes, _ = graph.infer(given)
+            self._tail = Tail(graph, shapes)
+            body = SymbolGraph(graph.nodes, _body_heads(graph, self._tail))
+            self._program = Program(body, given, (), kernels)
+            self._largest = _largest_array(body, shapes)
+
+    def require_room(self, job: str) -> None:
+        """Logits that cannot be cut into rows are made whole, and may not fit."""
+        remedy = "split the text into shorter lines, or end the block in a Dense layer"
+        require_memory(2 * 4 * self._largest, job, remedy)  # an operator's input and its output
+        if self._largest > _MOST_VALUES:
+            raise LmbucketError(f"{job} needs an array that is too large for MXNet; {remedy}")
+
+    def read(self, given: Mapping[str, NDArray], rows: np.ndarray, ctx: mx.Context) -> Reading:
+        if self._tail is None:
+            return _FusedReading(self._program.forward(given, rows, ctx))
+        body = self._program.forward(given, self._tail.features[0].rows[rows], ctx)
+        return _TailReading(body, self._tail, rows, self._words, ctx)
+
+
+def _body_heads(graph: SymbolGraph, tail: Tail) -> list[Entry]:
+    return [*(features.entry for features in tail.features), *tail.constants, *graph.heads[1:]]
+
+
+def _largest_array(graph: SymbolGraph, shapes: Mapping[Entry, Shape]) -> int:
+    live = set(graph.upstream(graph.heads))
+    return max(math.prod(shape) for (number, _), shape in shapes.items() if number in live)
