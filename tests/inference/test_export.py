@@ -95,6 +95,23 @@ def test_bert_graphs_give_each_trained_heads_scores(kind, heads, form, tmp_path)
             assert found == pytest.approx(LoadedModel(model).relevance(pairs, head), abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("form", "message"), [("symbol", "24_positions"), ("onnx", "out of data bounds")]
+)
+@pytest.mark.parametrize("kind", ["gpt", "bert", "roberta"])
+def test_a_transformers_graph_fails_past_its_positions(kind, form, message, tmp_path):
+    def inputs(length):
+        ids = np.ones((length, 1) if kind == "gpt" else (1, length), np.int64)
+        return {"ids": ids, "segments": ids, "lengths": np.array([length])}
+
+    model = random_model(kind)
+    run = runner(model, form, tmp_path)
+    assert run(inputs(24))[0].size == 24 * model.block.config.vocab_size
+    for attempt in (run, runner(model, form, tmp_path)):  # as a later call, and as the first
+        with pytest.raises(Exception, match=message):
+            attempt(inputs(25))
+
+
 def test_what_gluonnlps_form_cannot_hold_is_said(tmp_path, cli):
     save_model(tmp_path / "model", Model(tiny_network(), TOKENIZER))
     assert (

@@ -21,6 +21,7 @@ from lmbucket.models.bert.scorer import BertScorer
 from lmbucket.models.bert.task import BertTask
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.scorer import Scorer
+from lmbucket.models.symbols import is_symbol, within_positions
 from lmbucket.models.task import Task
 from lmbucket.models.transformer_weights import draw_weights
 from lmbucket.models.weights import named_parameters, value_of
@@ -120,13 +121,19 @@ class BertNetwork(Architecture):
 
     def forward(self, ids: NDArray, segments: NDArray, lengths: NDArray) -> NDArray:
         """(batch, time) ids and segments, and (batch,) lengths, to (batch, time, units)."""
-        return self.bert._encode_sequence(ids, segments, lengths.astype("float32"))[0]
+        if not is_symbol(ids):
+            self._require_length(ids.shape[1])
+        sequence = self.bert._encode_sequence(ids, segments, lengths.astype("float32"))[0]
+        return within_positions(sequence, self.config.max_length) if is_symbol(ids) else sequence
 
     def require_fit(self, ids: np.ndarray) -> None:
         check_ids(ids, self.config.vocab_size)
-        if ids.shape[1] > self.config.max_length:  # Embedding would clip the positions
+        self._require_length(ids.shape[1])
+
+    def _require_length(self, length: int) -> None:
+        if length > self.config.max_length:  # Embedding would clip the positions
             raise LmbucketError(
-                f"the input has {ids.shape[1]} tokens with its special ones, and the model has "
+                f"the input has {length} tokens with its special ones, and the model has "
                 f"{self.config.max_length} positions; shorten it"
             )
 

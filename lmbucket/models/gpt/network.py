@@ -19,6 +19,7 @@ from lmbucket.models.language.block import LanguageBlock
 from lmbucket.models.language.runner import Runner
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.scorer import Scorer
+from lmbucket.models.symbols import is_symbol, operators_for, within_positions
 from lmbucket.models.transformer_weights import draw_weights
 from lmbucket.models.weights import get_weights
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -38,6 +39,15 @@ def _activate(F: Any, flow: Any, activation: str) -> Any:
     if activation == "gelu":
         return 0.5 * flow * (1 + F.erf(flow * 0.5**0.5))
     return 0.5 * flow * (1 + F.tanh((flow + 0.044715 * flow * flow * flow) * (2 / np.pi) ** 0.5))
+
+
+def _symbol_places(ids: mx.sym.Symbol, states: Sequence[mx.sym.Symbol]) -> mx.sym.Symbol:
+    """The (1, time) positions of ids that follow those in the states."""
+    places = mx.sym.contrib.arange_like(ids.astype("float32"), axis=0)
+    if states:
+        before = mx.sym.contrib.arange_like(states[0], axis=1, start=1).max()
+        places = mx.sym.broadcast_add(places, before)
+    return places.expand_dims(0)
 
 
 class _Layer(mx.gluon.Block):
@@ -114,19 +124,27 @@ class GptLM(LanguageBlock):
         return self.last_norm(flow)
 
     def features(self, ids: NDArray, states: Sequence[NDArray]) -> tuple[NDArray, list[NDArray]]:
-        before, after = states[0].shape[1] if states else 0, []
+        F, after = operators_for(ids), []
+
+        def keep(depth: int, new: NDArray) -> NDArray:
+            kept = F.concat(states[depth], new, dim=1) if states else new
+            if is_symbol(kept) and depth == 0:
+                kept = within_positions(kept, self.config.max_length)
+            after.append(kept)
+            return kept
+
+        places = _symbol_places(ids, states) if is_symbol(ids) else self._array_places(ids, states)
+        return self.transform(F, ids.swapaxes(0, 1), places, keep).swapaxes(0, 1), after
+
+    def _array_places(self, ids: NDArray, states: Sequence[NDArray]) -> NDArray:
+        """The (1, time) positions of ids that follow those in the states."""
+        before = states[0].shape[1] if states else 0
         if before + len(ids) > self.config.max_length:  # Embedding would clip the positions
             raise LmbucketError(
                 f"{before + len(ids)} tokens are more than the model's {self.config.max_length} "
                 "positions; shorten the text, or use load_model, whose window slides"
             )
-
-        def keep(depth: int, new: NDArray) -> NDArray:
-            after.append(mx.nd.concat(states[depth], new, dim=1) if states else new)
-            return after[-1]
-
-        places = mx.nd.arange(before, before + len(ids), ctx=ids.context).expand_dims(0)
-        return self.transform(mx.nd, ids.swapaxes(0, 1), places, keep).swapaxes(0, 1), after
+        return mx.nd.arange(before, before + len(ids), ctx=ids.context).expand_dims(0)
 
     def training_features(
         self, ids: NDArray, states: Sequence[NDArray], real: NDArray
@@ -161,10 +179,7 @@ class GptLM(LanguageBlock):
         return weights
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
-        ids = mx.sym.var("ids").swapaxes(0, 1)
-        places = mx.sym.contrib.arange_like(ids.astype("float32"), axis=1).expand_dims(0)
-        features = self.transform(mx.sym, ids, places, lambda _, new: new)
-        return ["ids"], self.decoder(features.swapaxes(0, 1))
+        return ["ids"], self(mx.sym.var("ids"))[0]
 
     def build_onnx(self, graph: Graph) -> None:
         build_gpt(graph, self.config, get_weights(self))

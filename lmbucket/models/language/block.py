@@ -12,6 +12,7 @@ from lmbucket.models.architecture import Architecture
 from lmbucket.models.language.runner import Runner, StockRunner
 from lmbucket.models.language.scorer import LanguageScorer
 from lmbucket.models.scorer import Scorer
+from lmbucket.models.symbols import is_symbol, zero_states
 from lmbucket.models.weights import named_parameters
 from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -85,6 +86,11 @@ class LanguageBlock(Architecture):
     def forward(
         self, ids: NDArray, states: Sequence[NDArray] | None = None
     ) -> tuple[NDArray, list[NDArray]]:
-        """(time, batch, vocabulary) logits, and the states after the end."""
-        features, states = self.features(ids, states or self.begin_state(ids.shape[1], ids.context))
+        """(time, batch, vocabulary) logits, and the states after the end. It takes symbols too,
+        if `features` does."""
+        if not states and is_symbol(ids):
+            states = zero_states(ids, self.state_widths)
+        elif not states:
+            states = self.begin_state(ids.shape[1], ids.context)
+        features, states = self.features(ids, states)
         return self.decoder(features), states

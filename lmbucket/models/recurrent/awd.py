@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 from lmbucket.backend import NDArray, mx
@@ -10,9 +9,10 @@ from lmbucket.errors import LmbucketError, require_fractions, require_integers
 from lmbucket.models.architecture import Preset, Settings
 from lmbucket.models.recurrent.base import RecurrentBlock, RecurrentForm
 from lmbucket.models.recurrent.packed_runner import Regularisers, Stack, fused_layers
+from lmbucket.models.symbols import is_symbol, operators_for, parameter_beside
 from lmbucket.models.weights import Arrays
 
-nd, nn = mx.nd, mx.gluon.nn
+nn = mx.gluon.nn
 DROP_RATES = ("dropout", "weight_drop", "drop_h", "drop_i", "drop_e")
 
 
@@ -43,7 +43,9 @@ class AwdConfig:
         return [self.hidden] * (self.layers - 1) + [self.embed if self.tie else self.hidden]
 
 
-_dropout = partial(nd.Dropout, cudnn_off=True)  # cuDNN's ignores reseeding
+def _dropout(values: NDArray, p: float, axes: tuple[int, ...] = ()) -> NDArray:
+    # cuDNN's ignores reseeding.
+    return operators_for(values).Dropout(values, p=p, axes=axes, cudnn_off=True)
 
 
 def _drop_units(flow: NDArray, rate: float) -> NDArray:
@@ -121,33 +123,36 @@ class AwdLM(RecurrentBlock):
 
     def _embed(self, ids: NDArray) -> NDArray:
         config, flow = self.config, self.embedding(ids)
-        if config.drop_e and mx.autograd.is_training():
-            kept = _dropout(nd.ones((config.vocab_size, 1), ids.context), p=config.drop_e)
-            flow = flow * nd.Embedding(ids, kept, input_dim=config.vocab_size, output_dim=1)
+        # A graph may be run in either mode, whichever it was traced in.
+        if config.drop_e and (is_symbol(ids) or mx.autograd.is_training()):
+            F, shape = operators_for(ids), (config.vocab_size, 1)
+            ones = mx.sym.ones(shape) if is_symbol(ids) else mx.nd.ones(shape, ids.context)
+            kept = _dropout(ones, p=config.drop_e)
+            flow = F.broadcast_mul(flow, F.Embedding(ids, kept, config.vocab_size, 1))
         return _drop_units(flow, config.drop_i)
 
     def _last_outputs(
         self, ids: NDArray, states: Sequence[NDArray]
     ) -> tuple[NDArray, list[NDArray]]:
-        flow, after, ctx = self._embed(ids), [], ids.context
+        F, flow, after = operators_for(ids), self._embed(ids), []
         for depth, (layer, width) in enumerate(zip(self.layers, self.config.widths, strict=True)):
             if depth:
                 flow = _drop_units(flow, self.config.drop_h)
             # The operator itself, since the Gluon layer cannot be handed dropped weights.
             parts = [
-                layer.l0_i2h_weight.data(ctx),
-                _dropout(layer.l0_h2h_weight.data(ctx), p=self.config.weight_drop),
-                layer.l0_i2h_bias.data(ctx),
-                layer.l0_h2h_bias.data(ctx),
+                parameter_beside(ids, layer.l0_i2h_weight),
+                _dropout(parameter_beside(ids, layer.l0_h2h_weight), p=self.config.weight_drop),
+                parameter_beside(ids, layer.l0_i2h_bias),
+                parameter_beside(ids, layer.l0_h2h_bias),
             ]
-            flow, *own = nd.RNN(
+            flow, *own = F.RNN(
                 flow,
-                nd.concat(*[part.reshape(-1) for part in parts], dim=0),
+                F.concat(*[part.reshape((-1,)) for part in parts], dim=0),
                 *[state.expand_dims(0) for state in states[2 * depth : 2 * depth + 2]],
                 state_size=width,
                 num_layers=1,
                 mode="lstm",
                 state_outputs=True,
             )
-            after += [state.reshape(state.shape[1:]) for state in own]
+            after += [state.squeeze(axis=0) for state in own]
         return flow, after

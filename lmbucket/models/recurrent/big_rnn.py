@@ -10,6 +10,7 @@ from lmbucket.kernels.recurrent import PARAMETERS, PROJECTION
 from lmbucket.models.architecture import Preset
 from lmbucket.models.recurrent.base import RecurrentBlock, RecurrentForm
 from lmbucket.models.recurrent.packed_runner import Regularisers, Stack
+from lmbucket.models.symbols import is_symbol
 from lmbucket.models.weights import Arrays
 
 nn = mx.gluon.nn
@@ -76,7 +77,10 @@ class BigRnnLM(RecurrentBlock):
         flow, after = self.dropout(self.embedding(ids)), []
         for depth, cell in enumerate(self.layers):
             own = list(states[2 * depth : 2 * depth + 2])
-            flow, own = cell.unroll(len(ids), flow, own, layout="TNC", merge_outputs=True)
+            if is_symbol(ids):  # its length is not known, so the loop has to be in the graph
+                flow, own = mx.sym.contrib.foreach(cell, flow, own, name=f"layer{depth}")
+            else:
+                flow, own = cell.unroll(len(ids), flow, own, layout="TNC", merge_outputs=True)
             flow = self.dropout(flow)
             after += own
         return flow, after

@@ -153,5 +153,5 @@ class RecurrentLM(RecurrentBlock):
             own = [state.expand_dims(0) for state in states[depth * each : (depth + 1) * each]]
             flow, own = layer(flow, own)
             flow = self.dropout(flow)
-            after += [state.reshape(state.shape[1:]) for state in own]
+            after += [state.squeeze(axis=0) for state in own]
         return flow if self.projection is None else self.projection(flow), after
