@@ -1,5 +1,6 @@
 """The checkpoints of MXNet's bucketing examples and of its Gluon word language model."""
 
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.errors import LmbucketError, log
 from lmbucket.kernels.recurrent import GATES, PARAMETERS, by_layer, fused_shapes
-from lmbucket.models.graphs.graph import SymbolGraph
+from lmbucket.models.graphs.graph import Node, SymbolGraph
 from lmbucket.models.weights import Arrays
 from lmbucket.text.json_lines import decode_json
 from lmbucket.text.lines import read_text
@@ -27,17 +28,43 @@ def _numbers(name: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d+", name)]
 
 
-def _unflattened(flat: np.ndarray, name: str, below: int, hidden: int) -> list[Layer]:
+def _unflattened(flat: np.ndarray, cell: str, below: int, hidden: int) -> list[Layer]:
     """A fused cell's one vector, whose length tells how many layers it holds."""
-    named = [gates for cell, gates in GATES.items() if cell in name.lower()]
+    named = [gates for name, gates in GATES.items() if name in cell.lower()]
     for rows in (gates * hidden for gates in named[:1] or (4, 3, 1)):
         more, rest = divmod(len(flat) - rows * (below + hidden + 2), rows * (2 * hidden + 2))
         if more >= 0 and not rest:
             return by_layer([flat], fused_shapes(rows, hidden, [below, *[hidden] * more]))
-    raise KeyError(name)
+    raise KeyError(cell)
 
 
-def _layers(arrays: dict[str, np.ndarray], embed: int, hidden: int) -> list[Layer]:
+def _fused_operators(graph: SymbolGraph | None) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "RNN"] if graph else []
+
+
+def _fused_vectors(arrays: Arrays, graph: SymbolGraph | None) -> dict[str, str]:
+    """From the bottom layer up, each one's name and a text that may name its cell.
+
+    A symbol shows them by their place. The time-major example calls its own `LSTM_bias`, to get
+    past the initialisers.
+    """
+    if graph and (operators := _fused_operators(graph)):
+        cells = {graph.nodes[node.inputs[1][0]].name: node.setting("mode") for node in operators}
+        if cells.keys() <= arrays.keys():
+            return {name: cell or name for name, cell in cells.items()}
+    names = (name for name in arrays if name.endswith("parameters"))
+    return {name: name for name in sorted(names, key=_numbers)}
+
+
+def _first_states(graph: SymbolGraph | None) -> set[str]:
+    """The names of what the fused operators start from."""
+    entries = (entry for node in _fused_operators(graph) for entry in node.inputs[2:])
+    return {graph.nodes[number].name for number, _ in entries} if graph else set()
+
+
+def _layers(
+    arrays: dict[str, np.ndarray], embed: int, hidden: int, graph: SymbolGraph | None
+) -> list[Layer]:
     """Takes them out of `arrays`, whether they lie gate by gate, cell by cell or fused."""
     gates: Any = defaultdict(lambda: defaultdict(dict))
     for match in filter(None, map(_PIECE.fullmatch, list(arrays))):
@@ -47,8 +74,8 @@ def _layers(arrays: dict[str, np.ndarray], embed: int, hidden: int) -> list[Laye
     for _, own in sorted(gates.items(), key=lambda item: _numbers(item[0])):
         ordered = {n: [own[n][g] for g in sorted(own[n], key=_GATE_ORDER.find)] for n in PARAMETERS}
         layers.append({name: np.concatenate(pieces) for name, pieces in ordered.items()})
-    for name in sorted((name for name in arrays if name.endswith("parameters")), key=_numbers):
-        layers += _unflattened(arrays.pop(name), name, hidden if layers else embed, hidden)
+    for name, cell in _fused_vectors(arrays, graph).items():
+        layers += _unflattened(arrays.pop(name), cell, hidden if layers else embed, hidden)
     return layers
 
 
@@ -59,9 +86,16 @@ def _taken(arrays: dict[str, np.ndarray], pattern: str) -> np.ndarray | None:
 
 def _symbol_beside(params: Path) -> SymbolGraph | None:
     path = params.with_name(re.sub(r"-\d+\.params$", "-symbol.json", params.name))
+    if path == params or not path.is_file():
+        return None
     try:
-        return SymbolGraph.parse(read_text(path)) if path != params and path.is_file() else None
-    except (ValueError, LookupError, TypeError) as error:
+        symbol = json.loads(read_text(path))
+        for node in symbol["nodes"]:  # before MXNet 1.0, settings stood under other keys
+            node.setdefault("attrs", node.get("param", {}) | node.get("attr", {}))
+        graph = SymbolGraph.parse(json.dumps(symbol))
+        graph.upstream(entry for node in graph.nodes for entry in node.inputs)  # each must exist
+        return graph
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise LmbucketError(f"{path} is not a symbol; restore it, or move it away") from error
 
 
@@ -108,7 +142,9 @@ def read_checkpoint(
     bias = _taken(arrays, r"(pred|cls|decoder|dense\d*|embedding\d*)[_.]bias$")
     if embedding is None or bias is None:
         return None
-    if any(map(_BACKWARD.search, arrays)):
+    graph = _symbol_beside(place)
+    reads_both_ways = any(node.setting("bidirectional") for node in _fused_operators(graph))
+    if reads_both_ways or any(map(_BACKWARD.search, arrays)):
         raise LmbucketError(
             f"{place} holds a bidirectional model, which sees the words that it predicts; it "
             "cannot score or write text"
@@ -116,13 +152,21 @@ def read_checkpoint(
     decoder = embedding if decoder is None else decoder
     try:
         (words, embed), (_, hidden) = embedding.shape, decoder.shape
-        layers = _layers(arrays, embed, hidden)
-        graph = _symbol_beside(place)
+        layers = _layers(arrays, embed, hidden, graph)
+        vectors = [name for name, array in arrays.items() if len(array.shape) == 1]
+        if by_sentence and vectors and not layers and not graph:
+            raise LmbucketError(
+                f"only its symbol can tell whether {vectors[0]} holds the recurrent layers; keep "
+                "PREFIX-symbol.json beside PREFIX-0001.params, as MXNet saves them"
+            )
         cell = _cell(layers, names, graph, cell)
     except LmbucketError as error:
         raise LmbucketError(f"{place}: {error}") from error
     except (LookupError, ValueError):
         return None
+    for name in _first_states(graph) & arrays.keys():
+        if not np.any(arrays[name]):  # as ours are
+            del arrays[name]
     if extra := [name for name in arrays if not re.search("begin_state|init_[ch]$", name)]:
         raise LmbucketError(f"{place} holds {extra[0]}, which the examples' models lack")
     if graph:

@@ -108,6 +108,59 @@ def test_every_command_and_init_take_it_and_keep_its_framing(tmp_path, cli):
     np.testing.assert_allclose(found, [0, *stock([4, 1, 0])], atol=1e-4)
 
 
+def time_major_checkpoint(folder, mode="lstm", saved_state=None, **settings):
+    """As the time-major example: the bare operator, whose states are data."""
+    words = {" ": 0, "a": 1, "<eos>": 2, "c": 3, "d": 4}
+    embedded = mx.sym.Embedding(mx.sym.var("data"), input_dim=5, output_dim=4, name="embed")
+    vector = mx.sym.var("LSTM_bias")
+    hidden = mx.sym.RNN(
+        embedded, vector, state_size=6, num_layers=2, mode=mode, name="LSTM", **settings
+    )
+    logits = mx.sym.FullyConnected(hidden.reshape((-3, 0)), num_hidden=5, name="pred")
+    symbol = mx.sym.SoftmaxOutput(logits.reshape((-1, 1, 5)), preserve_shape=True, name="softmax")
+    executor, rng = symbol.simple_bind(mx.cpu(), "null", data=(3, 1)), np.random.default_rng(0)
+    weights = {n: a for n, a in executor.arg_dict.items() if n.endswith(("weight", "bias"))}
+    for array in weights.values():
+        array[:] = rng.normal(0, 0.7, array.shape)
+    if saved_state is not None:
+        weights["LSTM_state"] = mx.nd.full((2, 1, 6), saved_state)
+    mx.model.save_checkpoint(str(folder / "lm"), 2, symbol, weights, {})
+    (folder / "words.json").write_text(json.dumps(words))
+    chances = executor.forward(data=mx.nd.array([[3], [1], [4]]))[0].asnumpy()
+    logprob = np.log(chances[range(3), 0, [1, 4, 0]]).sum()
+    return f"{folder}/lm-0002.params:{folder}/words.json", logprob
+
+
+@pytest.mark.parametrize("settings_key", ["attrs", "attr", "param"])
+@pytest.mark.parametrize("mode", ["lstm", "gru", "rnn_relu"])
+def test_a_fused_vector_is_found_by_its_place_in_the_symbol(mode, settings_key, tmp_path):
+    name, logprob = time_major_checkpoint(tmp_path, mode)
+    symbol = tmp_path / "lm-symbol.json"
+    symbol.write_text(symbol.read_text().replace('"attrs"', f'"{settings_key}"'))
+    assert load_model(name).score("c a d").logprob == pytest.approx(logprob, abs=1e-4)
+
+
+def test_a_time_major_checkpoint_needs_its_symbol_one_direction_and_zero_states(tmp_path):
+    name, logprob = time_major_checkpoint(tmp_path, saved_state=0)
+    assert load_model(name).score("c a d").logprob == pytest.approx(logprob, abs=1e-4)
+    (tmp_path / "lm-symbol.json").unlink()
+    with pytest.raises(LmbucketError, match=r"LSTM_bias .* PREFIX-symbol\.json"):
+        load_model(name)
+    with pytest.raises(LmbucketError, match="holds LSTM_state"):
+        load_model(time_major_checkpoint(tmp_path, saved_state=1)[0])
+    with pytest.raises(LmbucketError, match="bidirectional"):
+        load_model(time_major_checkpoint(tmp_path, bidirectional=True)[0])
+
+
+def test_a_symbol_with_a_damaged_link_is_named(tmp_path):
+    name, _ = time_major_checkpoint(tmp_path)
+    symbol = json.loads((tmp_path / "lm-symbol.json").read_text())
+    symbol["nodes"][2]["inputs"][0][0] = None
+    (tmp_path / "lm-symbol.json").write_text(json.dumps(symbol))
+    with pytest.raises(LmbucketError, match=r"lm-symbol\.json is not a symbol"):
+        load_model(name)
+
+
 class WordModel(mx.gluon.Block):
     def __init__(self, layer, tied):
         super().__init__()
