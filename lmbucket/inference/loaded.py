@@ -28,7 +28,8 @@ from lmbucket.models.folder import Model
 from lmbucket.models.pll import Pll
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.sources import open_model
-from lmbucket.models.weights import place_weights, weight_bytes
+from lmbucket.models.weights import named_parameters, place_weights, weight_bytes
+from lmbucket.numpy_mode import follow_mode, in_classic_mode
 from lmbucket.resources import require_memory
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.reader import ReadOptions, text_reading
@@ -39,6 +40,7 @@ Source = str | os.PathLike[str]
 _HOW = ("per_word", "prefix", "pll", "stride")
 
 
+@in_classic_mode
 def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32") -> "LoadedModel":
     """Open a model folder, `ZOO_NAME[:DATASET]`, `hf:OWNER/NAME` or `FILE.params[:VOCAB]`."""
     contexts = parse_contexts(ctx)
@@ -59,6 +61,7 @@ def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32
 class LoadedModel:
     """Threads may share it, and a forked process may go on using it."""
 
+    @in_classic_mode
     def __init__(self, model: Model, ctx: Any = None, *, precision: Precision = "float32") -> None:
         self.tokenizer, self.ctx = model.tokenizer, parse_contexts(ctx)[0]
         precision = choose_precision(precision, model.block, [self.ctx])
@@ -68,14 +71,17 @@ class LoadedModel:
         self._block_is_shared = True
 
     @property
+    @in_classic_mode
     def block(self) -> Architecture:
         """Whoever holds it may change the weights, so from then on each call packs them anew."""
         with self._scorer.lock:
             place_weights(self._model.block, [self.ctx])
+            follow_mode(named_parameters(self._model.block).values())
             self._block_is_shared = True
             self._scorer.weights_changed()
         return self._model.block
 
+    @in_classic_mode
     def scorer(self) -> Scorer:
         """For decoders of your own. Ask for it again after changing the block's weights."""
         if self._block_is_shared:
@@ -116,6 +122,7 @@ class LoadedModel:
             found.append(model._text_scorer(batch_size, own_pll, own_stride, **how))
         return found
 
+    @in_classic_mode
     def evaluate(
         self,
         source: Any,
@@ -159,6 +166,7 @@ class LoadedModel:
         self, texts: Iterable[str], *, batch_size: int = ..., per_token: bool = ..., **how: Any
     ) -> list[Score]: ...
 
+    @in_classic_mode
     def score(
         self,
         texts: str | Iterable[str],
@@ -176,6 +184,7 @@ class LoadedModel:
             raise LmbucketError("score takes texts; score_stream takes a path")
         return next(scorer.texts([texts])) if isinstance(texts, str) else list(scorer.texts(texts))
 
+    @in_classic_mode
     def score_stream(
         self,
         source: Source | Iterable[str],
@@ -203,6 +212,7 @@ class LoadedModel:
         )
         return scorer.file(source, fields, self.tokenizer.rules.join_lines and not separate_lines)
 
+    @in_classic_mode
     def rescore(
         self,
         nbest: Any,
@@ -231,6 +241,7 @@ class LoadedModel:
         )
         return rescore(scorers, nbest, settings, weights or {}, tune_on, tune_nbest, references)
 
+    @in_classic_mode
     def select(
         self,
         source: Source | Iterable[str],
@@ -250,6 +261,7 @@ class LoadedModel:
         own, *general = self._comparers(others, batch_size, pll, stride)
         return select(own, general[0] if general else None, source, keep, options)
 
+    @in_classic_mode
     def pairs(
         self,
         source: Source | Iterable[Sequence[str]],
@@ -268,6 +280,7 @@ class LoadedModel:
         columns = [good, bad] if group is None else [good, bad, group]
         return judge_pairs(scorer, source, columns, encoding, BadRecords(skip_bad_records))
 
+    @in_classic_mode
     def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
         """`count` texts for each prompt in turn, each starting with its prompt.
 
@@ -276,6 +289,7 @@ class LoadedModel:
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         return generate(self.scorer(), prompts, GenerateOptions(**options))
 
+    @in_classic_mode
     def export(self, out: Source, format: str | None = None, *, force: bool = False) -> list[Path]:
         """Write "onnx", "symbol" or "gluonnlp" with the vocabulary, and return the paths.
 
@@ -283,10 +297,12 @@ class LoadedModel:
         """
         return export(self._model, out, format, force)
 
+    @in_classic_mode
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[dict[str, Any]]]:
         """For each [MASK], a BERT model's likeliest tokens as {"token", "probability"}."""
         return self.scorer().fill_mask(text, top_k)
 
+    @in_classic_mode
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
         """For each (query, passage), the probability from a BERT's relevance or ranking head."""
         return self.scorer().relevance(pairs, head)

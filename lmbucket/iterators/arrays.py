@@ -1,6 +1,7 @@
 """Where a batch goes, and NumPy arrays as NDArrays there, far faster than by `mx.nd.array`."""
 
 import ctypes
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from lmbucket.backend import Contexts, mx, parse_contexts
 from lmbucket.devices import is_host, upload
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.numpy_mode import in_current_mode
 
 _CREATE, _ADDRESS_OF = mx.base._LIB.MXNDArrayCreateEx, mx.base._LIB.MXNDArrayGetData
 _SLICE = mx.base._LIB.MXNDArraySlice
@@ -35,7 +37,10 @@ def held_type(dtype: np.dtype) -> np.dtype:
 
 
 def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArray:
-    """A copy of `array` on `ctx`. It keeps its type, or is widened where MXNet lacks that type."""
+    """A copy of `array` on `ctx`, as a classic NDArray in either of MXNet's modes.
+
+    It keeps its type, or is widened where MXNet lacks that type.
+    """
     if ctx is None:
         ctx = mx.cpu()
     code = _TYPE_CODES.get(array.dtype)
@@ -56,11 +61,28 @@ def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArra
     return mx.nd.NDArray(handle)
 
 
+def to_served(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArray:
+    """`to_ndarray` for a caller's hands: an `mx.np` array if this thread is in NumPy mode."""
+    return in_current_mode(to_ndarray(array, ctx))
+
+
+def batch_in_current_mode(batch: mx.io.DataBatch) -> mx.io.DataBatch:
+    """A batch that was made earlier or elsewhere; a copy of it if its arrays must be converted."""
+    wants_np = mx.util.is_np_array()
+    arrays = [*(batch.data or ()), *(batch.label or ())]
+    if all(isinstance(array, mx.np.ndarray) == wants_np for array in arrays):
+        return batch
+    converted = copy(batch)
+    converted.data, converted.label = in_current_mode(batch.data), in_current_mode(batch.label)
+    return converted
+
+
 def to_ndarrays(stack: np.ndarray, ctx: mx.Context | None = None) -> list[mx.nd.NDArray]:
-    """`to_ndarray` of each `stack[n]`, as disjoint views of one allocation and one transfer."""
+    """`to_served` of each `stack[n]`, as disjoint views of one allocation and one transfer."""
     count, step, *rest = stack.shape
     whole = to_ndarray(stack.reshape(count * step, *rest), ctx)
-    views, source, wrap = [], whole.handle, mx.nd.NDArray
+    views, source = [], whole.handle
+    wrap = mx.np.ndarray if mx.util.is_np_array() else mx.nd.NDArray
     for start in range(0, count * step, step):
         handle = ctypes.c_void_p()
         if status := _SLICE(source, start, start + step, ctypes.byref(handle)):

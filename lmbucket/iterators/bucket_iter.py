@@ -184,15 +184,17 @@ class BucketSentenceIter(LanguageIter):
         self.buckets = list(stream.buckets)
         self._in_bulk = companions.are_absent and self.world_size == 1 and not self._depth
         self._ready: dict[int, mx.io.DataBatch] = {}
-        self._ready_on = self.ctx
+        self._ready_on, self._ready_as_np = self.ctx, False
 
     def next(self) -> mx.io.DataBatch:
         return self._advance(self._from_bulk) if self._in_bulk else super().next()
 
     def _from_bulk(self, position: int) -> mx.io.DataBatch:
         """A batch is so small that the calls cost more than the work, so make hundreds at once."""
-        if position not in self._ready or self._ready_on is not self.ctx:
-            self._ready, self._ready_on = {}, self.ctx
+        wants_np = mx.util.is_np_array()
+        is_stale = self._ready_on is not self.ctx or self._ready_as_np != wants_np
+        if is_stale or position not in self._ready:
+            self._ready, self._ready_on, self._ready_as_np = {}, self.ctx, wants_np
             for positions, stack in self.stream.stacked_from(position, _BULK_SLOTS):
                 self._ready.update(
                     zip(positions, self._unstack(stack, len(positions)), strict=True)

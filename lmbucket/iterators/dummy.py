@@ -6,6 +6,7 @@ from lmbucket.attributes import passed
 from lmbucket.backend import mx
 from lmbucket.batching.stream import StreamOf
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.iterators.arrays import batch_in_current_mode
 from lmbucket.iterators.stream_iter import EpochIter, StreamIter
 
 _ENDLESS = 2**62
@@ -34,6 +35,9 @@ class DummyIter(EpochIter):
             self.init_states = real_iter.init_states
         if hasattr(real_iter, "state_nesting"):
             self.state_nesting = real_iter.state_nesting
+
+    def next(self) -> mx.io.DataBatch:
+        return batch_in_current_mode(super().next())
 
     def __len__(self) -> int:
         if self.length is None:

@@ -13,6 +13,7 @@ from lmbucket.batching.cursor import own_iterator
 from lmbucket.batching.mixing.task_orders import task_names
 from lmbucket.batching.state import Resumable, State, counters
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.iterators.arrays import batch_in_current_mode
 from lmbucket.iterators.stream_iter import BatchParts
 
 
@@ -79,7 +80,7 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
             self._stopped = True
             raise StopIteration
         self._served += 1
-        batch = copy(turn[1])
+        batch = copy(batch_in_current_mode(turn[1]))
         batch.task = turn[0]
         return batch
 

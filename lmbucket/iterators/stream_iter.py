@@ -12,10 +12,11 @@ from lmbucket.backend import Contexts, mx
 from lmbucket.batching.cursor import EpochCursor
 from lmbucket.batching.stream import Batch, Stream
 from lmbucket.errors import LmbucketError, require_choice
-from lmbucket.iterators.arrays import held_type, one_context, require_rank, to_ndarray
+from lmbucket.iterators.arrays import held_type, one_context, require_rank, to_served
 from lmbucket.iterators.named_batch import NamedBatch
 from lmbucket.iterators.states import describe_states
 from lmbucket.iterators.stock_module import bind_buckets_alike
+from lmbucket.numpy_mode import as_classic, in_current_mode
 
 DataDesc: TypeAlias = mx.io.DataDesc
 LAYOUTS = ("TN", "NT")
@@ -183,9 +184,10 @@ class StreamIter(EpochIter):
 
     def _first_states(self) -> list[mx.nd.NDArray]:
         if self._state_arrays is None:
-            return [to_ndarray(np.zeros(s.shape, s.dtype), self.ctx) for s in self.init_states]
+            return [to_served(np.zeros(s.shape, s.dtype), self.ctx) for s in self.init_states]
         pairs = zip(self._state_arrays, self.init_states, strict=True)
-        return [mx.nd.array(array, self.ctx, state.dtype) for array, state in pairs]
+        copies = [mx.nd.array(as_classic(array), self.ctx, state.dtype) for array, state in pairs]
+        return in_current_mode(copies)
 
     def _serve(self, batch: Batch, names: dict[str, str]) -> tuple[list[Any], list[DataDesc]]:
         served, descriptions = [], []
@@ -193,7 +195,7 @@ class StreamIter(EpochIter):
             array = batch.arrays[source]
             if self._layout_of(name) == "TN" and array.ndim > 1:
                 array = array.swapaxes(0, 1)
-            served.append(to_ndarray(array, self.ctx))
+            served.append(to_served(array, self.ctx))
             descriptions.append(self._describe(name, array.shape, held_type(array.dtype)))
         return served, descriptions
 

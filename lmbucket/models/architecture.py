@@ -1,5 +1,6 @@
 """All that lmbucket knows of a kind of model. Nothing outside it asks what kind a model is."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,10 +18,14 @@ from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.weights import Arrays, set_weights, weight_bytes
 from lmbucket.models.zoo.params import GluonNlpForm
+from lmbucket.numpy_mode import converts_arrays, in_classic_mode
 from lmbucket.resources import require_memory
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 Settings = Mapping[str, Any]
+# A subclass's own methods of these names run in classic mode, whatever the caller's.
+_WITHOUT_ARRAYS = ("__init__", "scorer")
+_WITH_ARRAYS = ("forward", "features", "begin_state")
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,26 @@ class Architecture(mx.gluon.Block):
     hub: ClassVar[Mapping[str, HubForm]] = {}  # by transformers' `model_type`
     packs_from_file: ClassVar[bool] = False  # whether its packed scorer needs no NDArrays
 
+    # Left in NumPy mode, Gluon would make parameters that classic operators refuse.
+    initialize = in_classic_mode(mx.gluon.Block.initialize)
+    load_parameters = in_classic_mode(mx.gluon.Block.load_parameters)
+    save_parameters = in_classic_mode(mx.gluon.Block.save_parameters)
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for names, wrap in ((_WITHOUT_ARRAYS, in_classic_mode), (_WITH_ARRAYS, converts_arrays)):
+            for name in names:
+                if inspect.isfunction(method := vars(cls).get(name)):
+                    setattr(cls, name, wrap(method))
+
     def fresh_weights(self, seed: int) -> dict[str, np.ndarray]:
         raise NotImplementedError
 
+    @in_classic_mode
     def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:
         """Draw fresh weights: the same on every context and worker, from no global generator."""
         needed = weight_bytes(self) * (1 + 2 * sum(map(is_host, contexts)))

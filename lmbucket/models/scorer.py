@@ -12,6 +12,7 @@ from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.kernels.native import Precision
 from lmbucket.models.pll import Pll
 from lmbucket.models.turns import in_turn, new_lock
+from lmbucket.numpy_mode import in_classic_mode
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 # A stretch of text: its sentence's number, its target ids, and each one's loss.
@@ -52,7 +53,7 @@ class Scorer(ABC):
     def __init_subclass__(cls) -> None:
         for name in _IN_TURN:
             if name in vars(cls):
-                setattr(cls, name, in_turn(vars(cls)[name]))
+                setattr(cls, name, in_turn(in_classic_mode(vars(cls)[name])))
 
     @abstractmethod
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:

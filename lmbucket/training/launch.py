@@ -37,9 +37,17 @@ def launch(settings: RunSettings) -> dict[str, Any]:
     before = thread_count()
     use_threads(settings.threads)
     try:
-        return _join(role, settings) if role else resolve_name(settings.RUN)(settings)
+        return _join(role, settings) if role else _run(settings)
     finally:
         use_threads(before)
+
+
+def _run(settings: RunSettings) -> dict[str, Any]:
+    # Imported late: MXNet reads its number of threads, and its role, as it loads.
+    from lmbucket.numpy_mode import classic_mode
+
+    with classic_mode():
+        return resolve_name(settings.RUN)(settings)
 
 
 def _join(role: str, settings: RunSettings) -> dict[str, Any]:
@@ -53,7 +61,7 @@ def _join(role: str, settings: RunSettings) -> dict[str, Any]:
         return {}
     try:
         settings.check()
-        return resolve_name(settings.RUN)(settings)
+        return _run(settings)
     except (LmbucketError, OSError) as error:
         log.error("lmbucket: %s", error)
         sys.stderr.flush()

@@ -6,7 +6,7 @@ import numpy as np
 
 from lmbucket.backend import Contexts, mx
 from lmbucket.errors import LmbucketError
-from lmbucket.iterators.arrays import one_context, to_ndarray
+from lmbucket.iterators.arrays import one_context, to_served
 
 
 def _convert(encoding: Any, dtype: str, ctx: Contexts) -> mx.nd.NDArray:
@@ -24,7 +24,8 @@ def _convert(encoding: Any, dtype: str, ctx: Contexts) -> mx.nd.NDArray:
         raise LmbucketError(
             f"{encoding!r:.80} cannot become {dtype}; give a list of numbers that {dtype} holds"
         )
-    return to_ndarray(array, one_context(ctx))
+    converted = to_served(array, one_context(ctx))
+    return converted.as_np_ndarray() if isinstance(encoding, mx.np.ndarray) else converted
 
 
 def map_to_ndarray(encoding: Any, *, ctx: Contexts = None) -> mx.nd.NDArray:

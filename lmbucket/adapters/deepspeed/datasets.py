@@ -29,7 +29,7 @@ from lmbucket.batching.pairs.framing import (
 from lmbucket.batching.pairs.labelled_pairs import LabelledPairs
 from lmbucket.batching.pairs.masking import NO_LABEL, TokenMasker
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
-from lmbucket.iterators.arrays import to_ndarray
+from lmbucket.iterators.arrays import to_served
 from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.special_tokens import SpecialTokens, token_ids
 from lmbucket.tokenization.tokenizer import TextOptions
@@ -68,7 +68,7 @@ class _FramedDataset(FixedAttributes, mx.gluon.data.Dataset):
 
     def _item(self, *arrays: np.ndarray) -> Item:
         kind = np.array([self.batch_type], np.int32)
-        return tuple(to_ndarray(own, self.ctx) for own in (kind, *arrays))
+        return tuple(to_served(own, self.ctx) for own in (kind, *arrays))
 
     def _announce(self, logger: Any, path: str | Path) -> None:
         (logger or logging.getLogger(__name__)).info(f"read {len(self):,} pairs from {path}")

@@ -12,7 +12,7 @@ from lmbucket.backend import Contexts, mx
 from lmbucket.batching.state import State
 from lmbucket.batching.stream import StreamOf
 from lmbucket.errors import LmbucketError, require_integer, unknown_choice
-from lmbucket.iterators.arrays import one_context, to_ndarray
+from lmbucket.iterators.arrays import one_context, to_served
 from lmbucket.iterators.stream_iter import EpochIter
 
 _MANAGERS = {
@@ -158,7 +158,7 @@ class MinibatchData(EpochIter):
             part = array[rows]
             if part.dtype.kind == "f":
                 part = part.astype(self._float_type, copy=False)
-            served[name] = to_ndarray(part, self.ctx)
+            served[name] = to_served(part, self.ctx)
         return served
 
     def next_batch(self) -> Any:

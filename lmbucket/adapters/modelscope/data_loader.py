@@ -15,7 +15,7 @@ from lmbucket.attributes import FixedAttributes
 from lmbucket.backend import Contexts
 from lmbucket.batching.stream import FILLER, Batch
 from lmbucket.errors import LmbucketError, log, require_integer
-from lmbucket.iterators.arrays import one_context, require_rank, to_ndarray
+from lmbucket.iterators.arrays import one_context, require_rank, to_served
 
 _YES, _NO = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 _ORDERING = ("dataset", "sampler", "is_test", "sort_pool_size")
@@ -206,5 +206,5 @@ class DataLoader(FixedAttributes, Passes[Any]):
         # NDArrays are made here, since MXNet's Python side is not safe across threads.
         self.index, content, self.lengths = item
         if self.collate_fn is None:
-            return map_arrays(partial(to_ndarray, ctx=self.ctx), content)
+            return map_arrays(partial(to_served, ctx=self.ctx), content)
         return self.collate_fn(content)

@@ -178,4 +178,5 @@ def _like(given: Any, array: np.ndarray) -> Any:
         return array
     from lmbucket.backend import mx  # loaded already, since the caller made an NDArray
 
-    return mx.nd.array(array, given.context, dtype=array.dtype)
+    made = mx.nd.array(array, given.as_nd_ndarray().context, dtype=array.dtype)
+    return made.as_np_ndarray() if isinstance(given, mx.np.ndarray) else made

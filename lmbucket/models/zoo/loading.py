@@ -16,9 +16,10 @@ from lmbucket.models import registry
 from lmbucket.models.architecture import Architecture, Preset
 from lmbucket.models.folder import Model
 from lmbucket.models.hub.loading import hub_tokenizer, load_hf
-from lmbucket.models.weights import Arrays
+from lmbucket.models.weights import Arrays, named_parameters
 from lmbucket.models.zoo.params import GluonNlpForm, read_params
 from lmbucket.models.zoo.store import fetch_vocabulary, fetch_weights, pretrained_datasets
+from lmbucket.numpy_mode import follow_mode, in_classic_mode
 from lmbucket.tokenization.tokenizer import load_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 
@@ -44,6 +45,7 @@ def zoo() -> dict[str, Preset]:
     return {name: preset for name, _, preset in registry.presets() if preset.dataset}
 
 
+@in_classic_mode
 def get_model(
     name: str,
     vocab: Any = None,
@@ -67,16 +69,21 @@ def get_model(
     registry.preset_config(name, 1, **overrides)  # a mistake should not wait for a download
     if vocab is None and pretrained is not False:
         model = pretrained_model(name, dataset_name, contexts, **overrides)
-        return model.block, model.tokenizer.vocabulary
+        block, vocab = model.block, model.tokenizer.vocabulary
+    else:
+        vocab = _vocabulary(name, vocab, dataset_name)
+        size = max(vocab.values(), default=-1) + 1 if isinstance(vocab, Mapping) else len(vocab)
+        block = registry.preset_block(name, size, **overrides)
+        block.initialize_weights(seed, contexts)
+    follow_mode(named_parameters(block).values())
+    return block, vocab
+
+
+def _vocabulary(name: str, vocab: Any, dataset_name: str | None) -> Any:
     if vocab is None:
         dataset, hub = _dataset(name, dataset_name), zoo()[name].hub
-        vocab = hub_tokenizer(hub).vocabulary if hub else fetch_vocabulary(dataset)
-    if isinstance(vocab, str | Path):
-        vocab = Vocabulary.load(vocab)
-    size = max(vocab.values(), default=-1) + 1 if isinstance(vocab, Mapping) else len(vocab)
-    block = registry.preset_block(name, size, **overrides)
-    block.initialize_weights(seed, contexts)
-    return block, vocab
+        return hub_tokenizer(hub).vocabulary if hub else fetch_vocabulary(dataset)
+    return Vocabulary.load(vocab) if isinstance(vocab, str | Path) else vocab
 
 
 def zoo_listing() -> list[dict[str, Any]]:
