@@ -164,7 +164,7 @@ def test_a_zoo_block_is_clipped_and_saved_as_part_of_the_callers_own(tmp_path):
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("kind", ["lstm", "gpt", "bert"])
 def test_a_loaded_model_gives_the_same_numbers(kind, kernels, tmp_path, monkeypatch):
-    if not kernels:
+    if not kernels:  # stock operators, as on a GPU
         monkeypatch.setattr("lmbucket.kernels.output_layer.is_host", lambda ctx: False)
     save_model(tmp_path, random_model(kind))
     texts = ["a b c", "d", "e f"]
@@ -212,7 +212,11 @@ def test_a_loaded_model_gives_the_same_numbers(kind, kernels, tmp_path, monkeypa
         (lmbucket.pretrain, {"config": "data/recipes/bert-sample.toml", "layers": 1, "units": 16}),
     ],
 )
-def test_training_ends_at_the_same_weights(run, settings, tmp_path, monkeypatch, no_report):
+@pytest.mark.parametrize("kernels", [True, False])
+def test_training_ends_at_the_same_weights(
+    run, settings, kernels, tmp_path, monkeypatch, no_report
+):
+    settings = settings | {"kernels": kernels}
     monkeypatch.chdir(ROOT)
     run(out=tmp_path / "classic", max_steps=3, **settings)
     with numpy_mode():
