@@ -65,7 +65,7 @@ def in_current_mode(value: Any) -> Any:
     return as_np(value) if mx.util.is_np_array() else as_classic(value)
 
 
-class _EitherModeParameter(mx.gluon.Parameter):
+class EitherModeParameter(mx.gluon.Parameter):
     """Its arrays come in the class of the mode that asks for them, and share one memory."""
 
     def data(self, ctx: mx.Context | None = None) -> mx.nd.NDArray:
@@ -91,7 +91,7 @@ def follow_mode(parameters: Iterable[mx.gluon.Parameter]) -> None:
     for parameter in parameters:
         is_dense = parameter._stype == parameter._grad_stype == "default"  # mx.np has no other
         if type(parameter) is mx.gluon.Parameter and is_dense:
-            parameter.__class__ = _EitherModeParameter
+            parameter.__class__ = EitherModeParameter
 
 
 def _call_in_classic_mode(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

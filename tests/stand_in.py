@@ -73,7 +73,7 @@ def install(patch):
     wrap(
         mx.autograd,
         "backward",
-        lambda heads, grads=None, *_: note([heads, grads], "a backward pass"),
+        lambda heads, grads=None, *_, **__: note([heads, grads], "a backward pass"),
     )
     wrap(
         NDArray,

@@ -73,6 +73,13 @@ class Task(ABC):
         """By "source/context", arrays with a row for each row of the shard, kept between steps."""
         return {}
 
+    def get_state(self) -> dict[str, dict[str, np.ndarray]]:
+        """Further groups of arrays for a checkpoint, from a task that splits its own batches."""
+        return {}
+
+    def set_state(self, state: Mapping[str, Mapping[str, np.ndarray]]) -> None:  # noqa: B027
+        """From a checkpoint's groups."""
+
 
 class RunnerTask(Task, Generic[R]):
     """Keeps a runner for each context and precision that it is asked for."""

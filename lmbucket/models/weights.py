@@ -95,6 +95,8 @@ def place_weights(block: mx.gluon.Block, contexts: Sequence[mx.Context]) -> None
 
 
 def _fill(parameter: mx.gluon.Parameter, value: Any) -> None:
-    parameter.set_data(mx.nd.array(np.asarray(value), dtype=parameter.dtype))
+    array = mx.nd.array(np.asarray(value), dtype=parameter.dtype)
+    is_numpy_style = isinstance(parameter._data[0], mx.np.ndarray) if parameter._data else False
+    parameter.set_data(array.as_np_ndarray() if is_numpy_style else array)
     for copy in parameter.list_data():
         copy.wait_to_read()  # the kernels may hold a view of it

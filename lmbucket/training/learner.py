@@ -12,7 +12,7 @@ from lmbucket.devices import gathered, on_host
 from lmbucket.errors import LmbucketError
 from lmbucket.models.task import Task
 from lmbucket.models.weights import get_weights, set_weights
-from lmbucket.training.optimizer import as_float
+from lmbucket.training.optimizer import Optimizer, as_float
 from lmbucket.training.parallel.group import WorkerGroup
 
 _NORM = "norm"
@@ -44,7 +44,7 @@ def _added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 class Learner:
-    def __init__(self, task: Task, optimizer: Any, group: WorkerGroup, seed: int) -> None:
+    def __init__(self, task: Task, optimizer: Optimizer, group: WorkerGroup, seed: int) -> None:
         self.task, self._optimizer, self.group, self._seed = task, optimizer, group, seed
         self._rows: dict[str, int] = {}  # in each source's whole batches
 
@@ -151,12 +151,14 @@ class Learner:
             "weights": weights,
             "optimizer": self._optimizer.get_state(),
             "carried": {name: each.astype(np.float32) for name, each in group.sum(whole).items()},
+            **self.task.get_state(),
         }
 
     def set_state(self, state: Mapping[str, Mapping[str, np.ndarray]]) -> None:
         set_weights(self.task.block, state["weights"], "the checkpoint")
         self._optimizer.set_state(state.get("optimizer", {}))
         self.task.weights_changed()
+        self.task.set_state(state)
         by_source: dict[str, dict[str, np.ndarray]] = {}
         for name, array in state.get("carried", {}).items():
             source, _, number = name.rpartition("/")

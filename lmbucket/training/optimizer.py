@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,22 +59,71 @@ def as_float(value: "float | mx.nd.NDArray") -> float:
     return float(value.asscalar() if isinstance(value, mx.nd.NDArray) else value)
 
 
-def clipped_on_devices(
-    squares: NDArray, limit: float | None, gradients: Sequence[Sequence[NDArray]]
-) -> NDArray:
-    """Scale each parameter's gradients, one for each context, with no read. Returns the norm."""
+Updates = list[dict[str, StockUpdate]]  # for each context, by parameter
+
+
+class Optimizer(ABC):
+    """Clips a step's gradients by their global norm, and has every context take the step."""
+
+    remedy: str  # for a run that diverges
+    parameters: Mapping[str, mx.gluon.Parameter]
+    _clip: float | None
+
+    @abstractmethod
+    def _prepare(self) -> Updates:
+        """For the parameters that this step moves, whose gradients are alike on all contexts."""
+
+    @abstractmethod
+    def _apply(self, updates: Updates, step: "Step") -> None: ...
+
+    @abstractmethod
+    def get_state(self) -> dict[str, np.ndarray]: ...
+
+    @abstractmethod
+    def set_state(self, arrays: Mapping[str, np.ndarray]) -> None: ...
+
+    def forget_arrays(self) -> None:  # noqa: B027  (for one that keeps their addresses)
+        """Call it once any operator has used the parameters or their gradients."""
+
+    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> Any:
+        """Take step `number`, counted from 1, and return the gradient's norm.
+
+        A host leaves the step out if that is not finite. A device's is an NDArray, not waited for.
+        """
+        updates, clip = self._prepare(), 1.0
+        squares = sum(u.sum_of_squares(touched_rows.get(name)) for name, u in updates[0].items())
+        if isinstance(squares, mx.nd.NDArray) and not is_host(squares.context):
+            norm = _clipped_on_devices(squares, self._clip, updates)
+        elif not math.isfinite(norm := math.sqrt(as_float(squares))):
+            return norm
+        elif self._clip and norm > self._clip:
+            clip = self._clip / norm
+        self._apply(updates, Step(number, rate, clip, touched_rows))
+        return norm
+
+
+class Step(NamedTuple):
+    number: int
+    rate: float
+    clip: float  # the factor that the gradients have yet to be multiplied by
+    touched_rows: Mapping[str, np.ndarray]
+
+
+def _clipped_on_devices(squares: NDArray, limit: float | None, updates: Updates) -> NDArray:
+    """Scale each context's gradients, with no read. Returns the norm."""
     norm = squares.sqrt()
     if limit:
         factor = (limit / norm).clip(0, 1)
-        for copies in zip(*gradients, strict=True):
-            own = factor.as_in_context(copies[0].context)
-            for gradient in copies:
-                gradient *= own.astype(gradient.dtype, copy=False)
+        for on_context in updates:
+            gradients = [update.gradient for update in on_context.values()]
+            moved = factor.as_in_context(gradients[0].context)
+            for gradient in gradients:
+                gradient *= moved.astype(gradient.dtype, copy=False)
     return norm
 
 
-class Optimizer:
-    """Gradients add up between steps, and each step clears them. Every context takes the step."""
+class RunOptimizer(Optimizer):
+    """That of a run's settings. Gradients add up between steps, and each step clears them."""
 
     remedy = (
         "No saved model or checkpoint was overwritten; lower --lr or --clip, and start again with "
@@ -95,11 +145,10 @@ class Optimizer:
             for name, parameter in self.parameters.items()
             for kind in self._kinds
         }
-        self._updates: list[dict[str, StockUpdate]] = []
+        self._updates: Updates = []
         self._is_matrix = {name: len(each.shape) > 1 for name, each in self.parameters.items()}
 
     def forget_arrays(self) -> None:
-        """Call it once any operator has used the parameters or their gradients."""
         self._updates = []
 
     def _new_updates(self, copy: int, ctx: mx.Context) -> dict[str, StockUpdate]:
@@ -113,32 +162,22 @@ class Optimizer:
             for name, parameter in self.parameters.items()
         }
 
-    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> Any:
-        """Take step `number`, counted from 1, and return the gradient's norm.
-
-        A host leaves the step out if that is not finite. A device's is an NDArray, not waited for.
-        """
+    def _prepare(self) -> Updates:
         if not self._updates:
             self._updates = [self._new_updates(*each) for each in enumerate(self._contexts)]
-        first, clip = self._updates[0], 1.0
-        squares = sum(first[name].sum_of_squares(touched_rows.get(name)) for name in first)
-        if not is_host(self._contexts[0]):
-            gradients = [parameter.list_grad() for parameter in self.parameters.values()]
-            norm = clipped_on_devices(squares, self._clip, gradients)
-        elif not math.isfinite(norm := math.sqrt(as_float(squares))):
-            return norm
-        elif 0 < self._clip < norm:
-            clip = self._clip / norm
+        return self._updates
+
+    def _apply(self, updates: Updates, step: Step) -> None:
+        number, rate, clip, touched_rows = step
         plain = Rule(clip, rate, beta1=self._momentum)
         if self._name != "sgd":
             plain = Rule(clip, rate).unbiased(number, with_epsilon=True)
         decayed = plain._replace(decay=self._decay)
         if self._name == "adamw":
             decayed = plain._replace(shrink=1 - rate * self._decay)
-        for own in self._updates:
-            for name, update in own.items():
+        for on_context in updates:
+            for name, update in on_context.items():
                 update.apply(decayed if self._is_matrix[name] else plain, touched_rows.get(name))
-        return norm
 
     def get_state(self) -> dict[str, np.ndarray]:
         return {name: copies[0].asnumpy() for name, copies in self._moments.items()}

@@ -1,6 +1,7 @@
 """The settings of every training run. Each is a flag and a key of the TOML file."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -162,6 +163,17 @@ class RunSettings(MixOptions, TextOptions):
 
     def given_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.given}
+
+    def identity(self) -> dict[str, Any]:
+        """Those that a resumed run must share, beside what its job makes of the others."""
+        optimizer: str = self.optimizer
+        if self.momentum:
+            optimizer += f" with momentum {self.momentum}"
+        shared = {
+            name: getattr(self, name) for name in ("warmup", "schedule", "accumulate", "seed")
+        }
+        init = self.init and os.path.normpath(self.init)
+        return {**self.rates._asdict(), "optimizer": optimizer, **shared, "init": init}
 
     def as_json(self) -> dict[str, Any]:
         """As keywords. What a model may bring of its own is None, unless it was given."""

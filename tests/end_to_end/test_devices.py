@@ -140,7 +140,7 @@ def test_a_block_of_your_own(windows, steps, tmp_path):
         data = lmbucket.BucketSentenceIter.from_corpus(TRAIN, 8, buckets=[30], **options)
     module = lmbucket.BucketingModule(Block(data.vocab_size), TWO)
     before = module.fit(data, clip=1.0, optimizer_params={"learning_rate": 0.02})[0]["perplexity"]
-    assert_never_stalls(steps()[1:], 2)
+    assert_never_stalls(steps()[1:15], 2)  # the steps before and after these check the graph
     assert module.score(data)["perplexity"] < before
     assert next(iter(module.predict(data))) is not None
 

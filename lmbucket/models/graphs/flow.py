@@ -1,8 +1,9 @@
 """The arrays of one pass through a graph, and the steps that work on them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,6 +11,20 @@ from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.graph import Entry, Shape
 from lmbucket.models.graphs.padding import Wanted
+
+
+class Mode(NamedTuple):
+    """With a `seed`, operators act as in training: dropout drops, and statistics move."""
+
+    seed: int | None = None
+    has_gradients: bool = False
+
+    def scope(self) -> AbstractContextManager[None]:
+        scope = mx.autograd.record if self.has_gradients else mx.autograd.pause
+        return scope(train_mode=self.seed is not None)
+
+    def backward(self, heads: Sequence[NDArray], pulls: Sequence[NDArray] | None = None) -> None:
+        mx.autograd.backward(heads, pulls, train_mode=self.seed is not None)
 
 
 @dataclass
@@ -20,13 +35,17 @@ class Flow:
     shapes: Mapping[Entry, Shape]
     values: dict[Entry, Any]
     wanted: Mapping[int, Wanted]
-    seed: int | None  # None when not training
+    seed: int | None  # None for the mode of prediction, which may have gradients too
     learned: Collection[Entry] = ()  # those that need a gradient
     gradients: dict[Entry, np.ndarray] = field(default_factory=dict)
     # Gradients that still hold the last step's values, and in which rows. They are cleared as late
     # as can be, since one that is overwritten need not be.
     stale: dict[Entry, Any] = field(default_factory=dict)
     touched: dict[Entry, np.ndarray] = field(default_factory=dict)  # by one lookup and no more
+
+    @property
+    def mode(self) -> Mode:
+        return Mode(self.seed, bool(self.learned))
 
     def array(self, entry: Entry) -> np.ndarray:
         value = self.values[entry]

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +21,11 @@ _VERSION = {"mxnet_version": ["int", 10901]}
 # A cached graph that MXNet differentiates as one operator can lose the gradient of a skip
 # connection, and part of PReLU's. Inlined, it is recorded an operator at a time, as on arrays.
 INLINED = [("inline_limit", 2**31 - 1)]
+SAMPLERS = re.compile(
+    r"_shuffle|_random_.*|_sample_.*|_npi_(.*random.*|uniform.*|normal.*|bernoulli|choice"
+    r"|multinomial|shuffle|gamma|exponential|gumbel|logistic|laplace|pareto|powerd|rayleigh"
+    r"|weibull)"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,21 @@ class Node:
             return ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
         except (ValueError, SyntaxError):
             return text
+
+
+def _settings(node: Mapping[str, Any]) -> dict[str, str]:
+    """Without MXNet's own notes, which differ from one trace to the next."""
+    return {name: text for name, text in sorted(node.get("attrs", {}).items()) if name[:2] != "__"}
+
+
+def _plain_body(body: Mapping[str, Any]) -> dict[str, Any]:
+    nodes = []
+    for node in body["nodes"]:
+        plain = {key: node[key] for key in ("op", "name", "inputs")} | {"attrs": _settings(node)}
+        if "subgraphs" in node:
+            plain["subgraphs"] = [_plain_body(inner) for inner in node["subgraphs"]]
+        nodes.append(plain)
+    return {**body, "nodes": nodes}
 
 
 def input_names(count: int) -> list[str]:
@@ -72,10 +93,11 @@ class SymbolGraph:
             if node["op"] == VARIABLE:
                 nodes.append(Node(VARIABLE, names[node["name"]] if names else node["name"]))
                 continue
-            attrs = {n: v for n, v in sorted(node.get("attrs", {}).items()) if n[:2] != "__"}
+            attrs = _settings(node)
             inputs = tuple((source, output) for source, output, *_ in node["inputs"])
             name = f"{node['op']}_{number}"
-            nodes.append(Node(node["op"], name, attrs, inputs, node.get("subgraphs", ())))
+            bodies = [_plain_body(body) for body in node.get("subgraphs", ())]
+            nodes.append(Node(node["op"], name, attrs, inputs, bodies))
         return cls(nodes, [(source, output) for source, output, *_ in parsed["heads"]])
 
     @cached_property
@@ -98,8 +120,19 @@ class SymbolGraph:
         return hash(self.digest)
 
     @cached_property
+    def _shortened(self) -> dict[int, "SymbolGraph"]:
+        return {}
+
+    def first_outputs(self, count: int) -> "SymbolGraph":
+        """Without the nodes that only the others need."""
+        if count < len(self.heads) and count not in self._shortened:
+            symbol = SymbolGraph(self.nodes, self.heads[:count]).symbol()
+            self._shortened[count] = SymbolGraph.parse(symbol.tojson())
+        return self._shortened.get(count, self)
+
+    @property
     def logits_alone(self) -> "SymbolGraph":
-        return SymbolGraph(self.nodes, self.heads[:1]) if self.heads[1:] else self
+        return self.first_outputs(1)
 
     def symbol(self) -> mx.sym.Symbol:
         return mx.sym.load_json(self.text)
@@ -111,6 +144,24 @@ class SymbolGraph:
 
         plain = json.dumps([json.loads(self.text, object_hook=unnamed), list(self.variables)])
         return hashlib.sha256(plain.encode()).hexdigest()[:16]
+
+    @cached_property
+    def wiring(self) -> frozenset[tuple[str, frozenset[str]]]:
+        """Which operators and variables feed which. It is the same for a cell that is unrolled
+        further, and for other constants."""
+        labels = [node.name if node.op == VARIABLE else node.op for node in self.nodes]
+        return frozenset(
+            (node.op, frozenset(labels[source] for source, _ in node.inputs)) for node in self.nodes
+        )
+
+    @cached_property
+    def samples(self) -> bool:
+        """Whether it draws random numbers even in the mode of prediction."""
+        return any(
+            SAMPLERS.fullmatch(node.op)
+            or (node.op == "Dropout" and node.setting("mode") == "always")
+            for node in self.nodes
+        )
 
     @cached_property
     def variables(self) -> dict[str, int]:
@@ -138,7 +189,7 @@ class SymbolGraph:
             types = whole.infer_type_partial(**{name: given[name].dtype for name in own})[1]
         except mx.MXNetError as error:
             raise LmbucketError(cause_of(error)) from None
-        if not all(shape and all(shape) for shape in shapes or [None]):
+        if not all(shape and min(shape) > 0 for shape in shapes or [None]):
             raise LmbucketError("some of its shapes are not known until it runs")
         return (
             dict(zip(entries, shapes, strict=True)),

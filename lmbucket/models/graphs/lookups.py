@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.models.graphs.graph import VARIABLE, Entry, Node, Shape, SymbolGraph
+from lmbucket.models.graphs.graph import SAMPLERS, VARIABLE, Entry, Node, Shape, SymbolGraph
 
 # By operator, the input of which it reads the shape and no values.
 _SHAPE_INPUT = {
@@ -20,11 +20,7 @@ _SHAPE_INPUT = {
     **dict.fromkeys(("broadcast_like", "reshape_like", "slice_like"), 1),
 }
 # These would not give the same values twice, and running them would disturb a seeded run.
-_UNREPEATABLE = re.compile(
-    r"Custom|Dropout|_shuffle|_random_.*|_sample_.*|_npi_(.*random.*|uniform.*|normal.*|bernoulli"
-    r"|choice|multinomial|shuffle|gamma|exponential|gumbel|logistic|laplace|pareto|powerd"
-    r"|rayleigh|weibull)"
-)
+_UNREPEATABLE = re.compile(f"Custom|Dropout|{SAMPLERS.pattern}")
 _SPARE = "spare input"
 
 

@@ -14,22 +14,24 @@ from lmbucket.models.graphs.graph import Entry, Node, Shape, SymbolGraph
 Mover = Callable[[np.ndarray], np.ndarray]  # from an output's rows to an input's
 Wanted = np.ndarray | str  # a mask, or what it is that reads every row
 
-_RESHAPES = {"Reshape", "Flatten", "expand_dims", "squeeze", "_copy"}
+_RESHAPES = {"Reshape", "Flatten", "expand_dims", "squeeze", "_copy", "_np_reshape", "_npx_reshape"}
 _ON_EACH_INPUT = {
     *(f"{kind}_{name}" for kind in ("elemwise", "broadcast") for name in ("add", "sub", "mul")),
     *(f"_{name}_scalar" for name in ("plus", "minus", "rminus", "mul", "div")),
     *("add_n", "_maximum", "_minimum", "_maximum_scalar", "_minimum_scalar", "Concat"),
+    *(f"_npi_{name}{kind}" for name in ("add", "subtract", "multiply") for kind in ("", "_scalar")),
 }
 _ON_THE_FIRST_INPUT = {
     *("Activation", "LeakyReLU", "relu", "tanh", "sigmoid", "softsign", "erf", "clip", "abs"),
     *("negative", "square", "Dropout", "BlockGrad", "Cast", "FullyConnected", "LayerNorm"),
-    *("softmax", "log_softmax", "slice_axis", "SliceChannel"),
+    *("softmax", "log_softmax", "slice_axis", "SliceChannel", "_npi_tanh", "_npx_relu"),
 }
 # The setting that must name the last axis, and its default.
 _AXES = {
     **dict.fromkeys(("LayerNorm", "softmax", "log_softmax", "slice_axis"), ("axis", -1)),
     **{"Concat": ("dim", 1), "SliceChannel": ("axis", 1)},
 }
+_LEAST_EPSILON = 1e-20  # with less, LayerNorm is not finite on a row of zeros
 KNOWN_OPERATORS = {*_RESHAPES, *_ON_EACH_INPUT, *_ON_THE_FIRST_INPUT, "SwapAxis", "transpose"}
 
 
@@ -51,6 +53,8 @@ def rearrangement(node: Node, before: Shape, after: Shape) -> Mover | None:
 
 def _mover(node: Node, place: int, before: Shape, after: Shape) -> Mover | None:
     if node.op in _AXES and (node.setting(*_AXES[node.op]) + 1) % len(before):
+        return None
+    if node.op == "LayerNorm" and node.setting("eps", 1e-5) < _LEAST_EPSILON:
         return None
     if node.op in _ON_EACH_INPUT or (node.op in _ON_THE_FIRST_INPUT and not place):
         return np.asarray if before[:-1] == after[:-1] else None

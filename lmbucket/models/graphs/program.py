@@ -197,7 +197,7 @@ class Pass:
         return [self.flow.ndarray(entry).detach() for entry in self.program._states]
 
     def losses(self, labels: np.ndarray, scale: float = 0.0) -> np.ndarray:
-        """Each row's softmax loss. In training, the whole backward pass is done too."""
+        """Each row's softmax loss. With gradients, the whole backward pass is done too."""
         assert self.program.output_layer is not None
         losses = self.program.output_layer.losses(self.flow, self.rows, labels, scale)
         self._walk_back()

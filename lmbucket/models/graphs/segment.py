@@ -10,6 +10,8 @@ from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Flow
 from lmbucket.models.graphs.graph import INLINED, VARIABLE, Entry, Node, Shape, SymbolGraph
 
+_WITH_BIAS = ("FullyConnected", "Convolution", "Deconvolution")
+
 
 class Segment:
     def __init__(
@@ -46,6 +48,15 @@ class Segment:
                 heads.append(moved(entry))
         symbol = SymbolGraph(nodes, heads).symbol()
         self.inputs, self._outputs = [outside[name] for name in symbol.list_inputs()], outputs
+        # MKLDNN gives a bias its gradient only if the weight beside it gets one too.
+        layers = (graph.nodes[number] for number in members)
+        weights = [
+            node.inputs[1]
+            for node in layers
+            if node.op in _WITH_BIAS and any(bias in learned for bias in node.inputs[2:])
+        ]
+        sources = set(graph.upstream(weights))
+        self._beside_biases = {entry for entry in self.inputs if entry[0] in sources}
         self._operator = mx.nd.CachedOp(symbol, INLINED)
 
     def forward(self, flow: Flow) -> None:
@@ -56,7 +67,9 @@ class Segment:
             if entry in flow.learned:
                 array.attach_grad()
                 self._sums[entry] = array.grad
-        with mx.autograd.pause() if flow.seed is None else mx.autograd.record(), flow.ctx:
+            elif flow.learned and entry in self._beside_biases:
+                array.attach_grad()
+        with flow.mode.scope(), flow.ctx:
             found = self._operator(*arrays.values())
         found = [found] if isinstance(found, mx.nd.NDArray) else found
         flow.values.update(zip(self._outputs, found, strict=False))
@@ -69,7 +82,7 @@ class Segment:
                 to_ndarray(flow.gradients[entry].astype(head.dtype, copy=False), flow.ctx)
                 for entry, head in zip(pulled, heads, strict=True)
             ]
-            mx.autograd.backward(heads, pulls)
+            flow.mode.backward(heads, pulls)
             for entry, gradient in self._sums.items():
                 flow.add(entry, numpy_view(gradient, awaits_readers=False))
 

@@ -177,9 +177,9 @@ class OutputLayer:
         flow.gradient(self.inputs[0]).reshape(-1, self._width)[self._rows] += d_features
 
     def losses(self, flow: Flow, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray:
-        """In training, also adds the gradients of `scale` times their sum."""
+        """Also adds any gradients, of `scale` times their sum."""
         softmax, features = self._softmax.use(*self._layer(flow.array)), self.read(flow, rows)
-        if flow.seed is None:
+        if not flow.learned:
             return softmax.score(features, labels)[0]
         add = flow.stale.pop(self.inputs[1], None) is None
         gradients = self._layer(flow.gradient)

@@ -1,7 +1,8 @@
 """Any DataIter's batch as the bucketing module needs it: masked and split."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.iterators.dummy import DummyIter
 from lmbucket.iterators.multitask import MultiTaskIter
+from lmbucket.models.graphs.graph import input_names
+from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_generator
 
 
@@ -20,6 +23,7 @@ class Bucket(NamedTuple):
     task: str  # "" where there is only one
     key: Any
     states: int  # how many of the last data arrays are states
+    nesting: tuple[Any, ...] = ()  # of the states, if the iterator nests them
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,52 @@ class Part:
     bucket: Bucket
     ctx: mx.Context
     data: list[NDArray]
+    axes: list[int]  # of each data array's rows; -1 for one that has none
+    served: list[NDArray]  # the data where the iterator put it, to be read
     labels: np.ndarray
-    real: np.ndarray
+    real: np.ndarray  # true where a label counts
     axis: int  # of the labels' rows
     rows: int  # 0 for a context with none of its own, which runs a weightless copy of the first
-    padding: int | None = None
+    padding: tuple[float, ...] = ()  # the ids that stand for none
     continues: bool | None = None  # whether it goes on from the last window; None for a sentence
-    served: NDArray | None = None  # the first data array where the iterator put it, to be read
+
+    @property
+    def width(self) -> int:
+        """The rows of its arrays."""
+        return self.labels.shape[self.axis]
+
+    @property
+    def lengths(self) -> set[int]:
+        """The number of steps in each input that has any."""
+        inputs = zip(self.data[: self._input_count], self.axes, strict=False)
+        return {
+            array.shape[1 - axis] for array, axis in inputs if array.ndim > 1 and axis in (0, 1)
+        }
+
+    @property
+    def _input_count(self) -> int:
+        return len(self.data) - (0 if self.continues is None else self.bucket.states)
+
+    @cached_property
+    def inputs(self) -> dict[str, np.ndarray]:
+        """Its data on the host, without carried states, by the names of a graph's variables."""
+        names = input_names(self._input_count)
+        return {name: array.asnumpy() for name, array in zip(names, self.served, strict=False)}
+
+    def take(self, rows: np.ndarray) -> "Part":
+        def taken(arrays: list[NDArray]) -> list[NDArray]:
+            return [
+                mx.nd.concat(
+                    *(array.slice_axis(axis, row, row + 1) for row in rows.tolist()), dim=axis
+                )
+                if axis >= 0
+                else array
+                for array, axis in zip(arrays, self.axes, strict=True)
+            ]
+
+        labels, real = self.labels.take(rows, self.axis), self.real.take(rows, self.axis)
+        data, served = taken(self.data), taken(self.served)
+        return replace(self, data=data, served=served, labels=labels, real=real, rows=len(rows))
 
 
 def tasks_of(data: Any) -> Mapping[str, Any]:
@@ -44,18 +87,16 @@ def tasks_of(data: Any) -> Mapping[str, Any]:
     return data if isinstance(data, Mapping) else {"": data}
 
 
+def _as_tuples(nest: Any) -> Any:
+    return tuple(map(_as_tuples, nest)) if isinstance(nest, list | tuple) else nest
+
+
 def _bucket(task: str, key: Any, iterator: Any, arrays: int) -> Bucket:
     states = getattr(iterator, "init_states", None)
-    return Bucket(task, key, arrays - 1 if states is None else len(states))
-
-
-def example(task: str, iterator: Any, ctx: mx.Context) -> tuple[Bucket, list[NDArray]]:
-    """Data with the shapes of the default bucket: ids of 0 and 1, and lengths of 1."""
-    data, generator = [], keyed_generator(0, "example")
-    for each in getattr(iterator, "provide_data", None) or ():
-        values = generator.integers(len(each[1]) == 1, 2, each[1])
-        data.append(mx.nd.array(values, ctx, getattr(each, "dtype", "float32")))
-    return _bucket(task, getattr(iterator, "default_bucket_key", None), iterator, len(data)), data
+    nesting = _as_tuples(getattr(iterator, "state_nesting", None) or ())
+    if not any(isinstance(entry, tuple) for entry in nesting):
+        nesting = ()
+    return Bucket(task, key, arrays - 1 if states is None else len(states), nesting)
 
 
 def batch_axes(descriptions: Any) -> list[int]:
@@ -63,48 +104,106 @@ def batch_axes(descriptions: Any) -> list[int]:
     return [mx.io.DataDesc.get_batch_axis(getattr(d, "layout", None)) for d in descriptions]
 
 
-def split_batch(
-    batch: Any, task: str, iterator: Any, contexts: list[mx.Context], invalid_label: int | None
-) -> list[Part]:
-    padding = getattr(iterator, "invalid_label", None) if invalid_label is None else invalid_label
-    axes = batch_axes(batch.provide_data or iterator.provide_data)
-    labels = (batch.label or batch.data)[0].asnumpy()
-    by_token = labels.ndim == batch.data[0].ndim or hasattr(batch, "lengths")
-    axis = axes[0] if by_token and labels.ndim > 1 else 0
-    if labels.shape[axis] != batch.data[0].shape[axes[0]]:
+@dataclass(frozen=True)
+class Splitter:
+    """`invalid_label` stands in for the iterator's own; an `ignore_label` counts nowhere."""
+
+    contexts: Sequence[mx.Context]
+    invalid_label: int | None = None
+    ignore_label: int | None = None
+
+    def __call__(self, batch: Any, task: str, iterator: Any) -> list[Part]:
+        """A batch without labels gets its first array in their place."""
+        data = [as_classic(array) for array in batch.data]
+        axes = batch_axes(batch.provide_data or iterator.provide_data)
+        labels = (batch.label or data)[0].asnumpy()
+        axis = _label_axis(batch, labels, data[0].ndim, axes[0])
+        if labels.shape[axis] != data[0].shape[axes[0]]:
+            raise LmbucketError(
+                f"data has shape {data[0].shape} and labels {labels.shape}; give a label for "
+                "each row or for each id, in the data's layout"
+            )
+        real = self.unpadded(batch, iterator, labels.swapaxes(0, axis)).swapaxes(0, axis)
+        if self.ignore_label is not None:
+            real = real & (labels != self.ignore_label)
+        bucket = _bucket(task, getattr(batch, "bucket_key", None), iterator, len(data))
+        padding = tuple(v for v in (self._padding(iterator), self.ignore_label) if v is not None)
+        continues = bool(np.any(batch.continues)) if hasattr(batch, "continues") else None
+        parts = []
+        shares = np.array_split(np.arange(labels.shape[axis]), len(self.contexts))
+        for ctx, share in zip(self.contexts, shares, strict=True):
+            rows = share if len(share) else shares[0][:1]
+            served = [
+                array.slice_axis(row_axis, int(rows[0]), int(rows[-1]) + 1)
+                if row_axis >= 0 and len(self.contexts) > 1
+                else array
+                for array, row_axis in zip(data, axes, strict=True)
+            ]
+            parts.append(
+                Part(
+                    bucket,
+                    ctx,
+                    [array.as_in_context(ctx) for array in served],
+                    axes,
+                    served,
+                    labels.take(rows, axis),
+                    real.take(rows, axis) & bool(len(share)),
+                    axis,
+                    len(share),
+                    padding,
+                    continues,
+                )
+            )
+        return parts
+
+    def _padding(self, iterator: Any) -> Any:
+        if self.invalid_label is None:
+            return getattr(iterator, "invalid_label", None)
+        return self.invalid_label
+
+    def unpadded(self, batch: Any, iterator: Any, labels: np.ndarray) -> np.ndarray:
+        """For labels with the rows first: true where one is neither padding nor filler."""
+        if hasattr(batch, "lengths"):
+            places = np.arange(labels[0].size)
+            return (places < batch.lengths[:, None]).reshape(labels.shape)
+        padding, real = self._padding(iterator), np.ones(labels.shape, bool)
+        one_a_row = labels.size == len(labels) and labels.size != batch.data[0].size
+        # A sentence's class is never padded, so class 0 counts even if the ids are padded with 0.
+        if padding is not None and not (one_a_row and padding >= 0):
+            real = labels != padding
+        real[len(real) - (batch.pad or 0) :] = False
+        return real
+
+    def example(self, task: str, iterator: Any) -> Part | None:
+        """The first batch of an iterable; or for a DataIter, data with the shapes of its default
+        bucket: ids of 0 and 1, and lengths of 1. None if it does not describe its data."""
+        if hasattr(iterator, "first_batch"):
+            return self(iterator.first_batch(), task, iterator)[0]
+        if not (descriptions := getattr(iterator, "provide_data", None)):
+            return None
+        data, generator = [], keyed_generator(0, "example")
+        for description in descriptions:
+            values = generator.integers(len(description[1]) == 1, 2, description[1])
+            data.append(mx.nd.array(values, dtype=getattr(description, "dtype", "float32")))
+        key = getattr(iterator, "default_bucket_key", None)
+        batch = mx.io.DataBatch(data, bucket_key=key, provide_data=descriptions)
+        return replace(self, contexts=self.contexts[:1])(batch, task, iterator)[0]
+
+
+def _label_axis(batch: Any, labels: np.ndarray, data_axes: int, data_axis: int) -> int:
+    """That of the rows. Labels for each token lie as the data does, and any others rows first."""
+    description = (batch.provide_label or [None])[0]
+    if labels.ndim == 1 or getattr(description, "layout", None) == "NC":
+        return 0
+    return data_axis if labels.ndim == data_axes or hasattr(batch, "lengths") else 0
+
+
+def require_one_label(batch: Any) -> None:
+    if len(batch.label or ()) != 1:
         raise LmbucketError(
-            f"data has shape {batch.data[0].shape} and labels {labels.shape}; give a label for "
-            "each row or for each id, in the data's layout"
+            f"a batch has {len(batch.label or ())} arrays of labels, and fit and score need one; "
+            "for several labels a row, serve them as one array of (rows, labels)"
         )
-    real = _real_labels(batch, labels.swapaxes(0, axis), padding).swapaxes(0, axis)
-    bucket = _bucket(task, getattr(batch, "bucket_key", None), iterator, len(batch.data))
-    continues = bool(np.any(batch.continues)) if hasattr(batch, "continues") else None
-    parts = []
-    shares = np.array_split(np.arange(labels.shape[axis]), len(contexts))
-    for ctx, share in zip(contexts, shares, strict=True):
-        rows = share if len(share) else shares[0][:1]
-        served = [
-            array.slice_axis(own, int(rows[0]), int(rows[-1]) + 1)
-            if own >= 0 and len(contexts) > 1
-            else array
-            for array, own in zip(batch.data, axes, strict=True)
-        ]
-        data = [array.as_in_context(ctx) for array in served]
-        own_labels = labels.take(rows, axis), real.take(rows, axis) & bool(len(share))
-        parts.append(
-            Part(bucket, ctx, data, *own_labels, axis, len(share), padding, continues, served[0])
-        )
-    return parts
-
-
-def _real_labels(batch: Any, labels: np.ndarray, invalid_label: int | None) -> np.ndarray:
-    """With the rows first: true where a label counts."""
-    if hasattr(batch, "lengths"):
-        places = np.arange(labels[0].size)
-        return (places < batch.lengths[:, None]).reshape(labels.shape)
-    real = np.ones(labels.shape, bool) if invalid_label is None else labels != invalid_label
-    real[len(real) - (batch.pad or 0) :] = False
-    return real
 
 
 def is_endless(data: Any) -> bool:

@@ -1,27 +1,31 @@
-"""Chooses how a user's block runs each batch: on the kernels, as a cached graph, or as it is."""
+"""Chooses how a user's block runs each batch: on the kernels, as a cached graph, or on arrays."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, log
-from lmbucket.models.graphs.graph import Node, Shape, SymbolGraph, cause_of, input_names, kinds_of
-from lmbucket.models.graphs.program import Program, Swap, new_kernels
+from lmbucket.models.graphs.graph import SymbolGraph, cause_of
+from lmbucket.models.graphs.program import Swap
 from lmbucket.models.weights import named_parameters
-from lmbucket.training.module.batches import Bucket, Part
-from lmbucket.training.module.calling import Caller, attributes_kept, layers
-from lmbucket.training.module.losses import check_ids
-from lmbucket.training.module.passes import BlockPass, KernelPass, StockPass, mode
-from lmbucket.training.module.tracing import Tracer
-
-Carried = dict[str, list[NDArray]]  # by "task/context"
-_MOST_PROGRAMS = 256
+from lmbucket.training.module.agreement import Check, Purpose, evidence, few_rows, settle_failure
+from lmbucket.training.module.batches import Part
+from lmbucket.training.module.calling import Caller
+from lmbucket.training.module.compiling import Compiler, Route, whole_block
+from lmbucket.training.module.guards import (
+    LayoutError,
+    check_lookup,
+    keep_bias_gradients,
+    stock_rnn_faults,
+)
+from lmbucket.training.module.on_arrays import call_on_arrays, rehearse
+from lmbucket.training.module.passes import StockPass
+from lmbucket.training.module.python_state import arrays_kept, undone
+from lmbucket.training.module.tracing import NoGraph, Trace, Tracer
 
 
 class BucketedBlock:
@@ -29,123 +33,176 @@ class BucketedBlock:
 
     def __init__(self, caller: Caller, hybridize: bool, kernels: bool | None) -> None:
         self.caller, self.block, self.kernels = caller, caller.block, kernels
-        self.tracer = Tracer(caller, hybridize)
+        self.tracer, self._hybridize = Tracer(caller, hybridize), hybridize
         self.swaps: dict[Swap, None] = {}
-        self._kernels, self._warned = new_kernels(), False
-        self._program = lru_cache(_MOST_PROGRAMS)(self._new_program)
+        self.no_graph: dict[str, str] = {}  # by task and mode, why it runs on arrays from now on
+        self.parameters: dict[str, mx.gluon.Parameter] = {}
+        self._said: set[str] = set()
+        self._checked: dict[Any, list[tuple[int, int]]] = defaultdict(list)  # with what evidence
+        self._layouts_tried: set[str] = set()  # by task
+        self._compiler = Compiler(self.parameters, kernels is not False)
         self.look_again()
-        if kernels is False or not hybridize:
-            self._warn_of_lost_dropout()
 
     def look_again(self) -> None:
         """Call it whenever the block may have been changed."""
-        self.parameters = named_parameters(self.block)
-        tables = [b.weight for b in layers(self.block) if isinstance(b, mx.gluon.nn.Embedding)]
-        self._embedded_ids = max((table.shape[0] for table in tables), default=0)
+        parameters = named_parameters(self.block)
+        if parameters != self.parameters:
+            self.parameters = parameters
+            self._compiler = Compiler(parameters, self.kernels is not False)
+            self.forget_checks()
+            self.tracer.traces.clear()
 
-    def materialise(self, bucket: Bucket, data: Sequence[NDArray]) -> None:
-        """Give values to the parameters that waited to learn their shapes."""
-        with attributes_kept(self.block), mx.autograd.pause():
-            graph = self.tracer(bucket, data)
-            if isinstance(graph, str) and any(p._deferred_init for p in self.parameters.values()):
-                self.caller(bucket, data)
+    def forget_checks(self) -> None:
+        self._checked.clear()
 
-    def _new_program(
-        self, graph: SymbolGraph, kinds: Any, learned: frozenset[str], labels: tuple[int, ...]
-    ) -> tuple[Program, Shape] | str:
-        """With the shape that the block returns; or why there is none."""
+    def trial_trace(self, part: Part) -> Trace | str:
+        """For prediction, or why there is none. It leaves no mark on the block."""
         try:
-            program = Program(graph, dict(kinds), learned, self._kernels)
-        except LmbucketError as error:
-            return str(error)
-        shape, leading = program.shape, (labels, (math.prod(labels),))
-        if shape in leading and shape[:-1] not in leading:  # a bare value for each label
-            axis = Node("expand_dims", "width", {"axis": "-1"}, (graph.heads[0],))
-            widened = SymbolGraph([*graph.nodes, axis], [(len(graph.nodes), 0), *graph.heads[1:]])
-            program = Program(widened, dict(kinds), learned, self._kernels)
-        self.swaps |= dict.fromkeys(program.report())
-        return program, shape
+            with undone(self.block):
+                return self.tracer(part.bucket, len(part.data), training=False)
+        except NoGraph as reason:
+            return str(reason)
 
-    def _obstacle(self, graph: SymbolGraph, ctx: mx.Context) -> str:
-        if self.kernels is False or not is_host(ctx):
-            return "kernels is False" if self.kernels is False else "the kernels run on CPUs"
-        for name in graph.variables.keys() & self.parameters.keys():
-            own = self.parameters[name]
-            if {own._stype, own._grad_stype} != {"default"} or np.dtype(own.dtype) != np.float32:
-                return f"{name} is not a dense float32 array"
-        return ""
+    def materialise(self, part: Part, training: bool) -> None:
+        """Give values to the parameters that waited to learn their shapes."""
+        if not any(parameter._deferred_init for parameter in self.parameters.values()):
+            return
+        try:
+            with undone(self.block), arrays_kept(self.block), mx.autograd.pause(), part.ctx:
+                rehearse(self.caller, part, training)
+        except LmbucketError:
+            raise
+        except Exception as error:
+            settle_failure()
+            try:  # it may be written for symbols alone
+                with undone(self.block):
+                    trace = self.tracer(part.bucket, len(part.data), training)
+                trace.give_shapes(self.block, part.data)
+            except Exception:
+                raise _failure(part, error) from error
 
-    def plan(
-        self, part: Part, carried: Carried, training: bool
-    ) -> tuple[Callable[[int | None], BlockPass], bool]:
-        """What starts its pass from a seed, and whether that may draw from MXNet's generator."""
-        self._check_ids(part)
-        states, first = part.bucket.states, len(part.data) - part.bucket.states
-        if part.continues and (before := carried.get(f"{part.bucket.task}/{part.ctx}")):
-            part = replace(
-                part, data=[*part.data[:first], *(own.as_in_context(part.ctx) for own in before)]
-            )
-        with mode(training):
-            traced = self.tracer(part.bucket, part.data)
-        if isinstance(traced, str):
-            if self.kernels:
-                raise LmbucketError(
-                    f"the kernels need the block's graph, but {traced}; mend that, or pass "
-                    "kernels=False"
-                )
-            return self._stock(part, partial(self._call, part.bucket), traced)
-        # A block that is traced for every batch has run its Python, and must not run it again.
-        is_cached = self.tracer.is_hybrid(part.bucket.task)
-        call: Any = traced if is_cached else lambda *data: traced.cache(data)(*data)
-        if reason := self._obstacle(traced.graph, part.ctx):
-            return self._stock(part, call, reason)
-        carries = part.continues is not None and len(traced.graph.heads) == 1 + states
-        graph = traced.graph if carries else traced.graph.logits_alone
-        used = {n: p for n, p in self.parameters.items() if n in graph.variables}
-        given = {name: parameter.data(part.ctx) for name, parameter in used.items()}
-        given |= zip(input_names(len(part.data)), part.data, strict=True)
-        learned = {name: own for name, own in used.items() if own.grad_req != "null"}
-        program = self._program(graph, kinds_of(given), frozenset(learned), part.labels.shape)
-        if isinstance(program, str):
-            return self._stock(part, call, program)
-        return lambda seed: KernelPass(part, seed, *program, given, learned), program[0].draws
-
-    def _call(self, bucket: Bucket, *data: NDArray) -> list[NDArray]:
-        return self.caller(bucket, data)
-
-    def _stock(self, part: Part, call: Any, reason: str) -> tuple[Any, bool]:
-        self.swaps[Swap("the whole block", "", False, reason)] = None
-        if is_host(part.ctx):
-            self._warn_of_lost_dropout()
-
-        def start(seed: int | None) -> BlockPass:
+    def route(self, part: Part, purpose: Purpose) -> Route:
+        """Each call runs the block's Python once, now or as the route is started."""
+        key = f"{part.bucket.task}/{'training' if purpose.training else 'prediction'}"
+        if purpose.training:
+            keep_bias_gradients(self.block)
+        reason = self.tracer.obstacle(part.bucket.task) or self.no_graph.get(key)
+        if not reason:
             try:
-                return StockPass(part, seed, call)
-            except mx.MXNetError as error:
-                shapes = [array.shape for array in part.data]
-                raise LmbucketError(
-                    f"the block fails on data of shapes {shapes}: {cause_of(error)}"
-                ) from error
+                return self._noted(self._through_graph(part, purpose), part, purpose)
+            except NoGraph as error:
+                reason = self.no_graph[key] = str(error)
+        if self.kernels:
+            raise LmbucketError(
+                f"the kernels need the block's graph, but {reason}; mend that, or pass "
+                "kernels=False"
+            )
+        self._check_layout_on_arrays(part)
+        start = partial(StockPass, call=partial(self._call_on_arrays, reason))
+        return self._noted(Route(start, whole_block(reason)), part, purpose)
 
-        return start, True
+    def fault_in_prediction(self, part: Part | None) -> str:
+        """Why its graph for prediction cannot be trusted, if so. That is tried on `part`."""
+        key = "/prediction"
+        if part is not None and key not in self.no_graph:
+            try:
+                with undone(self.block):
+                    self._through_graph(part, Purpose(training=False))
+            except NoGraph as error:
+                self.no_graph[key] = str(error)
+        return self.no_graph.get(key, "")
 
-    def _check_ids(self, part: Part) -> None:
-        if self._embedded_ids and part.served is not None and part.served.ndim == 2:
-            ids = part.served.asnumpy()
-            ids = ids[part.real] if ids.shape == part.real.shape else ids
-            check_ids(ids[ids != part.padding], self._embedded_ids, "id", "embeddings")
+    def _through_graph(self, part: Part, purpose: Purpose) -> Route:
+        trace = self.tracer(part.bucket, len(part.data), purpose.training)
+        try:
+            graph = _with_states(trace.graph, part)
+            if graph.samples and not purpose.training:
+                raise NoGraph("it draws random numbers in prediction too")
+            used = self._compiler.used_by(graph)
+            if any(parameter._deferred_init for parameter in used.values()):
+                with undone(self.block, trace.start):
+                    self.materialise(part, purpose.training)
+                if any(parameter._deferred_init for parameter in used.values()):
+                    raise NoGraph("it uses other parameters on symbols than on arrays")
+            route = self._compiler(graph, part)
+            assert route.lookups is not None
+            for table, size, ids in route.lookups(part.inputs):
+                check_lookup(part, partial(str, table), size, ids)
+            self._check_once(graph, trace, part, purpose, route)
+            return route
+        except NoGraph:
+            if trace.start is not None:  # its Python is about to run again, on arrays
+                trace.start.restore()
+            raise
 
-    def _warn_of_lost_dropout(self) -> None:
-        for layer in () if self._warned else layers(self.block):
-            if getattr(layer, "_num_layers", 1) > 1 and getattr(layer, "_dropout", 0):
-                log.warning(
-                    "without the kernels, MXNet on a CPU ignores the dropout between the layers "
-                    "of %s; stack single layers with nn.Dropout between them",
-                    layer.name,
+    def _check_once(
+        self, graph: SymbolGraph, trace: Trace, part: Part, purpose: Purpose, route: Route
+    ) -> None:
+        learned = [name for name, p in self.parameters.items() if p.grad_req != "null"]
+        use = purpose.training, purpose.loss is None, purpose.shows_outputs
+        key = part.bucket.task, graph.wiring, len(graph.heads), *use, *learned, *route.swaps
+        rows, steps = evidence(part)
+        if any(rows <= most and steps <= longest for most, longest in self._checked[key]):
+            return
+        if rows or purpose.loss is None:
+            with clear_block_failures(part):
+                Check(self.caller, self._compiler, self.parameters, graph, trace.start, purpose)(
+                    part
                 )
-        self._warned = True
+            self._checked[key].append((rows, steps))
+
+    def _check_layout_on_arrays(self, part: Part) -> None:
+        """A batch with as many rows as steps hides the axes, so a few rows are tried once."""
+        task = part.bucket.task
+        is_watched = "hooks" in self.tracer.obstacle(task)  # they would see the trial
+        if part.width not in part.lengths or task in self._layouts_tried or is_watched:
+            return
+        self._layouts_tried.add(task)
+        try:
+            with undone(self.block), arrays_kept(self.block), mx.autograd.pause(), part.ctx:
+                rehearse(self.caller, few_rows(part), training=False)
+        except LayoutError:
+            raise
+        except Exception:  # the block may have its number of rows built in
+            settle_failure()
+
+    def _call_on_arrays(self, reason: str, part: Part) -> list[NDArray]:
+        outputs = call_on_arrays(self.caller, part)
+        if self._hybridize:
+            self._say(f"the block runs on arrays, which is slower, because {reason}")
+        return outputs
+
+    def _noted(self, route: Route, part: Part, purpose: Purpose) -> Route:
+        self.swaps |= dict.fromkeys(route.swaps)
+        has_stock_rnn = any(
+            swap.operator in ("RNN", "the whole block") and not swap.swapped for swap in route.swaps
+        )
+        if has_stock_rnn and purpose.training and is_host(part.ctx):
+            for warning in stock_rnn_faults(self.caller.head(part.bucket.task)):
+                self._say(warning)
+        return route
+
+    def _say(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            log.warning("%s", line)
 
 
-def keep_states(carried: Carried, part: Part, states: list[NDArray]) -> None:
-    if part.continues is not None and len(states) == part.bucket.states:
-        carried[f"{part.bucket.task}/{part.ctx}"] = states
+def _with_states(graph: SymbolGraph, part: Part) -> SymbolGraph:
+    """With the logits, and only those further outputs that the next window will need."""
+    states = 0 if part.continues is None else part.bucket.states
+    return graph.first_outputs(1 + states)
+
+
+def _failure(part: Part, error: Exception) -> LmbucketError:
+    shapes = [array.shape for array in part.data]
+    return LmbucketError(f"the block fails on data of shapes {shapes}: {cause_of(error)}")
+
+
+@contextmanager
+def clear_block_failures(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except mx.MXNetError as error:
+        settle_failure()
+        raise _failure(part, error) from error

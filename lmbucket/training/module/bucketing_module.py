@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,23 @@ from lmbucket.backend import Contexts, NDArray, mx, parse_contexts
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.models.graphs.program import Swap
+from lmbucket.numpy_mode import in_current_mode
 from lmbucket.randomness import keyed_seed
-from lmbucket.training.module.batches import Part, epoch_batches, example, split_batch, tasks_of
-from lmbucket.training.module.bucketed_block import BucketedBlock, Carried, keep_states
-from lmbucket.training.module.calling import Caller
-from lmbucket.training.module.fitting import Callback, Fit, FitOptions
-from lmbucket.training.module.kept_fit import FolderSettings, fit_in_folder
-from lmbucket.training.module.losses import LabelLoss
-from lmbucket.training.module.places import has_state, settings_of
-from lmbucket.training.module.task import ModuleTask, by_task, new_metrics, require_tasks
+from lmbucket.training.module.batches import Splitter, tasks_of
+from lmbucket.training.module.bucketed_block import BucketedBlock
+from lmbucket.training.module.calling import Caller, takes
+from lmbucket.training.module.epochs import Epochs
+from lmbucket.training.module.evaluating import Evaluator
+from lmbucket.training.module.fitting import BatchCallback, Callbacks, EpochCallback, Fit
+from lmbucket.training.module.iterables import IterableIter, as_data_iter, require_epochs
+from lmbucket.training.module.job import digests, fit_job
+from lmbucket.training.module.places import settings_of
+from lmbucket.training.module.settings import FitSettings
+from lmbucket.training.module.task import dropout_seed, require_tasks
 from lmbucket.training.module.update import new_trainer
+from lmbucket.training.module.windows import states_lent
+from lmbucket.training.parallel.group import WorkerGroup
+from lmbucket.training.run import new_loop, run_training
 
 _DEFAULT_OPTIMIZER: tuple[Any, dict[str, Any]] = ("adam", {})
 
@@ -28,14 +37,18 @@ class BucketingModule:
 
     `block(*data)` returns a row of logits for each label, with the labels' axes or those flattened.
     States may come as further arguments or as one list. It may return its new states after the
-    logits, which are carried from one window of a WindowIter to the next. A HybridBlock gets one
-    graph a bucket, all over the same parameters. If it has a `bucket_key` or a `task` attribute,
-    that is set for each. Or give a block for each task, as a dict; they may share layers.
+    logits, which are carried from one window of a WindowIter to the next. If it has a `bucket_key`
+    or a `task` attribute, that is set for each batch. Or give a block for each task, as a dict;
+    they may share layers.
 
-    On a CPU, the C kernels stand in for the operators that they can; `swaps` says which.
-    `kernels=True` also refuses a block that cannot be traced, and False runs stock operators.
+    The data is a DataIter, or a DataLoader or other iterable of batch-major `(*inputs, label)`.
+
+    On a CPU, the C kernels stand in for the operators that they can; `swaps` says which. A graph
+    is used only once it has given plain Gluon's losses and gradients on a few rows.
+    `kernels=True` refuses a block that has no such graph, and False runs stock operators.
     `loss` is a Gluon loss, or a dict of them by task; it is the softmax's if left out.
-    `invalid_label` marks padding for iterators that do not say what theirs is.
+    `invalid_label` marks padding for data that does not say what its own is. A label that equals
+    `ignore_label` never counts.
     """
 
     def __init__(
@@ -48,12 +61,17 @@ class BucketingModule:
         seed: int = 0,
         kernels: bool | None = None,
         loss: Any = None,
+        ignore_label: int | None = None,
     ) -> None:
         self.contexts = parse_contexts(ctx)
         if kernels and not (hybridize and all(map(is_host, self.contexts))):
             raise LmbucketError("the kernels need a CPU and hybridize=True; leave out kernels")
         self._bucketed = BucketedBlock(Caller(block), hybridize, kernels)
-        self.block, self.graphs = self._bucketed.block, self._bucketed.tracer.graphs
+        for name, label in (("invalid_label", invalid_label), ("ignore_label", ignore_label)):
+            if not isinstance(label, Real | None):
+                raise LmbucketError(f"{name} must be one number, not {label!r}")
+        self.block, self.ignore_label = self._bucketed.block, ignore_label
+        self.history: list[dict[str, Any]] = []  # of the latest `fit`, as it goes
         self.invalid_label, self.seed = invalid_label, require_integer("seed", seed, 0)
         self.loss, self.steps = loss, 0
         self._trainer: mx.gluon.Trainer | None = None
@@ -91,49 +109,87 @@ class BucketingModule:
         optimizer_params: Mapping[str, Any] | None = None,
         initializer: mx.init.Initializer | None = None,
         clip: float | None = None,
-        batch_end_callback: Callback | Sequence[Callback] | None = None,
+        batch_end_callback: BatchCallback | Sequence[BatchCallback] | None = None,
         out: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
+        accumulate: int = 1,
+        patience: int | None = None,
+        epoch_end_callback: EpochCallback | Sequence[EpochCallback] | None = None,
     ) -> list[dict[str, Any]]:
-        """Minimise the mean loss of each batch's real labels, from where `train_data` stands.
+        """Minimise the mean loss of each step's real labels, from where `train_data` stands.
 
         Returns what `score` would for each epoch's training batches, and `score(eval_data,
-        eval_metric)` under "valid_" names. `clip` limits the gradient's global norm. A second call
-        goes on from the first, and keeps the optimizer's state if its settings are the same.
+        eval_metric)` under "valid_" names. A step has `accumulate` batches, and `clip` limits its
+        gradient's global norm. `patience` stops after that many epochs in a row that are no better
+        on `eval_data`, and leaves the best weights in the block. A second call goes on from the
+        first, and keeps the optimizer's state if its settings are the same.
 
         With `out` the run is kept in that folder, and the same call resumes it, also with a fresh
         block; `num_epoch` is then the whole run's.
         """
-        callbacks = [batch_end_callback] if callable(batch_end_callback) else batch_end_callback
-        options = FitOptions(
-            train_data, eval_data, eval_metric, num_epoch, num_batch, clip, callbacks or ()
+        if patience is not None and eval_data is None:
+            raise LmbucketError("patience goes by validation; give eval_data")
+        if isinstance(train_data, Mapping):
+            raise LmbucketError("train_data is a dict; for several tasks, use a MultiTaskIter")
+        self._choose_trainer(optimizer, optimizer_params)
+        settings = FitSettings(
+            out=None if out is None else Path(out),
+            checkpoint_every=checkpoint_every,
+            num_epoch=num_epoch,
+            num_batch=num_batch,
+            accumulate=accumulate,
+            patience=patience,
+            clip=clip,
+            seed=self.seed,
+            kernels=self._bucketed.kernels is not False,
+            contexts=len(self.contexts),
+            invalid_label=self.invalid_label,
+            ignore_label=self.ignore_label,
+            optimizer_settings=self._optimizer_settings,
         )
-        if out is None and checkpoint_every is not None:
-            raise LmbucketError("checkpoint_every needs a folder to save in; give out")
-        tasks = tasks_of(train_data)
+        # A run in a folder shuffles alike however it was resumed, and a second fit shuffles anew.
+        data_seed = keyed_seed(self.seed, "data", index=self.steps if out is None else 0)
+        train = as_data_iter(train_data, data_seed)
+        held_out = None if eval_data is None else as_data_iter(eval_data, self.seed)
+        require_epochs("train_data", train, 1 if num_batch else num_epoch)
+        require_epochs("eval_data", held_out, num_epoch + (eval_data is train_data))
         for named in (self.loss, eval_metric):
-            require_tasks(named, list(tasks))
-        if (chosen := (optimizer, dict(optimizer_params or {}))) not in self._made_from:
+            require_tasks(named, list(tasks_of(train)))
+        evaluator = self._evaluator(initializer or mx.init.Xavier())
+        self._bucketed.no_graph.clear()  # the block may have been mended
+        graphs = {} if out is None else digests(self._bucketed, evaluator.split, train)
+        callbacks = Callbacks(_listed(batch_end_callback), _listed(epoch_end_callback))
+        with states_lent(self._bucketed.caller, train, held_out):
+            epochs = Epochs(train, held_out, num_batch, evaluator.split, out is not None)
+            self._run(Fit(self, evaluator, epochs, settings, eval_metric, callbacks), graphs)
+        return self.history
+
+    def _choose_trainer(self, optimizer: Any, settings: Mapping[str, Any] | None) -> None:
+        if (chosen := (optimizer, dict(settings or {}))) not in self._made_from:
             self.trainer = new_trainer(self.block, self.contexts, *chosen)
             self._made_from = [chosen]
         self._optimizer_settings = self._optimizer_settings or settings_of(self.trainer.optimizer)
-        self._place_parameters(initializer or mx.init.Xavier())
-        task = self._task(list(tasks))
-        examples = [example(name, each, self.contexts[0]) for name, each in tasks.items()]
-        examples = [(bucket, data) for bucket, data in examples if data]
-        if any(each._deferred_init for each in self._bucketed.parameters.values()):
-            task.reseed(task.begin_shard(self.seed, self.steps + 1, 0, self.contexts[0]))
-        for bucket, data in examples:
-            self._bucketed.materialise(bucket, data)
-        fit = Fit(self, task, options)
-        if out is None:
-            fit.loop.run(fit.turns(), fit)
-        else:
-            settings = FolderSettings(Path(out).expanduser(), checkpoint_every)
-            fit_in_folder(fit, settings, self._optimizer_settings)
-        for bucket, data in examples:
-            self._bucketed.caller.allow_export(bucket, data)
-        return fit.history
+
+    def _run(self, fit: Fit, graphs: Mapping[str, str | None]) -> None:
+        bucketed, settings = self._bucketed, fit.settings
+        if any(parameter._deferred_init for parameter in bucketed.parameters.values()):
+            fit.task.reseed(dropout_seed(self.seed, self.steps + 1))
+        for training in (True, False):
+            for example in fit.examples.values():
+                bucketed.materialise(example, training)
+        job = fit_job(fit, graphs)
+        try:
+            if settings.out is not None:
+                run_training(settings, lambda _: job)
+            else:
+                loop = new_loop(settings, job, WorkerGroup(self.contexts[:1]))
+                job.begin(settings, loop)
+                loop.run(job.turns(settings.accumulate), job)
+                job.conclude(loop, fit.best_weights)
+        finally:
+            fit.task.stop_accumulating()
+        for example in fit.examples.values():
+            bucketed.caller.allow_export(example.bucket, example.data)
 
     def score(
         self, eval_data: Any, eval_metric: Any = None, num_batch: int | None = None
@@ -145,34 +201,55 @@ class BucketingModule:
         probabilities alone, and adds its values under its own names. Of a MultiTaskIter or a dict
         of iterators, each task is read once, whatever the sampler, and reported under "tasks".
         """
-        return self._measure(eval_data, eval_metric, num_batch)[0]
+        data = as_data_iter(eval_data, self.seed)
+        with states_lent(self._bucketed.caller, data):
+            return self._evaluator().score(data, eval_metric, num_batch)[0]
 
     def iter_predict(
-        self, eval_data: Any, num_batch: int | None = None
+        self, eval_data: Any, num_batch: int | None = None, *, has_labels: bool | None = None
     ) -> Iterator[tuple[NDArray, Any]]:
-        """Each batch's logits, in its layout and without its filler rows, and the batch."""
-        carried: Carried = {}
-        for batch, parts in self._evaluated(eval_data, num_batch):
-            outputs, axis = [], parts[0].axis
-            for part in parts:
-                own = self._bucketed.plan(part, carried, training=False)[0](None)
-                logits = own.whole().as_in_context(parts[0].ctx)
-                keep_states(carried, part, own.states)
-                if logits.shape[:-1] == (part.labels.size,):
-                    logits = logits.reshape((*part.labels.shape, -1))
-                if logits.shape[: part.labels.ndim] != part.labels.shape:
-                    axis = 0  # one answer a row, for a batch without labels
-                outputs.append(logits)
-            if rows := sum(part.rows for part in parts) - (batch.pad or 0):
-                yield mx.nd.concat(*outputs, dim=axis).slice_axis(axis, 0, rows), batch
+        """Each batch's logits, in its layout and without its filler rows, and the batch.
 
-    def predict(self, eval_data: Any, num_batch: int | None = None) -> list[NDArray]:
-        """The logits of `iter_predict`, all held at once."""
-        return [logits for logits, _ in self.iter_predict(eval_data, num_batch)]
+        `has_labels` says whether an iterable's batches end with one. It is needed only where the
+        block could take their last array as an input.
+        """
+        data = self._data_to_predict(eval_data, has_labels)
+        with states_lent(self._bucketed.caller, data):
+            for prediction in self._evaluator().predictions(data, num_batch):
+                batch = prediction.batch
+                yield in_current_mode(prediction.outputs), getattr(batch, "item", batch)
 
-    def _task(self, tasks: Sequence[str]) -> ModuleTask:
-        losses = {name: LabelLoss(own) for name, own in by_task(self.loss, tasks, "loss").items()}
-        return ModuleTask(self._bucketed, losses)
+    def predict(
+        self,
+        eval_data: Any,
+        num_batch: int | None = None,
+        *,
+        in_order: bool = False,
+        has_labels: bool | None = None,
+    ) -> list[NDArray]:
+        """The logits of `iter_predict`, all held at once. With `in_order`, they come an example
+        at a time, without padding, and in the order of the sentences or the dataset."""
+        if not in_order:
+            batches = self.iter_predict(eval_data, num_batch, has_labels=has_labels)
+            return [logits for logits, _ in batches]
+        if num_batch is not None:
+            raise LmbucketError("in_order needs every example; leave out num_batch")
+        data = self._data_to_predict(eval_data, has_labels)
+        return [in_current_mode(answer) for answer in self._evaluator().in_order(data)]
+
+    def _data_to_predict(self, eval_data: Any, has_labels: bool | None) -> Any:
+        data = as_data_iter(eval_data, self.seed)
+        for task, iterator in tasks_of(data).items():
+            if isinstance(iterator, IterableIter):
+                iterator.settle_labels(has_labels, partial(takes, self._bucketed.caller.head(task)))
+            elif has_labels is not None:
+                raise LmbucketError("a DataIter keeps its labels apart; leave out has_labels")
+        return data
+
+    def _evaluator(self, initializer: mx.init.Initializer | None = None) -> Evaluator:
+        self._place_parameters(initializer)
+        split = Splitter(self.contexts, self.invalid_label, self.ignore_label)
+        return Evaluator(self._bucketed, split, self.loss)
 
     def _place_parameters(self, initializer: mx.init.Initializer | None) -> None:
         self._bucketed.look_again()
@@ -189,30 +266,6 @@ class BucketingModule:
             else:
                 parameter.initialize(None, self.contexts, initializer)
 
-    def _split(self, batch: Any, task: str, iterator: Any) -> list[Part]:
-        return split_batch(batch, task, iterator, self.contexts, self.invalid_label)
 
-    def _measure(
-        self, data: Any, metric: Any, num_batch: int | None
-    ) -> tuple[dict[str, Any], dict[str, tuple[float, float]]]:
-        """The results, and by task the summed loss and its count."""
-        names = list(tasks_of(data))
-        task, sums = self._task(names), dict.fromkeys(names, (0.0, 0.0))
-        task.task_metrics = new_metrics(metric, names)
-        for _, parts in self._evaluated(data, num_batch):
-            total, count = sums[name := parts[0].bucket.task]
-            sums[name] = total + task.total(parts), count + sum(int(p.real.sum()) for p in parts)
-        return task.results(sums), sums
-
-    def _evaluated(self, data: Any, num_batch: int | None) -> Iterator[tuple[Any, list[Part]]]:
-        self._place_parameters(None)
-        for name, iterator in tasks_of(data).items():
-            # A sampler may be in the middle of this task, so it is put back where it was.
-            place = iterator.state_dict() if name and has_state(iterator) else None
-            iterator.reset()
-            for batch in epoch_batches(iterator, num_batch):
-                if name:
-                    batch.task = name
-                yield batch, self._split(batch, name, iterator)
-            if place is not None:
-                iterator.load_state_dict(place)
+def _listed(callbacks: Any) -> list[Any]:
+    return [callbacks] if callable(callbacks) else list(callbacks or ())

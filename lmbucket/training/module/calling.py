@@ -1,53 +1,82 @@
-"""A user's block, called for a bucket: on arrays, or on symbols to get its graph."""
+"""Calls a user's block for a bucket, on arrays or on symbols, in the form that it takes."""
 
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from copy import copy
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from typing import Any, TypeAlias
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError, unknown_choice
-from lmbucket.models.graphs.graph import INLINED, SymbolGraph, input_names
-from lmbucket.models.weights import named_parameters
+from lmbucket.numpy_mode import as_classic, in_current_mode
 from lmbucket.training.module.batches import Bucket
+from lmbucket.training.module.python_state import PythonState, layers, undone
 
-Block = mx.gluon.Block
-
-
-def layers(block: mx.gluon.Block) -> Iterator[mx.gluon.Block]:
-    yield block
-    for child in block._children.values():
-        yield from layers(child)
+Block: TypeAlias = mx.gluon.Block
+Watcher = Callable[[str, Block, list[Any]], None]  # gets a layer's name, itself, and its arrays
 
 
-def _flat(outputs: Any) -> list[Any]:
-    if isinstance(outputs, list | tuple):
-        return [each for output in outputs for each in _flat(output)]
-    if isinstance(outputs, mx.sym.Symbol):
-        return list(outputs)
-    return [outputs] if isinstance(outputs, mx.nd.NDArray) else []
+def flattened(nest: Any) -> list[Any]:
+    """The arrays or symbols in nested lists, in order."""
+    if isinstance(nest, list | tuple):
+        return [leaf for part in nest for leaf in flattened(part)]
+    if isinstance(nest, mx.sym.Symbol):
+        return list(as_classic(nest))
+    return [as_classic(nest)] if isinstance(nest, mx.nd.NDArray) else []
+
+
+def _filled(nest: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(nest, list | tuple):
+        return [_filled(part, leaves) for part in nest]
+    return next(leaves)
 
 
 @contextmanager
-def attributes_kept(block: mx.gluon.Block) -> Iterator[None]:
-    """For a trial call, which should leave no mark on a block that keeps a state or a count."""
-    saved = [
-        (
-            vars(layer),
-            {n: (v, copy(v) if type(v) in (list, dict) else v) for n, v in vars(layer).items()},
-        )
-        for layer in layers(block)
-    ]
-    try:
+def watching(block: Block, inputs: Watcher, outputs: Watcher | None = None) -> Iterator[None]:
+    """Show the watchers what goes into each layer of the block, and what comes out."""
+    with ExitStack() as hooks:
+        for name, layer in layers(block):
+
+            def before(layer: Block, given: Any, name: str = name) -> None:
+                inputs(name, layer, flattened(given))
+
+            def after(layer: Block, _: Any, returned: Any, name: str = name) -> None:
+                if outputs is not None:
+                    outputs(name, layer, flattened(returned))
+
+            hooks.callback(layer.register_forward_pre_hook(before).detach)
+            hooks.callback(layer.register_forward_hook(after).detach)
         yield
-    finally:
-        for attributes, before in saved:
-            attributes.clear()
-            for name, (value, contents) in before.items():
-                if type(value) is list:
-                    value[:] = contents
-                attributes[name] = contents if type(value) is dict and value != contents else value
+
+
+def _signature(block: Block) -> inspect.Signature:
+    """Of a call of the block: without `F` and the parameters that Gluon passes."""
+    if type(block).__call__ is not Block.__call__:
+        return inspect.signature(block.__call__)
+    if type(block).forward is not mx.gluon.HybridBlock.forward:
+        return inspect.signature(block.forward)
+    arguments = list(inspect.signature(block.hybrid_forward).parameters.values())
+    if arguments and arguments[0].kind != inspect.Parameter.VAR_POSITIONAL:
+        del arguments[0]
+    return inspect.Signature([each for each in arguments if each.name not in block._reg_params])
+
+
+def takes(block: Block, arguments: int) -> bool:
+    try:
+        _signature(block).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
+
+
+def first_states(block: Block, rows: int) -> Any:
+    """What the block's `begin_state` gives, as it nests them; None if it has none for us."""
+    try:
+        with undone(block), mx.autograd.pause():
+            return block.begin_state(batch_size=rows)
+    except (AttributeError, TypeError):
+        return None
 
 
 class Caller:
@@ -55,89 +84,83 @@ class Caller:
 
     def __init__(self, blocks: Any) -> None:
         self._heads = dict(blocks) if isinstance(blocks, Mapping) else None
-        for each in (self._heads or {"": blocks}).values():
-            if not isinstance(each, Block):
-                raise LmbucketError(f"BucketingModule wraps a Gluon block, not {each!r}")
-        self.block: mx.gluon.Block = Block(prefix="") if self._heads else blocks
+        for head in (self._heads or {"": blocks}).values():
+            if not isinstance(head, mx.gluon.Block):
+                raise LmbucketError(f"BucketingModule wraps a Gluon block, not {head!r}")
+        self.block: Block = Block(prefix="") if self._heads else blocks
         for name, head in (self._heads or {}).items():
             self.block.register_child(head, name)
-        self._lists_states: dict[tuple[str, bool], bool] = {}
+        self._forms: dict[Any, list[Any]] = {}  # those that worked
 
-    def head(self, task: str) -> mx.gluon.Block:
+    def head(self, task: str) -> Block:
         if self._heads and not task:
             raise LmbucketError("there is a block for each task, so give the data as {task: iter}")
         if self._heads and task not in self._heads:
             raise unknown_choice("task", task, self._heads)
         return self._heads[task] if self._heads else self.block
 
-    def arguments(self, bucket: Bucket, data: Sequence[Any], listed: bool | None = None) -> list:
-        """As the block takes them. It is told the bucket's key and task, if it has a place."""
+    def announce(self, bucket: Bucket) -> None:
+        """Tell the block the bucket's key and task, if it has attributes for them."""
         for name, value in (("bucket_key", bucket.key), ("task", bucket.task or None)):
             if value is not None and hasattr(head := self.head(bucket.task), name):
                 setattr(head, name, value)
-        if listed is None:
-            listed = self._lists_states.get((bucket.task, True))
-        first = len(data) - bucket.states
-        return [*data[:first], list(data[first:])] if listed else list(data)
+
+    def _possible_forms(self, bucket: Bucket, arrays: int) -> list[list[Any]]:
+        """The ways to pass the arrays that the block's signature allows, as nests of numbers."""
+        head, first = self.head(bucket.task), arrays - bucket.states
+        inputs, states = list(range(first)), list(range(first, arrays))
+        forms: list[list[Any]] = [inputs + states]
+        if bucket.nesting:
+            nested = _filled(bucket.nesting, count(first))
+            forms = [[*inputs, nested], [*inputs, *nested]]
+        elif states:
+            declared = first_states(head, 1)
+            if len(flattened(declared)) == len(states):
+                forms.append([*inputs, _filled(declared, count(first))])
+            forms.append([*inputs, states])
+        if allowed := [form for form in forms if takes(head, len(form))]:
+            return allowed
+        raise LmbucketError(
+            f"the block takes {_signature(head)}, and the data gives it {arrays} array(s); "
+            "serve one for each argument, and any states through the iterator's init_states"
+        )
 
     def __call__(self, bucket: Bucket, data: Sequence[Any]) -> list[Any]:
-        """Its outputs, as a flat list. Trial shows whether it wants its states in one list."""
-        head, way = self.head(bucket.task), (bucket.task, isinstance(data[0], mx.sym.Symbol))
-        known, failures = self._lists_states.get(way), []
-        for listed in [False, True][: 1 + bool(bucket.states)] if known is None else [known]:
+        """Its outputs, as a flat list.
+
+        A signature cannot tell one state from a list of one, so each form that it allows is tried.
+        """
+        head = self.head(bucket.task)
+        self.announce(bucket)
+        way = bucket._replace(key=None), len(data), isinstance(data[0], mx.sym.Symbol)
+        forms = (
+            [self._forms[way]] if way in self._forms else self._possible_forms(bucket, len(data))
+        )
+        before = PythonState(head) if len(forms) > 1 else None
+        failures = []
+        for form in forms:
             try:
-                outputs = _flat(head(*self.arguments(bucket, data, listed)))
+                outputs = flattened(head(*_filled(form, map(in_current_mode, data))))
+            except LmbucketError:
+                raise
             except Exception as error:
                 failures.append(error)
+                if before is not None:
+                    before.restore()
                 continue
             if not outputs:
                 raise LmbucketError("the block returned no array; it must return its logits first")
-            self._lists_states[way] = listed
+            self._forms[way] = form
             return outputs
-        raise failures[-1] if "positional argument" in str(failures[0]) else failures[0]
+        raise failures[0]
 
     def allow_export(self, bucket: Bucket, data: Sequence[NDArray]) -> None:
         """Gluon exports only a block that has cached a graph of its own."""
-        head = self.head(bucket.task)
-        if isinstance(head, mx.gluon.HybridBlock) and head._cached_op is None:
-            with suppress(Exception), _quietly(), data[0].context:  # export itself will say why not
-                head._build_cache(*self.arguments(bucket, data))
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*not used by any computation")  # another task's head
-        yield
-
-
-class BucketGraph(mx.gluon.HybridBlock):
-    """The block's cached graph for one bucket, over the block's own parameters."""
-
-    def __init__(self, caller: Caller, bucket: Bucket, data: Sequence[NDArray]) -> None:
-        super().__init__(prefix="")
-        self._children["block"], self._active = caller.block, True
-        self._caller, self._bucket, self._flags = caller, bucket, INLINED
-        inputs, outputs = self._get_graph(*data)
-        names = {own.name: name for name, own in named_parameters(caller.block).items()}
-        names |= zip((each.name for each in inputs), input_names(len(data)), strict=True)
-        self.graph = SymbolGraph.parse(outputs.tojson(), names)
-
-    def hybrid_forward(self, F: Any, *data: Any) -> list[Any]:
-        return self._caller(self._bucket, data)
-
-    def cache(self, data: Sequence[NDArray]) -> "BucketGraph":
-        """Also gives values to the parameters whose shapes were not yet known."""
-        with _quietly(), data[0].context:
-            self._build_cache(*data)
-        return self
-
-    def infer_shape(self, *data: NDArray) -> None:
-        # Gluon's own fails on a parameter that this graph does not use.
-        inputs, outputs = self._cached_graph
-        known = {each.name: array.shape for each, array in zip(inputs, data, strict=True)}
-        used = outputs.list_arguments()
-        shapes, _, others = outputs.infer_shape(**{n: known[n] for n in known.keys() & used})
-        found = dict(zip(used + outputs.list_auxiliary_states(), shapes + others, strict=True))
-        for name, parameter in self.collect_params().items():
-            parameter.shape = found.get(name, parameter.shape)
+        head, way = self.head(bucket.task), (bucket._replace(key=None), len(data))
+        form = self._forms.get((*way, True)) or self._forms.get((*way, False))
+        if form and isinstance(head, mx.gluon.HybridBlock) and head._cached_op is None:
+            self.announce(bucket)
+            # If this fails, export itself will say why.
+            with suppress(Exception), warnings.catch_warnings(), data[0].context:
+                warnings.filterwarnings("ignore", ".*not used by any computation")
+                head._build_cache(*_filled(form, map(in_current_mode, data)))

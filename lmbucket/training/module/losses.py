@@ -1,6 +1,5 @@
 """The loss of each real label, and the checks that MXNet leaves out."""
 
-import math
 from copy import copy
 from typing import Any
 
@@ -11,18 +10,15 @@ from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.graph import cause_of
 from lmbucket.models.scorer import perplexity
+from lmbucket.numpy_mode import as_classic, in_current_mode
+from lmbucket.randomness import keyed_generator
+from lmbucket.training.module.guards import LayoutError
 
 _Softmax = mx.gluon.loss.SoftmaxCrossEntropyLoss
 
 
-def check_ids(ids: np.ndarray, size: int, what: str, holder: str) -> None:
-    """Embedding and pick would clip an id that is out of range, and carry on."""
-    wrong = ids[(ids < 0) | (ids >= size)]
-    if len(wrong):
-        raise LmbucketError(
-            f"{what} {int(wrong[0])} is outside the block's {size} {holder}; build the block with "
-            "the iterator's vocab_size, or set invalid_label if this id is padding"
-        )
+def softmax_losses(outputs: NDArray, labels: np.ndarray) -> NDArray:
+    return -outputs.log_softmax().pick(to_ndarray(labels, outputs.context))
 
 
 class LabelLoss:
@@ -39,9 +35,11 @@ class LabelLoss:
             type(loss) is _Softmax
             and (loss._sparse_label, loss._from_logits, loss._weight or 1) == (True, False, 1)
         )
+        self._reads_logits: dict[int, bool] = {}  # by width
         if isinstance(loss, mx.gluon.loss.Loss):  # whatever the layout was, rows now come first
             self._loss = copy(loss)
             self._loss._clear_cached_op()
+            self._loss._active = False  # Gluon's cached graph could lose some of its gradient
             vars(self._loss).update({"_batch_axis": 0} | ({"_axis": -1} if self._by_class else {}))
 
     def describe(self) -> Any:
@@ -54,26 +52,64 @@ class LabelLoss:
     def width(self, shape: tuple[int, ...], labels: np.ndarray) -> int:
         """How many outputs the block gives for each label."""
         leading = labels.shape, (labels.size,)
-        if shape[:-1] in leading or (shape in leading and not self._by_class):
-            return math.prod(shape) // labels.size
+        if shape[:-1] in leading:
+            return shape[-1]
+        if shape in leading and not self._by_class:
+            if isinstance(self._loss, _Softmax | mx.gluon.loss.KLDivLoss):
+                raise LmbucketError(
+                    "this loss wants a distribution, and each label is one number; give classes "
+                    "as labels, and a loss that makes its distributions from them"
+                )
+            return 1
+        if labels.ndim == 2 and shape[:-1] == labels.shape[::-1]:
+            raise LayoutError(
+                f"the block returned shape {shape} for labels of shape {labels.shape}, so one is "
+                "in layout 'TN' and the other in 'NT'; swap the axes of its output"
+            )
         raise LmbucketError(
             f"the block returned shape {shape} for labels of shape {labels.shape}; it must give a "
             "row of logits for each label (use Dense with flatten=False, and the iterator's layout)"
         )
 
+    def reads_logits(self, width: int) -> bool:
+        """Whether it sees outputs as a softmax does, blind to a constant added to them all. A
+        loss with label smoothing is of this kind, and its block then has a perplexity."""
+        if self.is_softmax or width == 1:
+            return self.is_softmax
+        if width not in self._reads_logits:
+            outputs = keyed_generator(0, "logits").normal(size=(2, width)).astype(np.float32)
+            try:
+                with mx.autograd.pause():
+                    plain, shifted, doubled = (
+                        self(to_ndarray(trial), np.array([0, width - 1])).asnumpy()
+                        for trial in (outputs, outputs + 3, outputs * 2)
+                    )
+                verdict = np.allclose(plain, shifted, 1e-4, 1e-5) and (plain != doubled).any()
+            except Exception:  # it has no use for such outputs, or for classes
+                verdict = False
+            self._reads_logits[width] = bool(verdict)
+        return self._reads_logits[width]
+
     def checked(self, labels: np.ndarray, width: int) -> np.ndarray:
-        if not self._by_class:
+        """MXNet would clip a class that is out of range, and carry on."""
+        if not (self._by_class or self.reads_logits(width)):
             return labels
         if labels.dtype.kind == "f" and (fractions := labels[labels != labels.round()]).size:
             raise LmbucketError(f"label {fractions[0]:g} is not a class; give the module a loss")
-        check_ids(labels, width, "label", "outputs")
+        if (outside := labels[(labels < 0) | (labels >= width)]).size:
+            label = int(outside[0])
+            raise LmbucketError(
+                f"label {label} is outside the block's {width} outputs; give the block an output "
+                f"for each class, or pass ignore_label={label} if such labels should not count"
+            )
         return labels.astype(np.int32, copy=False)
 
     def __call__(self, outputs: NDArray, labels: np.ndarray) -> NDArray:
         if self.is_softmax:
-            return -outputs.log_softmax().pick(to_ndarray(labels, outputs.context))
+            return softmax_losses(outputs, labels)
         try:
-            losses = self._loss(outputs, to_ndarray(labels.astype(outputs.dtype), outputs.context))
+            targets = to_ndarray(labels.astype(outputs.dtype), outputs.context)
+            losses = as_classic(self._loss(in_current_mode(outputs), in_current_mode(targets)))
             found = f"shape {losses.shape}" if losses.size != len(labels) else ""
         except mx.MXNetError as error:
             found = cause_of(error)
@@ -84,10 +120,13 @@ class LabelLoss:
             )
         return losses
 
-    def totals(self, total: float, count: float) -> dict[str, Any]:
+    def totals(self, total: float, count: float, nll: float | None = None) -> dict[str, Any]:
+        """`nll` is the sum of the softmax's losses, where that is not `total` and is known."""
         if not count:
             raise LmbucketError("the iterator gave no real label; check the data and invalid_label")
-        found: dict[str, Any] = {"tokens": int(count)}
+        results: dict[str, Any] = {"tokens": int(count)}
         if self.is_softmax:
-            found |= {"nll": total, "perplexity": perplexity(total, int(count))}
-        return found if self._given is None else found | {"loss": total / count}
+            nll = total
+        if nll is not None:
+            results |= {"nll": nll, "perplexity": perplexity(nll, int(count))}
+        return results if self._given is None else results | {"loss": total / count}

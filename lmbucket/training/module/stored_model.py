@@ -1,19 +1,19 @@
 """A user's language model as an architecture that needs none of the user's code."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from lmbucket.backend import mx
+from lmbucket.devices import on_host
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.language_iter import WindowIter
 from lmbucket.models.folder import Model
 from lmbucket.models.graphs.graph import Kind, SymbolGraph
 from lmbucket.models.graphs.inputs import GraphInputs, StateShape
 from lmbucket.models.registry import architecture_of, make_config
-from lmbucket.training.module.batches import batch_axes, example
-from lmbucket.training.module.calling import BucketGraph, attributes_kept
+from lmbucket.numpy_mode import in_classic_mode
+from lmbucket.training.module.batches import Part, batch_axes
 from lmbucket.training.module.task import ModuleTask
 
 
@@ -26,33 +26,35 @@ def _require_language_model(task: ModuleTask, data: Any) -> None:
         raise NotStorable("it was trained on several tasks")
     if getattr(data, "tokenizer", None) is None:
         raise NotStorable("its iterator had no tokenizer, as one made by from_corpus has")
-    if not task.losses[""].is_softmax:
-        raise NotStorable("it was trained with a loss of its own, and may not give logits")
-    if any(array.asnumpy().any() for array in map(mx.nd.array, data.init_state_arrays)):
+    if not task.losses[""].reads_logits(data.vocab_size):
+        raise NotStorable("its loss does not read its outputs as logits")
+    if any(on_host(array).any() for array in data.init_state_arrays):
         raise NotStorable("its first states were not zeros")
     for name, parameter in task.bucketed.parameters.items():
         if parameter._stype != "default" or np.dtype(parameter.dtype) != np.float32:
             raise NotStorable(f"{name} is not a dense float32 array")
 
 
-def stored_model(task: ModuleTask, data: Any, ctx: mx.Context) -> Model:
-    """Without weights."""
+def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
+    """Without weights. `example` has the shapes of the default bucket."""
     _require_language_model(task, data)
-    bucketed, (bucket, arrays) = task.bucketed, example("", data, ctx)
+    assert example is not None
+    bucketed, bucket = task.bucketed, example.bucket
     weights = {name: Kind(own.shape, np.float32) for name, own in bucketed.parameters.items()}
     axes = batch_axes(data.init_states)
     states = [StateShape(own.shape, at) for own, at in zip(data.init_states, axes, strict=True)]
     inputs, rows = GraphInputs(data.layout, data.dtype.name, states), data.batch_size
 
     def graph_at(key: int) -> SymbolGraph:
-        with attributes_kept(bucketed.block), mx.autograd.pause():
-            if isinstance(reason := bucketed.tracer(bucket, arrays), str):
-                raise NotStorable(f"it has no graph, since {reason}")
-            graph = BucketGraph(bucketed.caller, bucket._replace(key=key), arrays).graph
-        if '"op": "Custom"' in graph.text:
+        trace = bucketed.trial_trace(replace(example, bucket=bucket._replace(key=key)))
+        if isinstance(trace, str):
+            raise NotStorable(f"it has no graph, since {trace}")
+        if '"op": "Custom"' in trace.graph.text:
             raise NotStorable("it has an operator that is written in Python")
-        return graph if len(graph.heads) == 1 + len(states) else graph.logits_alone
+        is_whole = len(trace.graph.heads) > len(states)
+        return trace.graph.first_outputs(1 + len(states) if is_whole else 1)
 
+    @in_classic_mode
     def runs(graph: SymbolGraph, rows: int, length: int) -> bool:
         given = inputs.kinds(rows, length)
         try:

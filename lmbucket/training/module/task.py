@@ -3,21 +3,30 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lmbucket.backend import mx
+from lmbucket.backend import NDArray, mx
 from lmbucket.batching.stream import Batch
 from lmbucket.devices import gathered, total
 from lmbucket.errors import LmbucketError, unknown_choice
+from lmbucket.iterators.arrays import to_ndarray
+from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.task import Task
+from lmbucket.models.weights import Arrays
 from lmbucket.randomness import keyed_seed
+from lmbucket.training.module.agreement import Purpose
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.bucketed_block import BucketedBlock, Carried, keep_states
-from lmbucket.training.module.losses import LabelLoss
+from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
+from lmbucket.training.module.losses import LabelLoss, softmax_losses
+from lmbucket.training.module.passes import BlockPass
+from lmbucket.training.module.windows import CarriedStates
+from lmbucket.training.optimizer import as_float
 
 LOSS = "label"
+_CHECKED_AGAIN_AT = (16, 1024)  # steps. A weight that starts at zero hides all that comes before it
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,12 @@ class ModuleTask(Task):
 
     def __init__(self, bucketed: BucketedBlock, losses: Mapping[str, LabelLoss]) -> None:
         self.block, self.bucketed, self.losses = bucketed.block, bucketed, losses
-        self.carried: Carried = {}
+        self.carried = CarriedStates()
         self.task_metrics: Mapping[str, Any] = {}
+        # By task, for a loss that is not the softmax's: that one's (sum, count) for each batch.
+        self.nlls: dict[str, list[tuple[Any, int]]] = {}
+        self.accumulates = False
+        self.made_to_add: set[mx.gluon.Parameter] = set()  # whose grad_req was "write"
         self.tracks_rows = False  # only while nothing else writes to the gradients
         self._touched: dict[str, np.ndarray] = {}
         self._seeded: int | None = None
@@ -64,10 +77,31 @@ class ModuleTask(Task):
         return {LOSS: self.tokens(batch)}
 
     def begin_shard(self, seed: int, step: int, shard: int, ctx: mx.Context) -> int:
-        return keyed_seed(seed, "dropout", index=step - 1)
+        if not shard:
+            self._clear_gradients()
+            if step in _CHECKED_AGAIN_AT:
+                self.bucketed.forget_checks()
+        return dropout_seed(seed, step, shard)
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.bucketed.parameters.values():
+            if self.accumulates and parameter.grad_req == "write":
+                parameter.grad_req = "add"
+                self.made_to_add.add(parameter)
+            if parameter.grad_req == "add":
+                parameter.zero_grad()
+            if parameter.grad_req != "null":
+                for array in parameter._data or ():
+                    array._fresh_grad = False
+
+    def stop_accumulating(self) -> None:
+        for parameter in self.made_to_add:
+            if parameter.grad_req == "add":
+                parameter.grad_req = "write"
+        self.made_to_add.clear()
 
     def reseed(self, seed: int) -> None:
-        """On every context, and once a step: late weights and then dropout draw from one stream."""
+        """On all contexts, once a batch: late weights and then dropout draw from one stream."""
         if seed != self._seeded:
             mx.random.seed(seed)
         self._seeded = seed
@@ -79,39 +113,85 @@ class ModuleTask(Task):
 
     def total(self, parts: Sequence[Part], scale: float = 0.0, seed: int | None = None) -> Any:
         """The summed loss. With a `seed` it trains, and a sum on devices stays there."""
-        task, found = parts[0].bucket.task, []
+        task, sums = parts[0].bucket.task, []
+        loss = self.losses[task]
+        shows_outputs = task in self.task_metrics or not loss.is_softmax
+        purpose = Purpose(seed is not None, loss, shows_outputs)
         for number, part in enumerate(parts):
-            start, draws = self.bucketed.plan(part, self.carried, seed is not None)
-            if seed is not None and draws:
-                self.reseed(seed)
-            own = start(None if seed is None else seed + 1_000_003 * number)
-            own.old_rows = self._touched
-            found.append(own.losses(self.losses[task], scale, self.task_metrics.get(task)))
-            keep_states(self.carried, part, own.states)
-            self._touched = own.touched_rows() if self.tracks_rows else {}
-        sums = list(map(total, found))
-        if pending := [own for own in sums if isinstance(own, mx.nd.NDArray)]:
-            whole = gathered(pending).sum() + sum(own for own in sums if isinstance(own, float))
+            part = self.carried.continued(part)
+            with clear_block_failures(part):
+                run = self._start(part, purpose, None if seed is None else (seed, number))
+                run.old_rows = self._touched
+                onlooker = partial(self._see_outputs, task) if shows_outputs else None
+                sums.append(total(run.losses(loss, scale, onlooker)))
+            self.carried.keep(part, run.states)
+            self._touched = run.touched_rows() if self.tracks_rows else {}
+        if pending := [value for value in sums if isinstance(value, mx.nd.NDArray)]:
+            whole = gathered(pending).sum() + sum(v for v in sums if isinstance(v, float))
             return float(whole.asscalar()) if seed is None else whole
         return sum(sums)
+
+    def _start(self, part: Part, purpose: Purpose, place: tuple[int, int] | None) -> BlockPass:
+        """In training, `place` is the batch's seed and the part's number."""
+        if place is None:
+            return self.bucketed.route(part, purpose).start(part, Mode())
+        seed, number = place
+        if any(parameter._deferred_init for parameter in self.bucketed.parameters.values()):
+            self.reseed(seed)
+        route, part_seed = self.bucketed.route(part, purpose), seed + 1_000_003 * number
+        if route.samples:  # a first-run check may have drawn from the generator
+            mx.random.seed(part_seed % 2**31)
+        elif route.draws:
+            self.reseed(seed)
+        return route.start(part, Mode(part_seed, has_gradients=True))
+
+    def _see_outputs(self, task: str, labels: np.ndarray, outputs: NDArray) -> None:
+        loss = self.losses[task]
+        if not loss.is_softmax and loss.reads_logits(outputs.shape[1]):
+            nll = total(softmax_losses(outputs, labels))
+            self.nlls.setdefault(task, []).append((nll, len(labels)))
+        if (metric := self.task_metrics.get(task)) is not None:
+            metric.update([to_ndarray(labels)], [outputs.softmax() if loss.is_softmax else outputs])
+
+    def nll_sums(self) -> dict[str, tuple[float, int]]:
+        """By task, for the losses that are not the softmax's. This waits for a device."""
+        for task, batches in self.nlls.items():
+            nll = sum(as_float(value) for value, _ in batches)
+            self.nlls[task] = [(nll, sum(count for _, count in batches))]
+        return {task: batches[0] for task, batches in self.nlls.items()}
 
     def take_touched_rows(self) -> dict[str, np.ndarray]:
         return self._touched
 
+    def get_state(self) -> dict[str, dict[str, np.ndarray]]:
+        return {"windows": self.carried.get_state()}
+
+    def set_state(self, state: Mapping[str, Arrays]) -> None:
+        self.carried.set_state(state.get("windows", {}))
+
     def results(self, sums: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
         """From each task's summed loss and count: the totals, and under "tasks" each one's own."""
-        tasks = {}
+        tasks, nlls = {}, self.nll_sums()
         for task, (loss, count) in sums.items():
             metric = self.task_metrics.get(task)
             values = {n: float(v) for n, v in metric.get_global_name_value()} if metric else {}
-            tasks[task] = values | self.losses[task].totals(loss, count)
+            nll, seen = nlls.get(task, (None, 0))
+            tasks[task] = values | self.losses[task].totals(
+                loss, count, nll if seen == count else None
+            )
         if "" in tasks:
             return tasks[""]
-        loss, count = (sum(each[at] for each in sums.values()) for at in (0, 1))
+        loss = sum(loss for loss, _ in sums.values())
+        count = sum(count for _, count in sums.values())
         whole = LabelLoss(None).totals(loss, count)
         if not all(self.losses[task].is_softmax for task in tasks):
             whole = {"tokens": whole["tokens"]}
         return whole | {"loss": loss / count, "tasks": tasks}
+
+
+def dropout_seed(seed: int, step: int, batch: int = 0) -> int:
+    """For one of the batches of a step, which is counted from 1."""
+    return keyed_seed(seed, "dropout", batch, step - 1)
 
 
 def require_tasks(named: Any, tasks: Sequence[str]) -> None:

@@ -1,81 +1,145 @@
-"""Whether a user's block can run as a graph, and that graph."""
+"""A user's block as a graph, if a graph can say all that its Python does."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError
-from lmbucket.models.graphs.graph import cause_of
+from lmbucket.models.graphs.graph import SymbolGraph, cause_of, input_names
+from lmbucket.models.weights import named_parameters
+from lmbucket.numpy_mode import EitherModeParameter
 from lmbucket.training.module.batches import Bucket
-from lmbucket.training.module.calling import BucketGraph, Caller, attributes_kept, layers
+from lmbucket.training.module.calling import Block, Caller, flattened, watching
+from lmbucket.training.module.python_state import PythonState, layers, plain_attributes
+
+_MOST_TRACES = 256
+_nn = mx.gluon.nn
+# Layers that do the same in training and in prediction.
+_MODELESS = (_nn.Dense, _nn.Embedding, _nn.LayerNorm, _nn.Activation, _nn.HybridSequential)
+
+
+class NoGraph(Exception):
+    """Says why the block must run on arrays."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    symbol: mx.sym.Symbol  # with Gluon's names
+    graph: SymbolGraph
+    start: PythonState | None  # from before the block's Python ran, unless that changed nothing
+
+    def give_shapes(self, block: Block, data: Sequence[NDArray]) -> None:
+        """Initialise the parameters that waited for their shapes, without running anything."""
+        names = self.symbol.list_arguments() + self.symbol.list_auxiliary_states()
+        given = zip(input_names(len(data)), data, strict=True)
+        known = {name: array.shape for name, array in given if name in names}
+        arguments, _, statistics = self.symbol.infer_shape(**known)
+        parameters = block.collect_params()
+        for name, shape in zip(names, arguments + statistics, strict=True):
+            if name not in known:
+                parameters[name].shape = shape
+                parameters[name]._finish_deferred_init()
+
+
+def call_on_symbols(caller: Caller, bucket: Bucket, inputs: int, training: bool) -> list[Any]:
+    with ExitStack() as stack:
+        for name, parameter in named_parameters(caller.head(bucket.task)).items():
+            if type(parameter).__name__ == "WeightDropParameter":
+                parameter.var = partial(_dropped_weight, parameter)
+                stack.callback(delattr, parameter, "var")
+            elif type(parameter).data not in (mx.gluon.Parameter.data, EitherModeParameter.data):
+                raise NoGraph(f"{name} works out its own data, which a symbol would not see")
+        stack.enter_context(mx.autograd.record() if training else mx.autograd.pause())
+        return caller(bucket, [mx.sym.var(name) for name in input_names(inputs)])
+
+
+def _dropped_weight(parameter: Any) -> mx.sym.Symbol:
+    """GluonNLP drops a weight each time that its array is asked for. This is that, as a symbol."""
+    weight = mx.gluon.Parameter.var(parameter)
+    if mx.autograd.is_training() or parameter._mode == "always":
+        return mx.sym.Dropout(weight, parameter._rate, parameter._mode, parameter._axes)
+    return weight
+
+
+def graph_of(block: Block, outputs: Sequence[mx.sym.Symbol], inputs: int) -> SymbolGraph:
+    """With each parameter named by its place in the block."""
+    names = {parameter.name: name for name, parameter in named_parameters(block).items()}
+    names |= {name: name for name in input_names(inputs)}
+    return SymbolGraph.parse(mx.sym.Group(outputs).tojson(), names)
 
 
 class Tracer:
-    """A HybridBlock is traced once a bucket. Any other block is traced for every batch, so that
-    its Python runs as often as it would have; if that fails, it is run on arrays from then on."""
+    """A HybridBlock is traced again only when a plain attribute of it has changed. Any other
+    block is traced for every batch, so that its Python runs as often as it would have."""
 
     def __init__(self, caller: Caller, hybridize: bool) -> None:
-        self._caller, self.hybridize = caller, hybridize
-        self.graphs: dict[Any, BucketGraph] = {}  # by bucket key, or by task and key
-        self._obstacles: dict[str, str] = {}  # by task; "" once its trace has been checked
+        self._caller, self._hybridize = caller, hybridize
+        self.traces: dict[Any, Trace] = {}
 
-    def is_hybrid(self, task: str) -> bool:
-        return isinstance(self._caller.head(task), mx.gluon.HybridBlock)
-
-    def __call__(self, bucket: Bucket, data: Sequence[NDArray]) -> BucketGraph | str:
-        """The graph, or why there is none."""
-        head, is_hybrid = self._caller.head(bucket.task), self.is_hybrid(bucket.task)
-        if not self.hybridize:
+    def obstacle(self, task: str) -> str:
+        """What rules out a graph before any is tried."""
+        if not self._hybridize:
             return "hybridize is False"
-        if any(
-            b._forward_hooks or b._forward_pre_hooks for b in [head] * is_hybrid or layers(head)
-        ):
-            return "it has forward hooks, which want to see arrays"
-        if is_hybrid:
-            return self._cached(bucket, data)
-        try:
-            if bucket.task not in self._obstacles:
-                self._obstacles[bucket.task] = self._try_out(bucket, data)
-            return self._obstacles[bucket.task] or BucketGraph(self._caller, bucket, data)
-        except Exception as error:
-            reason = self._obstacles[bucket.task] = f"it fails on symbols, with {cause_of(error)}"
-            return reason
-
-    def _cached(self, bucket: Bucket, data: Sequence[NDArray]) -> BucketGraph:
-        key = (bucket.task, bucket.key) if bucket.task else bucket.key
-        if key not in self.graphs or self.graphs[key]._bucket != bucket:
-            try:
-                self.graphs[key] = BucketGraph(self._caller, bucket, data).cache(data)
-            except LmbucketError:
-                raise
-            except Exception as error:
-                raise LmbucketError(
-                    f"the block cannot be traced for data of shapes {[a.shape for a in data]}: "
-                    f"{cause_of(error)}. Mend it, or pass hybridize=False to run it on arrays"
-                ) from error
-        return self.graphs[key]
-
-    def _try_out(self, bucket: Bucket, data: Sequence[NDArray]) -> str:
-        """What keeps a block that was not written for tracing from it, if anything."""
-        block = self._caller.head(bucket.task)
-        with attributes_kept(block), mx.autograd.pause():
-            traced = BucketGraph(self._caller, bucket, data)
-            for layer in layers(block):
-                for name, value in vars(layer).items():
-                    if _holds_symbol(value) and not isinstance(layer, mx.gluon.HybridBlock):
-                        return f"it keeps a state of its own, in {name}"
-        with attributes_kept(block), mx.autograd.pause():
-            expected = self._caller(bucket, data)[0].asnumpy()
-            found = traced.cache(data)(*data)[0].asnumpy()
-        rounding = 1e-4 * np.abs(expected).max()
-        if found.shape != expected.shape or not np.allclose(found, expected, 0, rounding):
-            return "it gives other results on symbols than on arrays"
+        for name, layer in layers(self._caller.head(task)):
+            if layer._forward_hooks or layer._forward_pre_hooks:
+                return f"{name} has forward hooks, which want to see arrays"
         return ""
 
+    def __call__(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
+        """Raises NoGraph, and then leaves the block as it was."""
+        if obstacle := self.obstacle(bucket.task):
+            raise NoGraph(obstacle)
+        head = self._caller.head(bucket.task)
+        self._caller.announce(bucket)
+        if not isinstance(head, mx.gluon.HybridBlock):
+            return self._traced(bucket, inputs, training)
+        attributes = plain_attributes(head)
+        key = bucket._replace(key=None), inputs, training, attributes
+        if key in self.traces:
+            return self.traces[key]
+        trace = self._traced(bucket, inputs, training)
+        assert trace.start is not None
+        if plain_attributes(head) == attributes and not trace.start.generators.have_moved():
+            if len(self.traces) == _MOST_TRACES:
+                del self.traces[next(iter(self.traces))]
+            self.traces[key] = Trace(trace.symbol, trace.graph, None)
+        return trace
 
-def _holds_symbol(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_holds_symbol, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, mx.sym.Symbol)
+    def _traced(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
+        head = self._caller.head(bucket.task)
+        start, switched = PythonState(head), []
+
+        def note_mode(name: str, layer: Block, _: Any) -> None:
+            acts_otherwise = mx.autograd.is_training() != training and type(layer) not in _MODELESS
+            if acts_otherwise or mx.autograd.is_recording() != training:
+                switched.append(name)
+
+        try:
+            with watching(head, note_mode):
+                outputs = call_on_symbols(self._caller, bucket, inputs, training)
+            if switched:
+                raise NoGraph(f"it calls {switched[0]} in an autograd mode of its own")
+            _require_no_kept_symbols(head)
+            return Trace(
+                mx.sym.Group(outputs), graph_of(self._caller.block, outputs, inputs), start
+            )
+        except (NoGraph, LmbucketError):
+            start.restore()
+            raise
+        except Exception as error:
+            start.restore()
+            raise NoGraph(f"it fails on symbols, with {cause_of(error)}") from error
+
+
+def _require_no_kept_symbols(block: Block) -> None:
+    for name, layer in layers(block):
+        # Gluon's cells keep masks until they are reset, and a hybridized block sees only symbols.
+        if isinstance(layer, mx.gluon.rnn.RecurrentCell) or getattr(layer, "_active", False):
+            continue
+        for attribute, value in vars(layer).items():
+            kept = flattened(list(value.values()) if isinstance(value, dict) else value)
+            if attribute != "_cached_graph" and any(isinstance(x, mx.sym.Symbol) for x in kept):
+                raise NoGraph(f"{name} keeps a state of its own, in {attribute}")

@@ -1,6 +1,5 @@
-"""Gluon's Trainer as the loop's optimizer. Its SGD and Adam are fused, over its own states."""
+"""Gluon's Trainer as the loop's optimizer. SGD, Adam and AdamW are fused, over its own states."""
 
-import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -8,10 +7,46 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
-from lmbucket.devices import is_host
 from lmbucket.errors import unknown_choice
-from lmbucket.kernels.update import FusedUpdate, Rule
-from lmbucket.training.optimizer import as_float, clipped_on_devices
+from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
+from lmbucket.numpy_mode import as_classic
+from lmbucket.training.optimizer import Optimizer, Step, Updates
+
+
+class AdamW(mx.optimizer.Adam):
+    """As in `lmbucket train`: matrices shrink by the rate times `wd`, apart from their gradient."""
+
+    def __init__(self, wd: float = 0.01, **settings: Any) -> None:
+        super().__init__(wd=wd, **settings)
+
+    def update(self, index: int, weight: NDArray, grad: NDArray, state: Any) -> None:
+        rule = _next_rule(self, index, weight, self.rescale_grad)
+        if self.clip_gradient:
+            grad = (grad * rule.clip).clip(-self.clip_gradient, self.clip_gradient)
+            rule = rule._replace(clip=1.0)
+        StockUpdate(weight, grad, state).apply(rule)
+
+
+def _next_rule(optimizer: Any, index: int, weight: NDArray, scale: float) -> Rule:
+    """Counts a step of one parameter, as the optimizer's own `update` would."""
+    optimizer._update_count(index)
+    rate, decay = optimizer._get_lr(index), optimizer._get_wd(index)
+    rule = Rule(scale, rate, decay=decay, keeps_gradient=True)
+    if isinstance(optimizer, mx.optimizer.SGD):
+        return rule._replace(beta1=optimizer.momentum)
+    rule = rule._replace(beta1=optimizer.beta1, beta2=optimizer.beta2, epsilon=optimizer.epsilon)
+    if is_adamw := isinstance(optimizer, AdamW):
+        rule = rule._replace(decay=0.0, shrink=1 - rate * decay if weight.ndim > 1 else 1.0)
+    return rule.unbiased(optimizer._index_update_count[index], with_epsilon=is_adamw)
+
+
+class _AnyGradient(StockUpdate):
+    """For the norm and the clipping alone. The gradient may be sparse, and of any type."""
+
+    def sum_of_squares(self, rows: np.ndarray | None = None) -> "float | NDArray":
+        if self.gradient.stype == "default":
+            return super().sum_of_squares(rows)
+        return self.gradient.norm().square().astype("float32")
 
 
 class _Trainer(mx.gluon.Trainer):
@@ -28,9 +63,11 @@ class _Trainer(mx.gluon.Trainer):
 def new_trainer(
     block: mx.gluon.Block, contexts: list[mx.Context], optimizer: Any, settings: Mapping[str, Any]
 ) -> mx.gluon.Trainer:
-    known = mx.optimizer.Optimizer.opt_registry
-    if isinstance(optimizer, str) and optimizer.lower() not in known:
-        raise unknown_choice("optimizer", optimizer, sorted(known))
+    if isinstance(optimizer, str):
+        known = {"adamw": AdamW} | mx.optimizer.Optimizer.opt_registry
+        if optimizer.lower() not in known:
+            raise unknown_choice("optimizer", optimizer, sorted(known))
+        optimizer, settings = known[optimizer.lower()](**settings), {}
     return _Trainer(contexts, block.collect_params(), optimizer, settings)
 
 
@@ -42,7 +79,7 @@ def _arrays(state: Any) -> Iterator[NDArray]:
         yield state
 
 
-class TrainerOptimizer:
+class TrainerOptimizer(Optimizer):
     """The Trainer has its own learning rate, and sums the contexts' gradients itself."""
 
     remedy = "Lower the learning rate, or set clip"
@@ -57,15 +94,13 @@ class TrainerOptimizer:
         self._trainer, self._clip, self._tuned = trainer, clip, tuned
         self.parameters = {n: p for n, p in parameters.items() if p.name in trainer._param2idx}
 
-    def forget_arrays(self) -> None: ...
-
     @cached_property
     def fuses(self) -> bool:
         optimizer, parameters = self._trainer.optimizer, self.parameters.values()
         return (
             self._tuned
             and type(self._trainer) in (_Trainer, mx.gluon.Trainer)
-            and type(optimizer) in (mx.optimizer.SGD, mx.optimizer.Adam)
+            and type(optimizer) in (mx.optimizer.SGD, mx.optimizer.Adam, AdamW)
             and not optimizer.clip_gradient
             and all(
                 p._grad_stype == "default" and np.dtype(p.dtype) == "float32" for p in parameters
@@ -74,7 +109,7 @@ class TrainerOptimizer:
 
     def _moments(self, copy: int, parameter: mx.gluon.Parameter) -> list[NDArray]:
         updater, index = self._trainer._updaters[copy], self._trainer._param2idx[parameter.name]
-        weight = parameter.list_data()[copy]
+        weight = as_classic(parameter.list_data()[copy])
         if index not in updater.states:
             updater.states[index] = updater.optimizer.create_state_multi_precision(index, weight)
         elif not updater.states_synced[index]:
@@ -84,50 +119,41 @@ class TrainerOptimizer:
         updater.states_synced[index] = True
         return list(_arrays(updater.states[index]))
 
-    def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> Any:
-        """Only for the parameters that this batch used; on a host, only if the norm is finite."""
-        trainer = self._trainer
-        trainer.allreduce_grads()
-        learned = [each for each in self.parameters.values() if each.grad_req != "null"]
-        fresh = [each for each in learned if each.list_data()[0]._fresh_grad]
-        if fresh and not is_host(trainer._contexts[0]):
-            squares = sum(_sum_of_squares(p.list_grad()[0]) for p in fresh)
-            pending = clipped_on_devices(squares, self._clip, [p.list_grad() for p in fresh])
-            trainer.update(1, ignore_stale_grad=True)
-            return pending
-        touched = {self.parameters.get(name): rows for name, rows in touched_rows.items()}
-        rows = list(map(touched.get, fresh))
-        updates = [
-            [FusedUpdate(p.data(ctx), p.grad(ctx), self._moments(copy, p)) for p in fresh]
-            for copy, ctx in enumerate(trainer._contexts if self.fuses else ())
+    def _prepare(self) -> Updates:
+        """Only for the parameters that this step's batches used."""
+        used = {name: p for name, p in self.parameters.items() if _has_gradient(p)}
+        for parameter in used.values():
+            for weight, gradient in zip(parameter.list_data(), parameter.list_grad(), strict=True):
+                if not weight._fresh_grad:  # this context's rows went another way through the block
+                    mx.nd.zeros_like(as_classic(gradient), out=as_classic(gradient))
+                    weight._fresh_grad = True
+        self._trainer.allreduce_grads()
+        return [
+            {name: self._update(copy, parameter) for name, parameter in used.items()}
+            for copy in range(len(self._trainer._contexts))
         ]
-        if updates:
-            norm = math.sqrt(sum(map(FusedUpdate.sum_of_squares, updates[0], rows)))
-        else:
-            norm = math.sqrt(as_float(sum(_sum_of_squares(p.list_grad()[0]) for p in fresh)))
-        if not math.isfinite(norm):
-            return norm
-        clip = self._clip / norm if self._clip and norm > self._clip else 1.0
-        for ctx, own in zip(trainer._contexts, updates, strict=False):
-            trainer.optimizer._set_current_context(ctx.device_id)
-            for parameter, update, some in zip(fresh, own, rows, strict=True):
-                update.apply(self._rule(trainer._param2idx[parameter.name], clip), some)
-                update.weight._fresh_grad = False
-        if not updates:
-            for gradient in (own for p in fresh for own in p.list_grad() if clip < 1):
-                gradient *= clip
-            trainer.update(1, ignore_stale_grad=True)
-        return norm
 
-    def _rule(self, index: int, clip: float) -> Rule:
-        optimizer = self._trainer.optimizer
-        optimizer._update_count(index)
-        rate, decay = optimizer._get_lr(index), optimizer._get_wd(index)
-        rule = Rule(clip * self._trainer._scale, rate, decay=decay, keeps_gradient=True)
-        if isinstance(optimizer, mx.optimizer.SGD):
-            return rule._replace(beta1=optimizer.momentum)
-        rule = rule._replace(**{n: getattr(optimizer, n) for n in ("beta1", "beta2", "epsilon")})
-        return rule.unbiased(optimizer._index_update_count[index], with_epsilon=False)
+    def _update(self, copy: int, parameter: mx.gluon.Parameter) -> StockUpdate:
+        weight, gradient = parameter.list_data()[copy], as_classic(parameter.list_grad()[copy])
+        if self.fuses:
+            return FusedUpdate(weight, gradient, self._moments(copy, parameter))
+        return _AnyGradient(weight, gradient)
+
+    def _apply(self, updates: Updates, step: Step) -> None:
+        trainer = self._trainer
+        for ctx, on_context in zip(trainer._contexts, updates, strict=True):
+            trainer.optimizer._set_current_context(ctx.device_id)
+            for name, update in on_context.items():
+                if self.fuses:
+                    index = trainer._param2idx[self.parameters[name].name]
+                    scale = step.clip * trainer._scale
+                    rule = _next_rule(trainer.optimizer, index, update.weight, scale)
+                    update.apply(rule, step.touched_rows.get(name))
+                    update.weight._fresh_grad = False  # as the Trainer's own update leaves it
+                elif step.clip < 1:
+                    update.gradient *= step.clip
+        if not self.fuses:
+            trainer.update(1, ignore_stale_grad=True)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """By the parameters' places in the block: their names, and so their indices, may differ."""
@@ -154,7 +180,5 @@ class TrainerOptimizer:
                         saved.tostype(moment.stype).copyto(moment)
 
 
-def _sum_of_squares(gradient: NDArray) -> NDArray:
-    if gradient.stype == "default":
-        return mx.nd.multi_sum_sq(gradient, num_arrays=1)
-    return gradient.norm().square().astype("float32")
+def _has_gradient(parameter: mx.gluon.Parameter) -> bool:
+    return parameter.grad_req != "null" and any(copy._fresh_grad for copy in parameter._data or ())

@@ -2,59 +2,29 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, Protocol
+from contextlib import ExitStack, closing
 
 import numpy as np
 
 from lmbucket.errors import Interrupted, log
 from lmbucket.models.weights import Arrays
 from lmbucket.reports.monitor import Monitor
+from lmbucket.training.job import Job
 from lmbucket.training.learner import StepResult
 from lmbucket.training.loop import Loop, Observer, Turn
+from lmbucket.training.settings import RunSettings
 from lmbucket.training.signals import deferred_signals
 from lmbucket.training.state import run_folder
-from lmbucket.training.state.identity import Identity
+from lmbucket.training.state.identity import Identity, require_same
 from lmbucket.training.state.run_folder import Checkpoints, Header, RunRecord
 
 
-class Keeping(Protocol):
-    """The settings that a keeper reads."""
-
-    @property
-    def folder(self) -> Path: ...
-    @property
-    def checkpoint_every(self) -> int | None: ...
-    @property
-    def checkpoint_minutes(self) -> float: ...
-    @property
-    def keep_checkpoints(self) -> int: ...
-    @property
-    def tensorboard(self) -> bool: ...
-    def as_json(self) -> dict[str, Any]: ...
-
-
 class Keeper(Observer):
-    """The checkpoint is the truth: the model and the metrics are written from it, after it.
+    """The checkpoint is the truth: the model and the metrics are written from it, after it."""
 
-    `data` has a `state_dict` and a `load_state_dict`; `publish` writes a model from its weights;
-    `require_same` refuses the identity of another run.
-    """
-
-    def __init__(
-        self,
-        settings: Keeping,
-        loop: Loop,
-        identity: Identity,
-        data: Any,
-        publish: Callable[[Arrays], None],
-        require_same: Callable[[Identity], None],
-    ) -> None:
-        self._settings, self._identity = settings, identity
+    def __init__(self, settings: RunSettings, job: Job, loop: Loop, identity: Identity) -> None:
+        self._settings, self._job, self._identity = settings, job, identity
         self.loop, self._group = loop, loop.learner.group
-        self._data, self._publish, self._require_same = data, publish, require_same
         self._checkpoints = Checkpoints(settings.folder, settings.keep_checkpoints)
         self.best_weights: Arrays = {}
         self._monitor: Monitor | None = None
@@ -66,7 +36,7 @@ class Keeper(Observer):
         def read() -> Header | None:
             header, arrays = self._checkpoints.newest() or (None, {})
             if header is not None:
-                self._require_same(header.identity)
+                require_same(header.identity, self._identity, self.loop.schedule, folder)
                 found.update(arrays)
             return header
 
@@ -74,11 +44,11 @@ class Keeper(Observer):
             run_folder.write_record(folder, RunRecord(self._settings.as_json(), self._identity))
             if header is not None:
                 log.info("resuming from step %d", header.progress.step)
-                self._publish(self.best_weights)
+                self._job.publish(self._settings.folder, self.best_weights)
 
         if (header := self._group.from_leader(read, Header | None)) is not None:
             state = run_folder.regroup(self._group.arrays_from_leader(found))
-            self._data.load_state_dict(header.data_state)
+            self._job.stream.load_state_dict(header.data_state)
             self.loop.learner.set_state(state)
             self.loop.progress = header.progress
             self.best_weights = state["weights"] if self._is_best else state.get("best", {})
@@ -90,9 +60,8 @@ class Keeper(Observer):
         progress = self.loop.progress
         return not progress.best or progress.best_step == progress.step
 
-    def run(self, turns: Iterator[Turn], steps: int | None, first: Observer | None = None) -> None:
-        """`steps` is the run's length, if known. `first` sees each turn before it is saved."""
-        self._first = first or Observer()
+    def run(self) -> None:
+        steps = self._job.steps(self.loop)
         with ExitStack() as stack:
             if self._group.leads:
                 self._monitor = Monitor(self._settings.folder, self.loop.progress, steps)
@@ -101,6 +70,7 @@ class Keeper(Observer):
                 stack.enter_context(deferred_signals()),
                 time.monotonic(),
             )
+            turns = stack.enter_context(closing(self._job.turns(self._settings.accumulate)))
             self.loop.run(turns, self)
             if self._monitor:
                 self._monitor.write_metrics()
@@ -114,7 +84,7 @@ class Keeper(Observer):
         }
 
     def after(self, turn: Turn, result: StepResult | None) -> None:
-        self._first.after(turn, result)
+        self._job.after(turn, result)
         step, every = self.loop.progress.step, self._settings.checkpoint_every
         votes = {name for name, count in result.votes.items() if count} if result else set()
         if self._monitor and result and self.loop.latest:
@@ -139,10 +109,10 @@ class Keeper(Observer):
             state["best"] = self.best_weights
 
         def write() -> None:
-            header = Header(self._identity, self._data.state_dict(), self.loop.progress)
+            header = Header(self._identity, self._job.stream.state_dict(), self.loop.progress)
             self._checkpoints.save(header, run_folder.flatten(state))
             if self._is_best:
-                self._publish(self.best_weights)
+                self._job.publish(self._settings.folder, self.best_weights)
             if self._monitor:
                 self._monitor.write_metrics()
 

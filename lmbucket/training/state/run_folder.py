@@ -19,6 +19,7 @@ from lmbucket.reports.progress import Progress
 
 RUN_VERSION = 1
 RECORD = "run.json"
+PARAMETERS = "block.params"  # of a user's block, as Gluon saves them
 
 
 @dataclass(frozen=True)

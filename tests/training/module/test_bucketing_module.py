@@ -132,16 +132,20 @@ def test_the_seed_decides_weights_and_dropout():
     assert trained(1) == trained(1) != trained(2)
 
 
-def test_graphs_level_off_in_the_first_epoch_and_share_the_parameters():
-    data = from_sentences([[1] * length for length in range(5, 201, 15)], 2, num_buckets=4)
-    module, graphs = BucketingModule(Model()), []
-    for _ in range(3):
-        module.fit(data)
-        graphs.append({key: graph._cached_op for key, graph in module.graphs.items()})
-    assert sorted(graphs[0]) == data.buckets and all(graphs[0].values())
-    assert graphs[0] == graphs[1] == graphs[2]
-    own = set(module.block.collect_params().values())
-    assert all(set(graph.collect_params().values()) == own for graph in module.graphs.values())
+def test_a_hybrid_block_is_traced_and_checked_once_for_all_its_buckets():
+    calls = []
+
+    class Counted(Model):
+        def hybrid_forward(self, F, ids):
+            calls.append("symbols" if F is mx.sym else ids.shape[1])
+            return super().hybrid_forward(F, ids)
+
+    data = from_sentences([[1] * length for length in range(5, 201, 5)], 8, num_buckets=4)
+    block = Counted()
+    block.initialize()
+    block(mx.nd.ones((1, 1)))
+    BucketingModule(block).fit(data, num_epoch=3)
+    assert calls == [1, "symbols", 3, "symbols"]  # the last is Gluon's own, for export
 
 
 def test_predictions_leave_out_filler_rows():
@@ -204,11 +208,19 @@ def test_a_misspelt_optimizer_gets_the_choices():
 
 
 def test_dropout_that_mxnet_would_ignore_gets_a_warning(caplog):
-    BucketingModule(rnn.LSTM(4, num_layers=2), kernels=False)
-    BucketingModule(rnn.LSTM(4, num_layers=2, dropout=0.5))
-    assert not caplog.text
-    BucketingModule(rnn.LSTM(4, num_layers=2, dropout=0.5), kernels=False)
-    assert "ignores the dropout" in caplog.text
+    def fit(layer, **options):
+        block = nn.HybridSequential()
+        block.add(nn.Embedding(10, 4), layer, nn.Dense(10, flatten=False))
+        BucketingModule(block, **options).fit(from_sentences(SEVEN, 4))
+
+    decoder = nn.Dropout(0.5)
+    decoder._num_layers, decoder._dropout = 2, 0.5  # as GluonNLP's decoders of cells have
+    fit(decoder, kernels=False)
+    fit(rnn.LSTM(4, num_layers=2), kernels=False)
+    fit(rnn.LSTM(4, num_layers=2, dropout=0.5))
+    assert "dropout" not in caplog.text
+    fit(rnn.LSTM(4, num_layers=2, dropout=0.5), kernels=False)
+    assert caplog.text.count("ignores the dropout") == 1
 
 
 @pytest.mark.gpu

@@ -151,7 +151,7 @@ fit({str(tmp_path)!r}, "momentum", batch_end_callback=kill)
         (lambda: {"block": Hybrid(plain, WORDS, rnn=rnn.GRU(8))}, "another block"),
         (lambda: {"data": text(seed=1)}, "training data.seed was 0"),
         (lambda: {"optimizer_params": {"learning_rate": 0.5}}, "optimizer.lr was 0.001"),
-        (lambda: {"block": blocks.Untraceable(WORDS)}, "cannot be traced.*'shape'"),
+        (lambda: {"block": blocks.Untraceable(WORDS)}, "another block"),
     ],
 )
 def test_another_runs_folder_is_refused_and_left_alone(change, message, tmp_path):
@@ -294,3 +294,23 @@ def version_1_fit(out, **options):
     block = Hybrid(plain, data.vocab_size, rnn=rnn.GRU(2, 2, dropout=0.5))
     module = BucketingModule(block)
     return module.fit(data, num_epoch=2, out=out, checkpoint_every=2, **options)
+
+
+def test_a_version_1_fit_that_was_paused_between_two_windows_goes_on_from_its_states(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "own-windows-v1", tmp_path / "run")
+    assert [epoch["nll"] for epoch in windows_fit(folder, 1)] == pytest.approx(
+        [102.49215, 101.41208], rel=1e-5
+    )
+
+
+def windows_fit(out, stop):
+    data = WindowIter.from_corpus(TEXT, 2, 3, init_states=[("h", (1, 2, 2))])
+    block = Hybrid(blocks.with_states, data.vocab_size, rnn=rnn.GRU(2))
+    module = BucketingModule(block, "cpu:0,cpu:1")
+
+    def callback(_):
+        if module.steps == stop:
+            raise Stop
+
+    options = {"initializer": mx.init.Normal(1), "batch_end_callback": callback}
+    return module.fit(data, num_epoch=2, optimizer="sgd", out=out, checkpoint_every=3, **options)

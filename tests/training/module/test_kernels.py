@@ -202,7 +202,10 @@ def remembering(self, flow):
     [
         (annealed, "decoder.weight: kernels"),
         (remembering, "keeps a state of its own, in last"),
-        (lambda _, flow: flow + flow[0], "other results on symbols"),
+        (
+            lambda _, flow: flow + flow[0],
+            "other results than plain Gluon, from the code before decoder",
+        ),
     ],
 )
 def test_a_block_that_is_not_hybrid_keeps_its_python_meaning(body, said):
@@ -219,10 +222,9 @@ def test_hooks_still_see_arrays():
     assert seen[-3:] == [10] * 3
 
 
-def test_a_block_that_cannot_be_traced_is_named_where_a_graph_is_needed():
+def test_a_block_that_cannot_be_traced_runs_on_arrays_and_says_so_once(caplog):
     with pytest.raises(LmbucketError, match=r"no attribute 'shape'.*kernels=False"):
         BucketingModule(blocks.Untraceable(), kernels=True).fit(batches())
     hybrid = Hybrid(lambda self, F, flow: self.decoder(flow / flow.shape[0]))
-    with pytest.raises(LmbucketError, match=r"cannot be traced.*'shape'.*hybridize=False"):
-        BucketingModule(hybrid).fit(batches())
-    assert BucketingModule(hybrid, hybridize=False).fit(batches())[0]["tokens"] == 44
+    assert BucketingModule(hybrid).fit(batches(), batches(), num_epoch=2)[0]["tokens"] == 44
+    assert caplog.text.count("runs on arrays") == 1 and "no attribute 'shape'" in caplog.text

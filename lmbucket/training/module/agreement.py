@@ -1,0 +1,207 @@
+"""The first-run check: a graph must give plain Gluon's losses and gradients on a few real rows.
+
+Both run in the mode of prediction, so nothing is dropped and no statistic moves. Both write to the
+parameters' own gradient arrays, and only a thin sketch of each gradient is kept to compare.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lmbucket.backend import NDArray, mx
+from lmbucket.devices import on_host, upload
+from lmbucket.models.graphs.flow import Mode
+from lmbucket.models.graphs.graph import SymbolGraph
+from lmbucket.numpy_mode import as_classic
+from lmbucket.randomness import keyed_generator
+from lmbucket.training.module.batches import Part
+from lmbucket.training.module.blame import differs, first_layer_that_differs
+from lmbucket.training.module.calling import Caller
+from lmbucket.training.module.compiling import Compiler
+from lmbucket.training.module.guards import LayoutError
+from lmbucket.training.module.losses import LabelLoss
+from lmbucket.training.module.on_arrays import rehearse
+from lmbucket.training.module.passes import BlockPass, Parameters, StockPass, stored
+from lmbucket.training.module.python_state import PythonState, arrays_kept, undone
+from lmbucket.training.module.tracing import NoGraph
+
+_ROWS, _SKETCH_COLUMNS = 3, 4
+# Rounding can put a ReLU on the other side of its bend, which moves a gradient but not a loss.
+_GRADIENT_TOLERANCE = 1e-2
+_ROUNDING_OF_ZERO = 1e-5  # a gradient that should be zero, as a share of all the gradients' norm
+
+Start = Callable[[Part, Mode], BlockPass]
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a pass is for. Without a `loss` it is for the outputs themselves."""
+
+    training: bool
+    loss: LabelLoss | None = None
+    shows_outputs: bool = False  # to a metric, so that they cannot be fused with the loss
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    values: list[np.ndarray]  # the losses or the outputs, and then the states
+    gradients: dict[str, np.ndarray]
+
+
+def _real_labels_by_row(part: Part) -> np.ndarray:
+    return part.real.swapaxes(0, part.axis).reshape(part.width, -1).sum(axis=1)
+
+
+def evidence(part: Part) -> tuple[int, int]:
+    """Its rows and its steps, up to enough of each. One row or one step would hide many faults,
+    so a check on such a batch does not stand for a fuller one."""
+    counts = _real_labels_by_row(part)
+    return min(np.count_nonzero(counts), 2), min(int(counts.max()), 3)
+
+
+def few_rows(part: Part) -> Part:
+    """From the longest to the shortest, and never as many as steps, so that axes can be told."""
+    counts = _real_labels_by_row(part)
+    by_length = np.argsort(-counts, kind="stable")[: max(1, np.count_nonzero(counts))]
+    wanted = min(_ROWS, len(by_length))
+    while wanted > 1 and wanted in part.lengths:
+        wanted -= 1
+    return part.take(by_length[np.linspace(0, len(by_length) - 1, wanted).astype(int)])
+
+
+def settle_failure() -> None:
+    """MXNet would raise a failed trial's error again at the next wait."""
+    with suppress(mx.MXNetError):
+        mx.nd.waitall()
+
+
+@dataclass(frozen=True)
+class Check:
+    """`start` is the block's Python state from before `graph` was traced."""
+
+    caller: Caller
+    compiler: Compiler
+    parameters: Parameters
+    graph: SymbolGraph
+    start: PythonState | None
+    purpose: Purpose
+
+    def __call__(self, part: Part) -> None:
+        """Raises NoGraph, with the layer that is the cause, unless the two agree."""
+        with self._gradients_set_aside(part.ctx):
+            try:
+                return self._compare(few_rows(part))
+            except (LayoutError, _Disagreement):
+                raise
+            except Exception:  # the block may have its number of rows built in
+                settle_failure()
+            return self._compare(part, is_last_try=True)
+
+    def _compare(self, part: Part, is_last_try: bool = False) -> None:
+        states = len(self.graph.heads) - 1
+        try:
+            expected = self._on_arrays(part, states)
+        except (LayoutError, _Disagreement):
+            raise
+        except Exception:
+            if not is_last_try:
+                raise
+            # It was written for symbols alone, so its plain form is its graph on stock operators.
+            settle_failure()
+            expected = self._outcome(
+                self.compiler(self.graph, part, stock=True).start, part, states
+            )
+        try:
+            found = self._outcome(self.compiler(self.graph, part).start, part, states)
+        except Exception as error:
+            if not is_last_try:
+                raise
+            settle_failure()
+            raise _Disagreement(f"its graph fails where its arrays do not ({error})") from error
+        self._require_same(found, expected, part)
+
+    def _on_arrays(self, part: Part, states: int) -> _Outcome:
+        head = self.caller.head(part.bucket.task)
+        call = partial(rehearse, self.caller, training=self.purpose.training)
+        with undone(head, self.start), arrays_kept(head) as written:
+            outcome = self._outcome(partial(StockPass, call=call), part, states)
+        if written:  # which no graph of it would do
+            raise _Disagreement(f"its Python writes to {written[0]}")
+        return outcome
+
+    def _outcome(self, start: Start, part: Part, states: int) -> _Outcome:
+        purpose = self.purpose
+        learned = self._learned() if purpose.training else {}
+        _clear(learned, part.ctx)
+        if self.graph.samples:  # the step reseeds it afterwards
+            mx.random.seed(0)
+        run = start(part, Mode(None, bool(learned)))
+        if purpose.loss is None:
+            first = run.whole()
+        else:
+            onlooker = (lambda *_: None) if purpose.shows_outputs else None
+            first = run.losses(purpose.loss, 1 / max(1, part.real.sum()), onlooker)
+        values = [on_host(array) for array in (first, *run.states[:states])]
+        return _Outcome(values, {name: _sketch(p.grad(part.ctx)) for name, p in learned.items()})
+
+    def _require_same(self, found: _Outcome, expected: _Outcome, part: Part) -> None:
+        is_other = len(found.values) != len(expected.values)
+        if is_other or any(map(differs, found.values, expected.values)):
+            with undone(self.caller.head(part.bucket.task), self.start):
+                cause = first_layer_that_differs(
+                    self.caller, self.compiler, part, self.purpose.training
+                )
+            raise _Disagreement(f"its graph gives other results than plain Gluon, from {cause} on")
+        norms = [np.linalg.norm(sketch) for sketch in expected.gradients.values()]
+        floor = _ROUNDING_OF_ZERO * float(np.linalg.norm(norms))
+        # A wrong gradient spoils those before it, so the last one in the graph is the cause.
+        for name in sorted(found.gradients, key=lambda n: -self.graph.variables.get(n, -1)):
+            if differs(found.gradients[name], expected.gradients[name], _GRADIENT_TOLERANCE, floor):
+                raise _Disagreement(f"its graph gives {name} another gradient than plain Gluon")
+
+    def _learned(self) -> Parameters:
+        return {
+            name: parameter
+            for name, parameter in self.parameters.items()
+            if parameter.grad_req != "null" and parameter._data is not None
+        }
+
+    @contextmanager
+    def _gradients_set_aside(self, ctx: mx.Context) -> Iterator[None]:
+        """Only in the middle of an accumulated step is there anything to copy."""
+        learned = self._learned() if self.purpose.training else {}
+        begun = {n: p.grad(ctx).copy() for n, p in learned.items() if stored(p, ctx)._fresh_grad}
+        try:
+            yield
+        finally:
+            _clear(learned, ctx)
+            for name, gradient in begun.items():
+                gradient.copyto(learned[name].grad(ctx))
+                stored(learned[name], ctx)._fresh_grad = True
+
+
+class _Disagreement(NoGraph):
+    pass
+
+
+def _clear(parameters: Parameters, ctx: mx.Context) -> None:
+    for parameter in parameters.values():
+        gradient = as_classic(parameter.grad(ctx))
+        mx.nd.zeros_like(gradient, out=gradient)
+        stored(parameter, ctx)._fresh_grad = False
+
+
+def _sketch(gradient: NDArray) -> np.ndarray:
+    """A few random sums of its columns, which keep norms and distances roughly as they are."""
+    matrix = as_classic(gradient)
+    if matrix.stype != "default":
+        matrix = matrix.tostype("default")
+    matrix = matrix.reshape((len(matrix), -1)).astype("float32", copy=False)
+    if matrix.shape[1] <= _SKETCH_COLUMNS:
+        return matrix.asnumpy()
+    shape = matrix.shape[1], _SKETCH_COLUMNS
+    mixer = keyed_generator(0, "sketch").normal(0, _SKETCH_COLUMNS**-0.5, shape)
+    return mx.nd.dot(matrix, upload(mixer, matrix.context)).asnumpy()

@@ -1,0 +1,107 @@
+"""A graph made ready for a batch's shapes: on the kernels if it can be, else on stock operators."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import NDArray, mx
+from lmbucket.devices import is_host
+from lmbucket.errors import LmbucketError
+from lmbucket.models.graphs.flow import Mode
+from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, kinds_of
+from lmbucket.models.graphs.lookups import Lookups
+from lmbucket.models.graphs.program import Program, Swap, new_kernels
+from lmbucket.numpy_mode import in_classic_mode
+from lmbucket.training.module.batches import Part
+from lmbucket.training.module.calling import flattened
+from lmbucket.training.module.passes import (
+    BlockPass,
+    KernelPass,
+    Parameters,
+    StockPass,
+    graph_inputs,
+)
+from lmbucket.training.module.tracing import NoGraph
+
+_MOST_PROGRAMS = 256
+
+
+@dataclass(frozen=True)
+class Route:
+    """A way through the block for batches of one shape."""
+
+    start: Callable[[Part, Mode], BlockPass]
+    swaps: list[Swap]
+    draws: bool = True  # whether training may draw from MXNet's generator
+    samples: bool = False  # whether even a trial does
+    lookups: Lookups | None = None
+
+
+def whole_block(reason: str) -> list[Swap]:
+    return [Swap("the whole block", "", False, reason)]
+
+
+class Compiler:
+    def __init__(self, parameters: Parameters, uses_kernels: bool) -> None:
+        self._parameters, self._uses_kernels = parameters, uses_kernels
+        self._kernels = new_kernels()
+        self._route = lru_cache(_MOST_PROGRAMS)(self._new_route)
+        self._operator = lru_cache(_MOST_PROGRAMS)(_cached_operator)
+
+    def used_by(self, graph: SymbolGraph) -> Parameters:
+        return {name: p for name, p in self._parameters.items() if name in graph.variables}
+
+    def __call__(self, graph: SymbolGraph, part: Part, stock: bool = False) -> Route:
+        """Raises NoGraph if its shapes cannot be worked out."""
+        used = self.used_by(graph)
+        given = graph_inputs(part, used)
+        learned = frozenset(name for name in used if used[name].grad_req != "null")
+        obstacle = "it is only a trial" if stock else self._obstacle(used, part.ctx)
+        return self._route(graph, kinds_of(given), learned, part.labels.shape, obstacle)
+
+    def _obstacle(self, used: Parameters, ctx: mx.Context) -> str:
+        if not self._uses_kernels:
+            return "kernels is False"
+        if not is_host(ctx):
+            return "the kernels run on CPUs"
+        for name, parameter in used.items():
+            is_dense = parameter._stype == parameter._grad_stype == "default"
+            if not is_dense or np.dtype(parameter.dtype) != np.float32:
+                return f"{name} is not a dense float32 array"
+        return ""
+
+    @in_classic_mode  # where a size of 0 is one to work out, as Gluon's recurrent layers mean it
+    def _new_route(
+        self, graph: SymbolGraph, kinds: Any, learned: frozenset[str], labels: Shape, obstacle: str
+    ) -> Route:
+        used = self.used_by(graph)
+        try:
+            shapes, types = graph.infer(dict(kinds))
+        except LmbucketError as error:
+            raise NoGraph(f"its graph's shapes cannot be worked out ({error})") from error
+        lookups = Lookups(graph, shapes, types)
+        if obstacle:
+            start = partial(StockPass, call=partial(self._call_stock, graph, used))
+            return Route(start, whole_block(obstacle), True, graph.samples, lookups)
+        shape, leading = shapes[graph.heads[0]], (labels, (math.prod(labels),))
+        if shape in leading and shape[:-1] not in leading:  # a bare value for each label
+            axis = Node("expand_dims", "width", {"axis": "-1"}, (graph.heads[0],))
+            graph = SymbolGraph([*graph.nodes, axis], [(len(graph.nodes), 0), *graph.heads[1:]])
+        program = Program(graph, dict(kinds), learned, self._kernels)
+        run = partial(KernelPass, program=program, shape=shape, parameters=used)
+        return Route(run, program.report(), program.draws, graph.samples, lookups)
+
+    @in_classic_mode
+    def _call_stock(self, graph: SymbolGraph, used: Parameters, part: Part) -> list[NDArray]:
+        operator, names = self._operator(graph)
+        given = graph_inputs(part, used)
+        return flattened(operator(*(given[name] for name in names)))
+
+
+def _cached_operator(graph: SymbolGraph) -> tuple[mx.nd.CachedOp, list[str]]:
+    symbol = graph.symbol()
+    return mx.nd.CachedOp(symbol, INLINED), symbol.list_inputs()

@@ -1,0 +1,142 @@
+"""Scores and predictions, from a whole epoch of any data."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lmbucket.backend import NDArray, mx
+from lmbucket.errors import LmbucketError
+from lmbucket.iterators.arrays import to_ndarray
+from lmbucket.iterators.language_iter import WindowIter
+from lmbucket.models.graphs.flow import Mode
+from lmbucket.training.module.agreement import Purpose
+from lmbucket.training.module.batches import Part, Splitter, require_one_label, tasks_of
+from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
+from lmbucket.training.module.epochs import whole_epochs
+from lmbucket.training.module.iterables import IterableIter
+from lmbucket.training.module.losses import LabelLoss
+from lmbucket.training.module.task import ModuleTask, by_task, new_metrics
+from lmbucket.training.module.windows import CarriedStates
+
+Sums = dict[str, tuple[float, float]]  # by task, the summed loss and its count
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outputs: NDArray  # without filler rows
+    axis: int  # of their rows
+    batch: Any
+    lengths: np.ndarray | None  # of each row, if there is an output for each step
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    bucketed: BucketedBlock
+    split: Splitter
+    loss: Any  # as the user gave it
+
+    def task(self, tasks: Mapping[str, Any], metric: Any) -> ModuleTask:
+        losses = by_task(self.loss, list(tasks), "loss")
+        task = ModuleTask(self.bucketed, {name: LabelLoss(loss) for name, loss in losses.items()})
+        task.task_metrics = new_metrics(metric, list(tasks))
+        return task
+
+    def score(self, data: Any, metric: Any, limit: int | None) -> tuple[dict[str, Any], Sums]:
+        task = self.task(tasks_of(data), metric)
+        sums: Sums = dict.fromkeys(tasks_of(data), (0.0, 0.0))
+        for batch, name, iterator in whole_epochs(data, limit):
+            require_one_label(batch)
+            parts, (total, count) = self.split(batch, name, iterator), sums[name]
+            sums[name] = total + task.total(parts), count + sum(int(p.real.sum()) for p in parts)
+        return task.results(sums), sums
+
+    def predictions(self, data: Any, limit: int | None) -> Iterator[Prediction]:
+        carried = CarriedStates()
+        for batch, name, iterator in whole_epochs(data, limit):
+            parts, outputs = self.split(batch, name, iterator), []
+            for part in map(carried.continued, parts):
+                with clear_block_failures(part):
+                    run = self.bucketed.route(part, Purpose(training=False)).start(part, Mode())
+                    whole = run.whole().as_in_context(parts[0].ctx)
+                carried.keep(part, run.states)
+                unflattened, axis, by_step = _arranged(whole, part, bool(batch.label))
+                outputs.append(unflattened)
+            if rows := sum(part.rows for part in parts) - (batch.pad or 0):
+                joined = mx.nd.concat(*outputs, dim=axis).slice_axis(axis, 0, rows)
+                lengths = self._lengths(batch, iterator, axis) if by_step else None
+                yield Prediction(joined, axis, batch, lengths)
+
+    def _lengths(self, batch: Any, iterator: Any, axis: int) -> np.ndarray:
+        labels = (batch.label or batch.data)[0].asnumpy().swapaxes(0, axis)
+        real = self.split.unpadded(batch, iterator, labels).reshape(*labels.shape[:2], -1)
+        return (real.any(axis=2) * np.arange(1, labels.shape[1] + 1)).max(axis=1)
+
+    def in_order(self, data: Any) -> list[NDArray]:
+        """An answer for each example, without its padding."""
+        if "" not in tasks_of(data) or isinstance(data, WindowIter):
+            raise LmbucketError(
+                "in_order is for one task's sentences; predict each task apart, and take windows "
+                "in the order that they come"
+            )
+        numbers: list[int] = []
+        answers: list[NDArray] = []
+        for prediction in self.predictions(data, None):
+            rows = prediction.outputs.asnumpy().swapaxes(0, prediction.axis)
+            numbers += _numbers(prediction.batch, data, len(numbers), len(rows))
+            for row, answer in enumerate(rows):
+                if prediction.lengths is not None:
+                    answer = answer[: prediction.lengths[row]]
+                if not answer.size:
+                    raise LmbucketError(
+                        f"example {numbers[len(answers)]} has no label, and so no answer; to "
+                        "answer every token, pass labels=False to from_sentences"
+                    )
+                answers.append(to_ndarray(np.atleast_1d(answer), prediction.outputs.context))
+        times = np.bincount(numbers, minlength=_examples(data))
+        if (wrong := np.flatnonzero(times != 1)).size:
+            raise LmbucketError(
+                f"example {wrong[0]} was served {times[wrong[0]]} times, so the answers cannot be "
+                "put in order; serve each one once and whole, as from_sentences does with "
+                "labels=False and buckets that are long enough"
+            )
+        return [answers[place] for place in np.argsort(numbers)]
+
+
+def _arranged(outputs: NDArray, part: Part, is_labelled: bool) -> tuple[NDArray, int, bool]:
+    """With their axes, that of their rows, and whether there is one for each step.
+
+    Without labels, the first input stands in their place.
+    """
+    labels = part.labels
+    has_steps = labels.ndim > 1 and labels.shape[1 - part.axis] > 1
+    if outputs.shape[:-1] == (labels.size,) and (has_steps or labels.ndim == 1):
+        return outputs.reshape((*labels.shape, -1)), part.axis, labels.ndim > 1
+    fits_rows = len(outputs) == part.width and outputs.ndim == labels.ndim and not is_labelled
+    if outputs.shape[: labels.ndim] == labels.shape and not fits_rows:
+        return outputs, part.axis, labels.ndim > 1
+    if len(outputs) != part.width:
+        raise LmbucketError(
+            f"the block returned shape {outputs.shape} for data of shape {part.data[0].shape}; "
+            "give an answer for each row, or for each id in the data's layout"
+        )
+    return outputs, 0, False
+
+
+def _numbers(batch: Any, data: Any, served: int, rows: int) -> list[int]:
+    if batch.index is not None:
+        return np.asarray(batch.index)[:rows].tolist()
+    if isinstance(data, IterableIter) or getattr(data, "shuffle", None) is False:
+        return list(range(served, served + rows))
+    raise LmbucketError(
+        f"a {type(data).__name__} does not say which examples a batch holds; give its batches an "
+        "index, or leave out in_order"
+    )
+
+
+def _examples(data: Any) -> int:
+    """How many there are, or 0 if that is not known."""
+    if isinstance(data, IterableIter):
+        return data.examples() or 0
+    return len(getattr(getattr(data, "stream", None), "store", ()))

@@ -1,0 +1,174 @@
+"""A fit as the Job of a run: with a user's iterators, block and optimizer."""
+
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import length_hint
+from pathlib import Path
+from typing import Any
+
+from lmbucket.backend import mx
+from lmbucket.errors import LmbucketError
+from lmbucket.files.atomic import write_atomically
+from lmbucket.kernels.native import variant
+from lmbucket.kernels.output_layer import runs_kernels
+from lmbucket.models.folder import MANIFEST, NO_MODEL, WEIGHTS, Model, save_model
+from lmbucket.models.weights import Arrays, set_weights
+from lmbucket.models.zoo.params import write_params
+from lmbucket.reports.progress import Metrics
+from lmbucket.training.job import Job, Result
+from lmbucket.training.learner import Learner, StepResult
+from lmbucket.training.loop import Loop, Turn
+from lmbucket.training.module.batches import Splitter, tasks_of
+from lmbucket.training.module.bucketed_block import BucketedBlock
+from lmbucket.training.module.fitting import Fit
+from lmbucket.training.module.python_state import layers
+from lmbucket.training.module.stored_model import NotStorable, stored_model
+from lmbucket.training.module.task import ModuleTask
+from lmbucket.training.module.update import TrainerOptimizer
+from lmbucket.training.optimizer import LearningRateSchedule, Optimizer
+from lmbucket.training.settings import RunSettings
+from lmbucket.training.state.identity import Identity
+from lmbucket.training.state.run_folder import PARAMETERS
+
+
+@dataclass(frozen=True)
+class _TrainersRate(LearningRateSchedule):
+    trainer: Any = None
+
+    def rate(self, steps_done: int, plateaus: int = 0) -> float:
+        return float(self.trainer.learning_rate)
+
+
+@dataclass(frozen=True)
+class FitJob(Job):
+    task: ModuleTask
+    model: Any  # a Model, or why the block cannot be stored as one
+    stream: Any  # the Fit
+    graphs: Mapping[str, str | None] = field(default_factory=dict)  # as `digests` gives them
+
+    runs_ahead = False  # callbacks read each step's loss
+
+    def identity(self) -> Identity:
+        held_out = {name: getattr(data, "fingerprint", None) for name, data in self.valid.items()}
+        return {
+            "architecture": "own",
+            "network": self._network(),
+            "loss": {name or "labels": loss.describe() for name, loss in self.task.losses.items()},
+            "training data": getattr(self.stream.epochs.train, "fingerprint", None),
+            "validation data": held_out,
+            "eval_metric": {name: type(m).__name__ for name, m in self.task.task_metrics.items()},
+        }
+
+    def _network(self) -> dict[str, Any]:
+        """What tells this block from another, whatever names Gluon has given its parts."""
+        bucketed = self.task.bucketed
+        for name, parameter in bucketed.parameters.items():
+            if parameter._deferred_init:
+                raise LmbucketError(
+                    f"{name} is never used, so it has no shape to store; remove it, or give it "
+                    "in_units"
+                )
+        shapes = {name: parameter.shape for name, parameter in bucketed.parameters.items()}
+        kinds = [type(layer).__name__ for _, layer in layers(bucketed.block) if not layer._children]
+        return {"layers": " ".join(kinds), **self.graphs, **shapes}
+
+    def optimizer(self, settings: RunSettings, contexts: list[mx.Context]) -> Optimizer:
+        module, task = self.stream.module, self.task
+        fuses = all(runs_kernels(ctx, settings.kernels) for ctx in module.contexts)
+        optimizer = TrainerOptimizer(module.trainer, task.bucketed.parameters, settings.clip, fuses)
+        task.tracks_rows = optimizer.fuses and len(module.contexts) == 1 and not task.accumulates
+        return optimizer
+
+    def schedule(self, settings: RunSettings) -> LearningRateSchedule:
+        return _TrainersRate(0.0, trainer=self.stream.module.trainer)
+
+    def steps(self, loop: Loop) -> int | None:
+        epochs, settings = self.stream.epochs, self.stream.settings
+        known = [count for count in (length_hint(epochs.train), epochs.limit) if count]
+        return -(-min(known) // settings.accumulate) * settings.num_epoch if known else None
+
+    def begin(self, settings: RunSettings, loop: Loop) -> Result:
+        self.stream.loop, loop.progress.step = loop, self.stream.module.steps
+        if settings.out is not None:
+            self.stream.state_dict()  # what cannot be saved should say so now
+        return {}
+
+    def turns(self, accumulate: int) -> Generator[Turn, None, None]:
+        return self.stream.turns(accumulate)
+
+    def after(self, turn: Turn, result: StepResult | None) -> None:
+        self.stream.after(turn, result)
+
+    def validate(self, learner: Learner) -> Metrics:
+        return self.stream.validate()
+
+    def publish(self, folder: Path, weights: Arrays) -> None:
+        """As `block.load_parameters` reads them, and as a model if there is one."""
+        bucketed = self.task.bucketed
+        our_names = {parameter: name for name, parameter in bucketed.parameters.items()}
+        arrays = {
+            name: mx.nd.array(weights[our_names[parameter]], dtype=parameter.dtype)
+            for name, parameter in bucketed.block._collect_params_with_prefix().items()
+            if parameter in our_names
+        }
+        write_params(folder / PARAMETERS, arrays)
+        if reason := self._why_no_model():
+            for name in (MANIFEST, WEIGHTS):  # an earlier checkpoint's would now be out of date
+                (folder / name).unlink(missing_ok=True)
+            advice = f"Load {PARAMETERS} into your block, and use BucketingModule"
+            write_atomically(folder / NO_MODEL, f"{reason}. {advice}\n")
+        else:
+            save_model(folder, self.model, weights)
+            (folder / NO_MODEL).unlink(missing_ok=True)
+
+    def _why_no_model(self) -> str:
+        if isinstance(self.model, str):
+            return self.model
+        # What is stored is the graph for prediction, so it must agree with the block as trained.
+        reason = self.task.bucketed.fault_in_prediction(self.stream.latest_part)
+        return f"it has no graph, since {reason}" if reason else ""
+
+    def conclude(self, loop: Loop, best_weights: Arrays) -> tuple[Result, Arrays]:
+        """The block keeps its last weights, unless the run was to end by patience."""
+        progress, fit = loop.progress, self.stream
+        fit.module.steps, fit.module.history = progress.step, fit.history
+        if loop.patience is not None and progress.best_step != progress.step:
+            set_weights(self.task.block, best_weights, "the best weights")
+        result = progress.summary(len(fit.history))
+        result |= {"stopped_early": loop.stopped_early, "valid": progress.best or {}, "test": {}}
+        on_kernels = any(": kernels" in swap for swap in fit.swaps)
+        return result | {"kernels": variant() if on_kernels else "stock"}, best_weights
+
+    def tables(self) -> dict[str, Mapping[str, Any]]:
+        return {"Operators": dict(swap.split(": ", 1) for swap in self.stream.swaps)}
+
+
+def digests(bucketed: BucketedBlock, split: Splitter, data: Any) -> dict[str, str | None]:
+    """Of each task's graph, or None where there is none."""
+    graphs: dict[str, str | None] = {}
+    for name, iterator in tasks_of(data).items():
+        graphs[name or "graph"] = None
+        with suppress(LmbucketError):  # a step will say what is wrong, if anything is
+            example = split.example(name, iterator)
+            trace = bucketed.trial_trace(example) if example else "its data is not described"
+            # Folders hold digests of loops that depend on what else their process had built.
+            if not isinstance(trace, str) and not any(n.subgraphs for n in trace.graph.nodes):
+                graphs[name or "graph"] = trace.graph.digest
+    return graphs
+
+
+def fit_job(fit: Fit, graphs: Mapping[str, str | None]) -> FitJob:
+    epochs = fit.epochs
+    model: Model | str = "it is not kept"
+    if fit.settings.out is not None:
+        try:
+            model = stored_model(fit.task, epochs.train, fit.examples.get(""))
+        except NotStorable as reason:
+            model = str(reason)
+    summaries = {
+        name or "data": data.summary()
+        for name, data in epochs.tasks.items()
+        if hasattr(data, "summary")
+    }
+    return FitJob(fit.task, model, fit, epochs.held_out_tasks, data=summaries, graphs=graphs)

@@ -1,0 +1,36 @@
+"""Any block trains as in plain Gluon, with no help from the first-run check.
+
+LMBUCKET_DRAWN_BLOCKS=5000 draws more of them.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+from lmbucket.training.module.agreement import Check
+from tests.training.module import grammar
+
+BLOCKS = int(os.environ.get("LMBUCKET_DRAWN_BLOCKS", "80"))
+
+
+def assert_close(found, expected, scale, what):
+    assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected) + 2e-5 * scale, what
+
+
+@pytest.mark.parametrize("seed", range(BLOCKS))
+def test_a_drawn_block_has_plain_gluons_losses_gradients_and_outputs(seed, monkeypatch):
+    monkeypatch.setattr(Check, "__call__", lambda *_: None)
+    expected_steps, expected_outputs = grammar.by_plain_gluon(seed)
+    for kernels in (None, False):
+        steps, outputs, swaps = grammar.by_the_module(seed, kernels=kernels)
+        story = f"kernels={kernels}: {grammar.Drawn(seed).story}"
+        whole = {swap.reason for swap in swaps if swap.operator == "the whole block"}
+        assert whole == (set() if kernels is None else {"kernels is False"})
+        for (loss, gradients), (wanted, expected) in zip(steps, expected_steps, strict=True):
+            assert loss == pytest.approx(wanted, rel=1e-4, abs=1e-5), story
+            largest = max(1, *map(np.linalg.norm, expected))
+            for pair in zip(gradients, expected, strict=True):
+                assert_close(*pair, largest, story)
+        for pair in zip(outputs, expected_outputs, strict=True):
+            assert_close(*pair, 1, story)
