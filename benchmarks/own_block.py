@@ -1,5 +1,6 @@
-"""A user's own block through `BucketingModule.fit`: 2 x 200, with a residual connection round the
-LSTM. Penn Treebank in steady state, batch 32, SGD with clipping, the full softmax."""
+"""A user's own block through `BucketingModule.fit`: `lstm(e) + 0.5 * tanh(e)`, with a 2 x 200 LSTM.
+Penn Treebank, batch 32, SGD with clipping, the full softmax. It is timed in steady state, and
+`--epochs` also compares what is learned."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,24 +11,43 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.workload import BATCH_SIZE
 
+HIDDEN = 200
+_UPDATE = {"optimizer": "sgd", "optimizer_params": {"learning_rate": 1.0}, "clip": 0.25}
 
-def ours(corpora: str, hidden: int, kernels: bool) -> Iterator[int]:
+
+def _module_and_data(corpora: str, kernels: bool) -> tuple[Any, Any]:
     from lmbucket import BucketingModule, BucketSentenceIter
     from lmbucket.backend import mx
 
     class Residual(mx.gluon.HybridBlock):
         def __init__(self, words: int) -> None:
             super().__init__()
-            self.embedding = mx.gluon.nn.Embedding(words, hidden)
-            self.lstm = mx.gluon.rnn.LSTM(hidden, 2)
+            self.embedding = mx.gluon.nn.Embedding(words, HIDDEN)
+            self.lstm = mx.gluon.rnn.LSTM(HIDDEN, 2)
             self.decoder = mx.gluon.nn.Dense(words, flatten=False)
 
         def hybrid_forward(self, F: Any, ids: Any) -> Any:
-            flow = self.embedding(ids)
-            return self.decoder(flow + self.lstm(flow))
+            embedded = self.embedding(ids)
+            return self.decoder(self.lstm(embedded) + 0.5 * F.tanh(embedded))
 
     data = BucketSentenceIter.from_corpus(Path(corpora, "ptb.train.txt"), BATCH_SIZE)
-    module = BucketingModule(Residual(data.vocab_size), kernels=kernels)
+    return BucketingModule(Residual(data.vocab_size), kernels=kernels), data
+
+
+def learned(corpora: str, kernels: bool, epochs: int) -> dict[str, float]:
+    from lmbucket import BucketSentenceIter
+
+    module, data = _module_and_data(corpora, kernels)
+    path = Path(corpora, "ptb.valid.txt")
+    valid = BucketSentenceIter.from_corpus(path, BATCH_SIZE, tokenizer=data.tokenizer)
+    module.fit(data, num_epoch=epochs, **_UPDATE)
+    return module.score(valid)
+
+
+def ours(corpora: str, kernels: bool) -> Iterator[int]:
+    from lmbucket.backend import mx
+
+    module, data = _module_and_data(corpora, kernels)
     done, wanted = SimpleQueue[int](), SimpleQueue[None]()
 
     def pause(place: Any) -> None:  # so that one call of fit can take turns with the others
@@ -35,33 +55,55 @@ def ours(corpora: str, hidden: int, kernels: bool) -> Iterator[int]:
         done.put(int(place.locals["batch"].lengths.sum()))
         wanted.get()
 
-    options = {"optimizer": "sgd", "optimizer_params": {"learning_rate": 1.0}, "clip": 0.25}
-    options |= {"num_epoch": 100, "batch_end_callback": pause}
+    options = _UPDATE | {"num_epoch": 100, "batch_end_callback": pause}
     Thread(target=module.fit, args=[data], kwargs=options, daemon=True).start()
     while True:
         yield done.get()
         wanted.put(None)
 
 
-def main() -> None:
-    arguments = harness.parser(__doc__, rounds=15).parse_args()
-    own = {"corpora": arguments.corpora, "hidden": 200}
-    peer, torch = own | {"model": "lstm", "residual": True}, "benchmarks.peers.pytorch_lm:training"
+def compare_speed(corpora: str, rounds: int) -> None:
+    plain = {"corpora": corpora, "hidden": HIDDEN, "model": "lstm"}
+    peer, torch = plain | {"residual": True}, "benchmarks.peers.pytorch_lm:training"
     contestants = {
-        "BucketingModule": ("benchmarks.own_block:ours", own | {"kernels": True}),
-        "With kernels=False": ("benchmarks.own_block:ours", own | {"kernels": False}),
-        "`lmbucket train`, no residual": ("benchmarks.training:ours", own | {"model": "lstm"}),
+        "BucketingModule": ("benchmarks.own_block:ours", {"corpora": corpora, "kernels": True}),
+        "With kernels=False": ("benchmarks.own_block:ours", {"corpora": corpora, "kernels": False}),
+        "`lmbucket train`, no residual": ("benchmarks.training:ours", plain),
         "PyTorch": (torch, peer),
         "PyTorch, oneDNN output layer": (torch, peer | {"onednn": True}),
         "mx.mod.BucketingModule": ("benchmarks.peers.mxnet_lm:bucketing_module", peer),
     }
-    figures = harness.steady_rates(contestants, arguments.rounds, warm_up=6)  # to meet most shapes
+    figures = harness.steady_rates(contestants, rounds, warm_up=6)  # to meet most shapes
     lead = figures["BucketingModule"]["rate"]
     rows = [
         [name, f"{each['rate']:,.0f}", f"{lead / each['rate']:.2f}x", f"{each['peak_mb']:,.0f}"]
         for name, each in figures.items()
     ]
     harness.print_table(["Run by", "Tokens/s", "Our lead", "Peak MB"], rows)
+
+
+def compare_learning(corpora: str, epochs: int) -> None:
+    ours, torch = "benchmarks.own_block:learned", "benchmarks.peers.pytorch_lm:learned"
+    contestants = {
+        "BucketingModule": (ours, {"kernels": True}),
+        "With kernels=False": (ours, {"kernels": False}),
+        "PyTorch": (torch, {"hidden": HIDDEN}),
+    }
+    rows = []
+    for name, (function, options) in contestants.items():
+        result = harness.isolated(function, corpora=corpora, epochs=epochs, **options)
+        rows.append([name, f"{result['perplexity']:.2f}"])
+    harness.print_table(["Run by", "Validation perplexity"], rows)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__, rounds=15)
+    parser.add_argument("--epochs", type=int, default=0)
+    arguments = parser.parse_args()
+    if arguments.rounds:
+        compare_speed(arguments.corpora, arguments.rounds)
+    if arguments.epochs:
+        compare_learning(arguments.corpora, arguments.epochs)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def bucketing_module(
         )
         cell.reset()
         features, _ = cell.unroll(length, embedded, layout="TNC", merge_outputs=True)
-        features = features + embedded if residual else features
+        features = features + 0.5 * mx.sym.tanh(embedded) if residual else features
         logits = mx.sym.FullyConnected(features.reshape((-1, hidden)), num_hidden=words, name="out")
         labels = mx.sym.var("softmax_label").reshape((-1,))
         loss = mx.sym.SoftmaxOutput(logits, labels, use_ignore=True, ignore_label=PAD)

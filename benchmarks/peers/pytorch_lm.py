@@ -58,7 +58,7 @@ class Model(nn.Module):
         ids = torch.from_numpy(batch)
         real = ids[1:] != PAD
         features, _ = self.body(embedded := self.embedding(ids[:-1]))
-        features = features + embedded if self.residual else features
+        features = features + 0.5 * embedded.tanh() if self.residual else features
         logits = self.decoder(features[real])
         return nn.functional.cross_entropy(logits, ids[1:][real], reduction=reduction), real
 
@@ -103,17 +103,38 @@ def training(
     linear = OneDnnLinear if onednn else nn.Linear
     network = Model(words, hidden, model, linear) if hidden else Awd(words, linear)
     network.residual = residual
-    optimizer = torch.optim.SGD(network.parameters(), lr=1.0, fused=True)
     generator = np.random.default_rng(0)
     while True:
-        for batch in sorted_batches(train, BATCH_SIZE, generator):
-            optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
-                loss, real = network(batch)
-            loss.backward()
-            nn.utils.clip_grad_norm_(network.parameters(), 0.25, foreach=True)
-            optimizer.step()
-            yield int(real.sum())
+        yield from _epoch(network, train, generator, precision)
+
+
+def _epoch(
+    network: nn.Module, train: Sentences, generator: np.random.Generator, precision: str = "float32"
+) -> Iterator[int]:
+    optimizer = torch.optim.SGD(network.parameters(), lr=1.0, fused=True)
+    for batch in sorted_batches(train, BATCH_SIZE, generator):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            loss, real = network(batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 0.25, foreach=True)
+        optimizer.step()
+        yield int(real.sum())
+
+
+def learned(corpora: str, hidden: int, epochs: int) -> dict[str, float]:
+    """The residual model, from weights of the sizes that Gluon's Xavier draws."""
+    keep_freed_memory()
+    words, (train, valid) = read_ptb(corpora, "train", "valid")
+    network = Model(words, hidden)
+    network.residual = True
+    for weight in network.parameters():
+        initialise = nn.init.xavier_uniform_ if weight.ndim > 1 else nn.init.zeros_
+        initialise(weight)
+    generator = np.random.default_rng(0)
+    for _ in range(epochs):
+        sum(_epoch(network, train, generator))
+    return {"perplexity": perplexity(network, valid)}
 
 
 @torch.inference_mode()
