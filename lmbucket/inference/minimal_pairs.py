@@ -39,7 +39,13 @@ def _rates(counts: Counter[str]) -> dict[str, Any]:
 
 
 def judge_pairs(
-    scorer: TextScorer, source: Any, columns: Sequence[str], encoding: str | None, bad: BadRecords
+    scorer: TextScorer,
+    source: Any,
+    columns: Sequence[str],
+    encoding: str | None,
+    bad: BadRecords,
+    *,
+    header: bool = True,
 ) -> dict[str, Any]:
     """`columns` are the good sentence, the bad one, and perhaps the group. A tie is wrong."""
     rows, copies = tee(_rows(source, columns, encoding, bad))
