@@ -52,7 +52,7 @@ def pseudo_likelihoods(corpora: str, scores: str, **options: Any) -> Iterator[in
 
     model = load_model(f"hf:{encoder_work.BERT}", **options)
     texts = encoder_work.sentences(corpora, 3)
-    while found := model.score(texts):
+    while found := model.score(texts, pll="original"):  # the peer masks one token at a time
         np.save(scores, [each.logprob for each in found])
         yield sum(each.tokens for each in found)
 

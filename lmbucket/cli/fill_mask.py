@@ -8,7 +8,10 @@ from lmbucket.cli.output import cell, print_json
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ModelFlags):
-    """Print a BERT model's likeliest tokens for each [MASK] in a text."""
+    """Print a BERT model's likeliest tokens for each [MASK] in a text.
+
+    The columns are the mask's number, the probability, the token and its text.
+    """
 
     text: tyro.conf.Positional[str]
     """A text with one [MASK] or more."""
@@ -23,4 +26,5 @@ def main(flags: Flags) -> None:
         return
     for number, candidates in enumerate(predictions, 1):
         for candidate in candidates:
-            print(f"{number}\t{candidate['probability']:.4f}\t{cell(candidate['token'])}")
+            token, text = cell(candidate["token"]), cell(candidate["text"])
+            print(f"{number}\t{candidate['probability']:.4f}\t{token}\t{text}")

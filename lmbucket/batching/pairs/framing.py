@@ -51,8 +51,26 @@ def fit_query(
     if len(query) + len(passage) > room:
         query = query[: share or room // 2]
         passage = passage[: room - len(query)]
-    cut_at_field_end = len(passage) and passage[-1] == sep
-    return query, passage[:-1] if cut_at_field_end else passage
+    return query, _without_last_separator(passage, sep)
+
+
+def fit_longest_first(query: Ids, passage: Ids, room: int, sep: int) -> tuple[Ids, Ids]:
+    """Cut a pair to fill `room`, as transformers' `longest_first` does.
+
+    The shorter side, or the query on a tie, keeps up to half. The longer side has the rest.
+    """
+    if len(query) > len(passage):
+        passage = passage[: room // 2]
+        query = query[: room - len(passage)]
+    else:
+        query = query[: room // 2]
+        passage = passage[: room - len(query)]
+    return query, _without_last_separator(passage, sep)
+
+
+def _without_last_separator(passage: Ids, sep: int) -> Ids:
+    """A cut at the end of a field would leave its [SEP] beside the frame's."""
+    return passage[:-1] if len(passage) and passage[-1] == sep else passage
 
 
 def frame_rows(

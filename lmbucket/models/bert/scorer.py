@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from lmbucket.batching.pairs.framing import Ids, fit_query, frame_rows, room_for_pair
+from lmbucket.batching.pairs.framing import Ids, fit_longest_first, frame_rows, room_for_pair
 from lmbucket.batching.pairs.labelled_pairs import encode_passage
 from lmbucket.corpus.store import Store
-from lmbucket.errors import LmbucketError, require_choice, require_integer
+from lmbucket.errors import LmbucketError, log, require_choice, require_integer
 from lmbucket.kernels.native import Precision
 from lmbucket.models.bert.runner import EncoderRunner, Rows, sigmoid
 from lmbucket.models.pll import Pll
@@ -32,7 +32,7 @@ def _framed(rows: Sequence[tuple[Ids, Ids | None]], special: SpecialTokens) -> R
 
 class BertScorer(Scorer):
     rules, scores_ending = ("masked",), False
-    pll: Pll = "original"
+    pll: Pll = "word-l2r"
 
     def __init__(self, runner: EncoderRunner, tokenizer: Tokenizer, precision: Precision) -> None:
         super().__init__(tokenizer, precision)
@@ -62,7 +62,7 @@ class BertScorer(Scorer):
             yield from zip(numbers, sentences, map(np.negative, logprobs), strict=True)
 
     def fill_mask(self, text: str, top_k: int) -> list[list[dict[str, Any]]]:
-        """For each [MASK] or <mask>, the likeliest tokens as {"token", "probability"}."""
+        """For each [MASK] or <mask>, the likeliest tokens as {"token", "text", "probability"}."""
         require_integer("top_k", top_k)
         self._require_head("masked_words")
         special = SpecialTokens.of(self.tokenizer)
@@ -85,24 +85,51 @@ class BertScorer(Scorer):
         probabilities = np.exp(self._runner.log_probabilities()[:, : len(tokens)])
         return [
             [
-                {"token": tokens[best], "probability": float(row[best])}
+                {
+                    "token": tokens[best],
+                    "text": self._text_of(best, special.mask),
+                    "probability": float(row[best]),
+                }
                 for best in np.argsort(-row, kind="stable")[:top_k]
             ]
             for row in probabilities
         ]
 
+    def _text_of(self, token_id: int, mask_id: int) -> str:
+        """A token without the mark or space that says whether it begins a word."""
+        # WordPiece leaves "##" on a text's first piece, so another token goes before it.
+        before = self.tokenizer.decode([mask_id])
+        text = self.tokenizer.decode([mask_id, token_id]).removeprefix(before)
+        return text.removeprefix(" ") or text
+
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
-        """For each (query, passage), the head's probability that the passage is relevant."""
+        """For each (query, passage), the head's probability that the passage is relevant.
+
+        A pair that is too long for the model loses the end of its longer side, with a notice.
+        """
         require_choice("head", head, ("relevance", "ranking"))
         self._require_head(head)
         special = SpecialTokens.of(self.tokenizer, ("cls", "sep"))
-        room = room_for_pair(self._runner.block.config.max_length)
-        rows = []
+        positions = self._runner.block.config.max_length
+        room = room_for_pair(positions)
+        rows, cut_queries = [], []
         for number, pair in enumerate(pairs):
             if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(t, str) for t in pair):
                 raise LmbucketError(f"pair {number} must be two texts, a query and a passage")
             passage = encode_passage(pair[1], self.tokenizer, special.sep, head == "ranking")
-            rows.append(fit_query(self.tokenizer.encode(pair[0]), passage, room, special.sep))
+            query = self.tokenizer.encode(pair[0])
+            if len(query) + len(passage) > room:
+                cut_queries.append(pair[0])
+            rows.append(fit_longest_first(query, passage, room, special.sep))
+        if cut_queries:
+            log.warning(
+                "warning: %d of %d pairs were cut to the model's %d positions, from the end of "
+                "the longer side; the first has the query %.60r",
+                len(cut_queries),
+                len(rows),
+                positions,
+                cut_queries[0],
+            )
         scores = np.zeros(len(rows))
         widths = [len(query) + len(passage) + 3 for query, passage in rows]
         order = iter(np.argsort(widths, kind="stable")[::-1])
@@ -113,8 +140,8 @@ class BertScorer(Scorer):
         return scores.tolist()
 
     def pseudo_log_likelihoods(self, id_lists: Sequence[Ids]) -> list[np.ndarray]:
-        """Each token's log-probability when it is masked: alone, or under "word-l2r" with the later
-        pieces of its word (Kauf and Ivanova, 2023).
+        """Each token's log-probability when it is masked with the later pieces of its word (Kauf
+        and Ivanova, 2023), or under "original" alone.
 
         In a sentence that is longer than the model's positions, a token sees the window around it.
         """
@@ -122,11 +149,13 @@ class BertScorer(Scorer):
         special = SpecialTokens.of(self.tokenizer)
         room = self._runner.block.config.max_length - 2
         results = [np.zeros(len(ids), np.float32) for ids in id_lists]
+        # In a vocabulary of whole words, "##" and "Ġ" are letters like any other.
+        by_words = self.pll == "word-l2r" and self.tokenizer.unit == "subword"
 
         def copies() -> Iterator[tuple[int, int, int, np.ndarray]]:
             for sentence in sorted(range(len(id_lists)), key=lambda n: -len(id_lists[n])):
                 ids = np.asarray(id_lists[sentence])
-                ends = self._words.ends(ids) if self.pll == "word-l2r" else range(1, len(ids) + 1)
+                ends = self._words.ends(ids) if by_words else range(1, len(ids) + 1)
                 for place, end in enumerate(ends):
                     start = max(0, min(place - room // 2, len(ids) - room))
                     window = ids[start : start + room].copy()

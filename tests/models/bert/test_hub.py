@@ -198,7 +198,7 @@ def test_a_real_cross_encoder_matches_transformers_and_so_does_its_export(tmp_pa
 @pytest.mark.hub
 def test_the_published_pseudo_log_likelihood(cli, tmp_path):
     (tmp_path / "text").write_text("Hello world!\n")
-    outcome = cli("score", "hf:google-bert/bert-base-cased", tmp_path / "text")
+    outcome = cli("score", "hf:google-bert/bert-base-cased", tmp_path / "text", "--pll", "original")
     assert float(outcome.out.split()[0]) == pytest.approx(-12.4107, abs=1e-3)
 
 
@@ -207,7 +207,7 @@ def test_a_rare_words_pieces_no_longer_give_it_away():
     model, text = load_model("hf:google-bert/bert-base-uncased"), "he plays the glockenspiel."
     alone, by_words = (
         sum(cost for _, cost in model.score(text, per_token=True, pll=pll).per_token[3:-1])
-        for pll in (None, "word-l2r")
+        for pll in ("original", None)
     )
     assert alone < 0.1 and by_words > 5
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,12 +8,15 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.loaded import LoadedModel, load_model
 from lmbucket.models.folder import Model, save_model
+from lmbucket.tokenization.splitting import TextRules
+from lmbucket.tokenization.tokenizer import bert_tokenizer, subword_tokenizer
 from tests.bert_support import (
     CLS,
     FIXTURE,
     MASK,
     SAMPLES,
     SEP,
+    SPECIALS,
     TOKENIZER,
     tiny_network,
     tokenizer_of,
@@ -77,6 +81,33 @@ def test_relevance_keeps_the_input_order_whatever_the_neighbours(model):
     assert len(set(alone)) == 5 and LoadedModel(model).scorer().relevance([]) == []
 
 
+# What tokenizers 0.23 keeps of each pair of lengths under longest_first, with room for 9.
+LONGEST_FIRST = {
+    (20, 3): (6, 3),
+    (3, 20): (3, 6),
+    (20, 20): (4, 5),
+    (20, 21): (4, 5),
+    (21, 20): (5, 4),
+    (7, 6): (5, 4),
+    (5, 5): (4, 5),
+    (20, 0): (9, 0),
+}
+
+
+def test_a_long_pair_fills_the_positions_as_longest_first_does_and_is_reported(model, caplog):
+    def pair(query_length, passage_length):
+        words = [f"w{number}" for number in range(25)]
+        return " ".join(words[:query_length]), " ".join(words[::-1][:passage_length])
+
+    loaded = LoadedModel(model)
+    expected = loaded.relevance([pair(*kept) for kept in LONGEST_FIRST.values()])
+    assert not caplog.text
+    scores = loaded.relevance([pair(1, 1), *(pair(*lengths) for lengths in LONGEST_FIRST)])
+    assert scores[1:] == pytest.approx(expected, abs=1e-6)
+    assert "8 of 9 pairs were cut to the model's 12 positions" in caplog.text
+    assert "the query 'w0 w1 w2" in caplog.text
+
+
 def test_a_head_that_was_never_trained_is_refused():
     untrained = Model(tiny_network(trained_heads=("masked_words",)), TOKENIZER)
     with pytest.raises(LmbucketError, match="relevance head was never trained"):
@@ -86,7 +117,8 @@ def test_a_head_that_was_never_trained_is_refused():
 def test_the_stored_model_still_gives_its_first_answers(cli):
     expected = json.loads((FIXTURE / "expected.json").read_text())
     outcome = cli("fill-mask", FIXTURE, expected["text"], "--top-k", 1, "--json")
-    assert json.loads(outcome.out)["predictions"] == [[pytest.approx(expected["best"], abs=1e-5)]]
+    best = expected["best"] | {"text": "."}
+    assert json.loads(outcome.out)["predictions"] == [[pytest.approx(best, abs=1e-5)]]
     lines = cli("relevance", FIXTURE, SAMPLES / "relevance.tsv", "--json").out.splitlines()
     assert [json.loads(line)["score"] for line in lines] == pytest.approx(
         expected["relevance"], abs=1e-5
@@ -119,38 +151,82 @@ def test_the_relevance_command_reads_a_training_file_with_or_without_header(cli,
     ]
 
 
-PIECES = tokenizer_of(["a", "b", "##c", "##d"])
+PIECES = bert_tokenizer([*SPECIALS, "a", "b", "##c", "##d"], Path("vocab.txt"), lowercase=True)
 
 
-def test_word_l2r_masks_the_later_pieces_of_a_word_too():
+def test_by_default_the_later_pieces_of_a_word_are_masked_too():
     model = Model(tiny_network(vocab_size=9), PIECES)
     copies = [[4, 6, 7, 8, 5], [5, 4, 4, 4, 5], [5, 6, 4, 4, 5], [5, 6, 7, 4, 5], [5, 6, 7, 8, 4]]
     expected = [
         -stock_log_probabilities(model, copy, at)[token]
         for at, (copy, token) in enumerate(zip(copies, [5, 6, 7, 8, 5], strict=True))
     ]
-    loaded, text = LoadedModel(model), "a b ##c ##d a"
-    found = loaded.score(text, per_token=True, pll="word-l2r")
+    loaded, text = LoadedModel(model), "a bcd a"
+    found = loaded.score(text, per_token=True)
     assert [cost for _, cost in found.per_token] == pytest.approx(expected, abs=1e-4)
-    assert loaded.score(text) == loaded.score(text, pll="original")
-    assert loaded.score(text).logprob != pytest.approx(found.logprob, abs=1e-3)
+    assert loaded.score(text) == loaded.score(text, pll="word-l2r")
+    original = loaded.score(text, pll="original").logprob
+    assert original == pytest.approx(masked_alone(model, [5, 6, 7, 8, 5]), abs=1e-4)
+    assert original != pytest.approx(found.logprob, abs=1e-3)
+
+
+def masked_alone(model, ids):
+    return sum(
+        stock_log_probabilities(model, [*ids[:at], MASK, *ids[at + 1 :]], at)[token]
+        for at, token in enumerate(ids)
+    )
+
+
+@pytest.mark.parametrize("word", ["##tag", "Ġanni"])
+def test_a_whole_word_that_looks_like_a_piece_joins_nothing(word):
+    model = Model(tiny_network(vocab_size=8), tokenizer_of(["a", "b", word]))
+    score = LoadedModel(model).score(f"a {word} b a")
+    assert score.logprob == pytest.approx(masked_alone(model, [5, 7, 6, 5]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("folder", "texts"),
+    [
+        ("pieces", {"a": "a", "##c": "c", "[UNK]": "[UNK]"}),
+        ("xlm-roberta-hub", {"▁honey": "honey", "h": "h"}),
+        ("bytes", {"Ġleft": "left", "left": "left", "Ã©": "é", "Ċ": "\n", "Ġ": " "}),
+    ],
+)
+def test_a_candidate_has_its_text_beside_its_token(folder, texts, tmp_path, cli):
+    path = FIXTURE.with_name(folder)
+    if not path.exists():
+        tokenizer, path = PIECES if folder == "pieces" else byte_level(texts), tmp_path
+        save_model(path, Model(tiny_network(vocab_size=len(tokenizer.vocabulary)), tokenizer))
+    (candidates,) = load_model(path).fill_mask("[MASK]", 1000)
+    assert texts.items() <= {one["token"]: one["text"] for one in candidates}.items()
+    rows = cli("fill-mask", path, "[MASK]", "--top-k", 1000).out.splitlines()
+    assert list(next(iter(texts.items()))) in [row.split("\t")[2:] for row in rows]
+
+
+def byte_level(tokens):
+    """RoBERTa's kind of tokenizer, with these tokens."""
+    document = json.loads((FIXTURE.with_name("gpt2-hub") / "tokenizer.json").read_text())
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *tokens]
+    document["model"] |= {"vocab": {token: n for n, token in enumerate(tokens)}, "merges": []}
+    document |= {"added_tokens": [], "post_processor": None}
+    return subword_tokenizer(json.dumps(document), "tokenizer.json", TextRules())
 
 
 def test_each_scoring_command_heeds_pll_and_another_model_refuses_it(cli, tmp_path):
     save_model(tmp_path / "model", Model(tiny_network(vocab_size=9), PIECES))
-    (tmp_path / "text").write_text("b ##c ##d\n")
-    (tmp_path / "lists").write_text("0 ||| b ##c ##d ||| ||| 0\n")
-    expected = load_model(tmp_path / "model").score("b ##c ##d", pll="word-l2r").logprob
+    (tmp_path / "text").write_text("bcd\n")
+    (tmp_path / "lists").write_text("0 ||| bcd ||| ||| 0\n")
+    expected = load_model(tmp_path / "model").score("bcd", pll="original").logprob
 
     def run(command, file):
-        outcome = cli(command, tmp_path / "model", tmp_path / file, "--pll", "word-l2r", "--json")
+        outcome = cli(command, tmp_path / "model", tmp_path / file, "--pll", "original", "--json")
         return json.loads(outcome.out)
 
     assert run("score", "text")["logprob"] == run("rescore", "lists")["logprob"] == expected
     report = run("eval", "text")
-    assert (report["nll"], report["pll"]) == (pytest.approx(-expected), "word-l2r")
+    assert (report["nll"], report["pll"]) == (pytest.approx(-expected), "original")
     with pytest.raises(LmbucketError, match="masks nothing"):
-        load_model(FIXTURE.with_name("own-v1")).score("a", pll="word-l2r")
+        load_model(FIXTURE.with_name("own-v1")).score("a", pll="original")
 
 
 def test_an_empty_hypothesis_does_not_win_for_want_of_tokens(model):
