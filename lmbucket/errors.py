@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 log = logging.getLogger("lmbucket")  # for notices and warnings
+Options = TypeVar("Options")
 
 
 class LmbucketError(ValueError):
@@ -51,6 +52,19 @@ def refuse_settings(options: Any, names: Collection[str], reason: str) -> None:
     for each in fields(options):
         if each.name in names and getattr(options, each.name) != each.default:
             raise LmbucketError(f"{reason}; leave out --{each.name.replace('_', '-')}")
+
+
+def require_keywords(given: Iterable[str], *kinds: Any) -> None:
+    """Each must be a field of one of these dataclasses."""
+    names = [field.name for kind in kinds for field in fields(kind)]
+    for name in given:
+        require_choice("option", name, names)
+
+
+def options_from(kind: type[Options], values: Mapping[str, Any]) -> Options:
+    """A dataclass, from those of the values that are its fields."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in names})
 
 
 def mxnet_cause(error: Exception) -> str:

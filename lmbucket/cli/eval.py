@@ -6,11 +6,11 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_result
 from lmbucket.inference.cache_options import CacheOptions
-from lmbucket.text.reader import ReadOptions
+from lmbucket.inference.score_options import UnitOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(CacheOptions, ReadOptions, ScoringFlags):
+class Flags(CacheOptions, UnitOptions, ScoringFlags):
     """Measure a model's perplexity on a text."""
 
     input: tyro.conf.Positional[str]
@@ -21,11 +21,11 @@ class Flags(CacheOptions, ReadOptions, ScoringFlags):
     """A fresh state for each sentence, or one carried through the text. Default: as trained."""
 
     def __post_init__(self) -> None:
-        ReadOptions.__post_init__(self)
+        UnitOptions.__post_init__(self)
         CacheOptions.__post_init__(self)
 
 
 def main(flags: Flags) -> None:
-    options = values_of(ReadOptions, flags, "batch_size", "context", "pll", "stride")
+    options = values_of(UnitOptions, flags, "batch_size", "context", "pll", "stride")
     report = flags.load().evaluate(flags.input, **options, **values_of(CacheOptions, flags))
     print_result(report, flags.json)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
+from lmbucket.inference.score_options import SightOptions
 from lmbucket.kernels.native import Precision
-from lmbucket.models.pll import Pll
 from lmbucket.threads import use_threads
 
 if TYPE_CHECKING:
@@ -34,11 +34,14 @@ class ModelFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringFlags(ModelFlags):
-    pll: Pll | None = None
-    """What BERT masks to score a token: it alone (the default), or its word's later pieces too."""
-    stride: int | None = None
-    """How far GPT's window moves over a text that is longer than it (default: half of it)."""
+class ScoringFlags(SightOptions, ModelFlags):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndFlags:
+    eos: bool = True
+    """Score the end token after each text. Leave it out for fragments and forced choices."""
 
 
 def values_of(options: type, flags: object, *more: str) -> dict[str, Any]:

@@ -29,15 +29,14 @@ def cell(text: str) -> str:
     return f" {text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
-def print_record(text: str) -> None:
+def print_record(text: str, flush: bool = False) -> None:
     """Exactly as it is, unless a terminal would obey it."""
-    print(visible_lines(text) if sys.stdout.isatty() else text)
+    print(visible_lines(text) if sys.stdout.isatty() else text, flush=flush)
 
 
-def print_json(result: Any) -> None:
-    print(
-        _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", msgspec.json.encode(result).decode())
-    )
+def print_json(result: Any, flush: bool = False) -> None:
+    text = msgspec.json.encode(result).decode()
+    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=flush)
 
 
 def print_lines(name: str, items: Iterable[object], as_json: bool) -> None:

@@ -2,12 +2,12 @@ from dataclasses import dataclass
 
 import tyro
 
-from lmbucket.cli.model_flags import ScoringFlags
+from lmbucket.cli.model_flags import EndFlags, ScoringFlags, values_of
 from lmbucket.cli.output import cell, print_json, print_result
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ScoringFlags):
+class Flags(EndFlags, ScoringFlags):
     """Measure how often the model finds the good sentence of a minimal pair the likelier."""
 
     input: tyro.conf.Positional[str]
@@ -28,7 +28,7 @@ class Flags(ScoringFlags):
 
 def main(flags: Flags) -> None:
     names = "good", "bad", "group", "batch_size", "encoding", "skip_bad_records", "pll", "stride"
-    report = flags.load().pairs(flags.input, **{name: getattr(flags, name) for name in names})
+    report = flags.load().pairs(flags.input, **values_of(EndFlags, flags, *names))
     if flags.json:
         print_json(report)
         return

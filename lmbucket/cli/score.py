@@ -1,5 +1,4 @@
-import math
-import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,102 +7,139 @@ import tyro
 
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import cell, print_json, print_record
-from lmbucket.errors import LmbucketError, log, refuse_settings
-from lmbucket.inference.entries import is_pipe
+from lmbucket.errors import LmbucketError, refuse_settings
+from lmbucket.inference.score_options import InputOptions, ScoreOptions
 from lmbucket.inference.spelling import speller_of
-from lmbucket.text.reader import ReadOptions
+from lmbucket.models.scorer import perplexity
+from lmbucket.text.lines import Record
+from lmbucket.text.reader import Reading
+from lmbucket.text.sources import STDIN, place
+from lmbucket.text.writing import Copier, Copy, copied_lines, json_object, with_field
+from lmbucket.ticker import ticking
 from lmbucket.tokenization.special_tokens import EOS
+from lmbucket.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from lmbucket.inference.scoring import Score
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ReadOptions, ScoringFlags):
-    """Print each line's log-probability, tokens, perplexity and text, in input order."""
+class Flags(InputOptions, ScoreOptions, ScoringFlags):
+    """Print each text's log-probability, tokens, perplexity and text, in input order."""
 
-    input: tyro.conf.Positional[str] = "-"
-    """A text or JSON Lines file, a folder, a prepared store, or - for standard input."""
+    input: tyro.conf.Positional[tuple[str, ...]] = ("-",)
+    """Files of text or records, folders, prepared stores, or - for standard input."""
     batch_size: int = 128
     """Sentences at a time; the result does not depend on it."""
-    per_token: bool = False
-    """Add each token's surprisal."""
-    per_word: bool = False
-    """Add each word's surprisal, the sum of its tokens'; in JSON, with its character offsets."""
-    prefix: str = ""
-    """Context before each text, which is not scored."""
-    prefix_field: str | None = None
-    """The field or column that holds each record's own prefix."""
-    separate_lines: bool = False
-    """Score each line alone, though the model was trained with --join-lines."""
     max_perplexity: float | None = None
-    """Act as a filter: print only the lines with at most this perplexity."""
+    """Act as a filter: print only the texts with at most this perplexity."""
+    min_perplexity: float | None = None
+    """Act as a filter: print only those with at least this one, which drops repetitive spam."""
+    annotate: str | None = None
+    """Print each record whole, as JSON, with its scores added under this field."""
+
+    def __post_init__(self) -> None:
+        InputOptions.__post_init__(self)
+        ScoreOptions.__post_init__(self)
+        for name in ("max_perplexity", "min_perplexity"):
+            if (limit := getattr(self, name)) is not None and not limit >= 1:
+                raise LmbucketError(f"no perplexity is below 1; give a larger {name} than {limit}")
+        if self.max_perplexity and (self.min_perplexity or 1) > self.max_perplexity:
+            raise LmbucketError("--min-perplexity is above --max-perplexity; swap them")
+        if self.filters and not self.json and self.annotate is None:
+            reason = "a filter prints only the text, without --json or --annotate"
+            refuse_settings(self, ["per_token", "per_word"], reason)
+        if "" in (*self.input, self.annotate):
+            raise LmbucketError("an input path or the field to annotate is empty; name it")
+        if self.input.count("-") > 1:
+            raise LmbucketError("standard input can be read only once; give one -")
+
+    @property
+    def filters(self) -> bool:
+        return self.max_perplexity is not None or self.min_perplexity is not None
 
 
-def _as_json(score: "Score", names_files: bool) -> dict[str, Any]:
-    found = {n: getattr(score, n) for n in ("text", "logprob", "tokens", "unknown", "perplexity")}
-    found |= {
-        "record": score.number,
-        **({"file": str(score.file)} if names_files and score.file else {}),
+def _spelling(score: "Score", tokenizer: Tokenizer) -> float:
+    return speller_of(tokenizer).cost(score.text)[0] if score.unknown else 0.0
+
+
+def _passes(score: "Score", flags: Flags, tokenizer: Tokenizer) -> bool:
+    """An unknown word is one cheap token, so junk would pass unless it paid for its spelling."""
+    if not flags.filters:
+        return True
+    value = perplexity(_spelling(score, tokenizer) - score.logprob, score.tokens)
+    if value is None:
+        return False
+    return (flags.min_perplexity or 0) <= value <= (flags.max_perplexity or value)
+
+
+def _figures(score: "Score", tokenizer: Tokenizer) -> dict[str, Any]:
+    figures = {
+        name: getattr(score, name) for name in ("logprob", "tokens", "unknown", "perplexity")
     }
+    figures["spelling"] = _spelling(score, tokenizer)
     if score.per_token is not None:
-        found["per_token"] = [{"token": token, "surprisal": own} for token, own in score.per_token]
+        figures["per_token"] = [{"token": token, "surprisal": s} for token, s in score.per_token]
     if score.per_word is not None:
-        found["per_word"] = [word._asdict() for word in score.per_word]
-    return found
+        figures["per_word"] = [word._asdict() for word in score.per_word]
+    return figures
 
 
 def _as_row(score: "Score") -> str:
-    perplexity = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
-    columns = [f"{score.logprob:.4f}", str(score.tokens), perplexity, cell(score.text)]
+    shown = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
+    columns = [f"{score.logprob:.4f}", str(score.tokens), shown, cell(score.text)]
     words = (
         None if score.per_word is None else [(w.word or EOS, w.surprisal) for w in score.per_word]
     )
-    for pairs in (own for own in (score.per_token, words) if own is not None):
-        columns.append(cell(" ".join(f"{name}:{value:.3f}" for name, value in pairs)))
+    for pairs in (score.per_token, words):
+        if pairs is not None:
+            columns.append(cell(" ".join(f"{name}:{value:.3f}" for name, value in pairs)))
     return "\t".join(columns)
 
 
+def _kept_copies(
+    scores: Iterable["Score"], flags: Flags, tokenizer: Tokenizer, reading: Reading
+) -> Iterator[Copy]:
+    copier = Copier(reading, with_columns=False)
+    for score in scores:
+        copy = copier(score.text, score.read)
+        if _passes(score, flags, tokenizer):
+            yield copy
+
+
+def _annotated(
+    scores: Iterable["Score"], name: str, tokenizer: Tokenizer, reading: Reading
+) -> Iterator[str]:
+    for score in scores:
+        is_record = isinstance(score.read, Record) and score.read.values
+        if is_record or score.text.strip():  # not a blank line, nor a record that was skipped
+            record = json_object(score.text, score.read, reading)
+            where = f"{place(score.file or STDIN)}, record {score.number}"
+            yield with_field(record, name, _figures(score, tokenizer), where)
+
+
 def main(flags: Flags) -> None:
-    limit = flags.max_perplexity
-    if limit is not None and not limit >= 1:
-        raise LmbucketError(f"no perplexity is below 1; give a larger max_perplexity than {limit}")
-    if limit is not None and not flags.json:
-        refuse_settings(
-            flags, ["per_token", "per_word"], "a filter prints only the text, or --json"
-        )
-    how = (
-        "batch_size",
-        "per_token",
-        "per_word",
-        "prefix",
-        "prefix_field",
-        "separate_lines",
-        "pll",
-        "stride",
-    )
-    model, is_live, is_folder = flags.load(), is_pipe(flags.input), Path(flags.input).is_dir()
-    kept = by_unknown = 0
-    for score in model.score_stream(flags.input, **values_of(ReadOptions, flags, *how)):
-        if limit is not None:
-            if score.perplexity is None or score.perplexity > limit:
-                continue
-            spelling = speller_of(model.tokenizer).cost(score.text)[0] if score.unknown else 0
-            kept += 1
-            by_unknown += (
-                bool(spelling) and spelling - score.logprob > math.log(limit) * score.tokens
-            )
-        if flags.json:
-            print_json(_as_json(score, is_folder))
-        elif limit is None:
-            print(_as_row(score))
-        else:  # a JSON text may hold line breaks
-            print_record(score.record or score.text.replace("\n", " ").replace("\r", " "))
-        if is_live:
-            sys.stdout.flush()  # the writer may be waiting for this answer
-    if by_unknown:
-        log.warning(
-            "warning: %d of the %d lines kept passed only because an unknown word costs so little; "
-            "`lmbucket select` charges for its spelling",
-            *(by_unknown, kept),
-        )
+    model, paths = flags.load(), [Path(name) for name in flags.input or ["-"]]
+    options = values_of(InputOptions, flags, "batch_size", "pll", "stride")
+    options |= values_of(ScoreOptions, flags)
+    prints_records = flags.annotate is not None or (flags.filters and not flags.json)
+    scores = ticking(model.score_stream(paths, whole_records=prints_records, **options), "scored")
+    tokenizer = model.tokenizer
+    reading = flags.reading(tokenizer.rules, prints_records)
+    kept = (score for score in scores if _passes(score, flags, tokenizer))
+    # Each line is flushed, since the program that writes the input may be waiting for its answer.
+    if flags.annotate is not None:
+        for record in _annotated(kept, flags.annotate, tokenizer, reading):
+            print_record(record, flush=True)
+    elif prints_records:
+        for line in copied_lines(_kept_copies(scores, flags, tokenizer, reading)):
+            print_record(line, flush=True)
+    elif flags.json:
+        names_files = len(paths) > 1 or paths[0].is_dir()
+        for score in kept:
+            where = {"file": str(score.file)} if names_files and score.file else {}
+            figures = _figures(score, tokenizer)
+            print_json({"text": score.text, **figures, "record": score.number, **where}, flush=True)
+    else:
+        for score in kept:
+            print(_as_row(score), flush=True)

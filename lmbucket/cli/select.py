@@ -5,11 +5,11 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_json, print_record
 from lmbucket.errors import log
-from lmbucket.text.reader import ReadOptions
+from lmbucket.inference.score_options import UnitOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ReadOptions, ScoringFlags):
+class Flags(UnitOptions, ScoringFlags):
     """Print the records that are most like the model's own text, as they came and in order."""
 
     input: tyro.conf.Positional[str]
@@ -23,7 +23,7 @@ class Flags(ReadOptions, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    options = values_of(ReadOptions, flags, "keep", "against", "batch_size", "pll", "stride")
+    options = values_of(UnitOptions, flags, "keep", "against", "batch_size", "pll", "stride")
     selection = flags.load().select(flags.input, **options)
     if flags.json:
         print_json({**selection.summary, "selected": list(selection)})

@@ -24,13 +24,14 @@ from lmbucket.tokenization.tokenizer import (
     TEXT_RULES,
     TextOptions,
     Tokenizer,
-    load_tokenizer,
+    open_tokenizer,
     subword_tokenizer,
 )
 from lmbucket.tokenization.vocabulary import Vocabulary
 
 KINDS = ("word", "char", *SUBWORD_KINDS)
 _DEFAULTS = TextOptions()
+_WORD_RULES = ("lowercase", "split_punctuation")  # without which ids stand for other words
 
 Source = str | Path
 
@@ -40,7 +41,7 @@ def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
     if options.tokenizer not in KINDS:
         if not Path(options.tokenizer).exists():
             raise unknown_choice("tokenizer", options.tokenizer, [*KINDS, "the path of a file"])
-        tokenizer = load_tokenizer(options.tokenizer, options.lowercase)
+        tokenizer = open_tokenizer(Path(options.tokenizer), options.rules)
     elif options.vocab is None:
         return None
     elif Path(options.vocab).is_dir():
@@ -66,7 +67,19 @@ def _new_rules(options: TextOptions) -> TextRules:
     if options.tokenizer != "byte-bpe":
         return options.rules
     # It splits punctuation from words anyway, and added spaces would not come out again.
-    return replace(options.rules, verbatim=True, split_punctuation=False)
+    return replace(options.rules, verbatim=True, whole_texts=True, split_punctuation=False)
+
+
+def _rules_in_use(rules: TextRules, options: TextOptions, bert_specials: bool) -> TextRules:
+    if bert_specials:  # whose pairs are made of a document's lines
+        rules = replace(rules, whole_texts=False, text_unit="line")
+    if options.unit not in (None, "line") and not rules.reads_whole:
+        raise LmbucketError(
+            f"--unit {options.unit} would change nothing, since here every line break ends a "
+            "sentence. `train` keeps line breaks with --tokenizer byte-bpe or a GPT-2's, and "
+            "without --split-sentences or --join-lines"
+        )
+    return replace(rules, text_unit=options.unit or rules.text_unit)
 
 
 def _learn(
@@ -95,8 +108,10 @@ def _encode(
             data_files(source)  # a wrong path fails now, not after hours of reading the others
     tokenizer = tokenizer or _named_tokenizer(options)
     rules = tokenizer.rules if tokenizer else _new_rules(options)
+    rules = _rules_in_use(rules, options, bert_specials)
     texts = [Sentences(inputs, options, rules, without) for inputs in corpora]
     if tokenizer:
+        tokenizer = tokenizer.changed(**vars(rules))
         return tokenizer, [(encoded_blocks(text, tokenizer), text) for text in texts]
     split = {"char": rules.characters, "byte-bpe": rules.spaced_words}.get(options.tokenizer)
     words = WordNumbers(rules, split)
@@ -126,7 +141,7 @@ def prepare(
 
 
 def _shared_tokenizer(
-    stores: Mapping[str, Store], options: TextOptions, given: Tokenizer | None
+    stores: Mapping[str, Store], options: TextOptions, given: Tokenizer | None, resumes: bool
 ) -> Tokenizer | None:
     tokenizer = given or _named_tokenizer(options)
     for name, store in stores.items():
@@ -137,13 +152,18 @@ def _shared_tokenizer(
             tokenizer.require_agreement(options, f"the prepared store {name}")
             if options.min_count > 1:  # it may be the store's own, which is not recorded
                 log.warning("%s is prepared already, so --min-count does not change it", name)
-        if store.tokenizer.vocabulary != tokenizer.vocabulary:
+        rules = store.tokenizer.rules
+        if options.unit != rules.text_unit:
+            refuse_settings(options, ["unit"], f"{name} was prepared by the {rules.text_unit}")
+        others = ["vocabulary"] if store.tokenizer.vocabulary != tokenizer.vocabulary else []
+        for rule in () if resumes else _WORD_RULES:
+            if getattr(rules, rule) != getattr(tokenizer.rules, rule):
+                others.append(f"setting of --{rule.replace('_', '-')}")
+        if others:
             raise LmbucketError(
-                f"the store {name} was made with another vocabulary; give its text instead, or "
+                f"the store {name} was made with another {others[0]}; give its text instead, or "
                 "prepare it again with --vocab set to the model or the training store"
             )
-        if store.tokenizer.rules != tokenizer.rules:
-            log.warning("%s was prepared with other lowercasing or splitting options", name)
     return tokenizer
 
 
@@ -154,12 +174,14 @@ def load_corpora(
     *,
     bert_specials: bool = False,
     held_out: Iterable[Source | None] = (),
+    resumes: bool = False,
 ) -> list[Store]:
     """A store for each source, be it prepared or text, all with the same vocabulary.
 
     Without `tokenizer`, that of the prepared stores is used, or else one is built from all the
     sources. Text goes into unnamed temporary files, which vanish with the process. What is
-    `held_out` is left out of the sources that are folders.
+    `held_out` is left out of the sources that are folders. A run that `resumes` keeps the stores
+    that it began with, whatever their rules.
     """
     without = [Path(path) for path in held_out if path is not None and Path(path).exists()]
     stores: dict[int, Store] = {}
@@ -178,7 +200,7 @@ def load_corpora(
                     "warning: %s is trained on and also held out, which flatters it", source
                 )
     named = {str(sources[at]): store for at, store in stores.items()}
-    tokenizer = _shared_tokenizer(named, options, tokenizer)
+    tokenizer = _shared_tokenizer(named, options, tokenizer, resumes)
     if raw:
         encoded = _temporary_stores(list(raw.values()), options, tokenizer, bert_specials, without)
         stores.update(zip(raw, encoded, strict=True))

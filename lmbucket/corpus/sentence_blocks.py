@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -65,11 +66,8 @@ class Sentences:
 
     def __iter__(self) -> Iterator[list[str]]:
         for source in self._inputs:
-            before, reading, name = (
-                self.counts["sentences"],
-                text_reading(self._options),
-                place(Path(source)),
-            )
+            before, name = self.counts["sentences"], place(Path(source))
+            reading = text_reading(self._options, unit=self._rules.text_unit)
             blocks = self._read(reading, source)
             yield from ticking(blocks, f"{name}: sentences read", len)
             self.bad_records += reading.bad.count
@@ -78,7 +76,7 @@ class Sentences:
 
     def _read(self, reading: Reading, source: str | Path) -> Iterator[list[str]]:
         def text_of(entry: Line | Record) -> str:
-            return entry.text if isinstance(entry, Line) else reading.texts(entry)[0]
+            return entry.text.strip() if isinstance(entry, Line) else reading.texts(entry)[0]
 
         def joined_text(run: Sequence[Line | Record]) -> str:
             self.counts["lines"] += len(run) - 1
@@ -109,7 +107,7 @@ class Sentences:
         else:
             stripped = list(map(str.strip, lines))
             sizes = np.fromiter(map(bool, stripped), np.int64)
-            sentences = list(filter(None, stripped))
+            sentences = list(compress(lines if self._rules.reads_whole else stripped, stripped))
         filled = np.concatenate([[self._in_document], sizes > 0])
         starts = (self.counts["sentences"] + np.cumsum(sizes) - sizes)[filled[1:] & ~filled[:-1]]
         self.documents.extend(starts.tolist())

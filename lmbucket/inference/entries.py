@@ -5,14 +5,18 @@ import select
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmbucket.corpus.prepare import load_corpora
 from lmbucket.errors import LmbucketError
 from lmbucket.text.lines import Line, Record
 from lmbucket.text.paragraphs import paragraphs
 from lmbucket.text.reader import Reading
-from lmbucket.text.sources import STDIN
+from lmbucket.text.sources import STDIN, is_store
+from lmbucket.text.units import PlainRecord
+from lmbucket.tokenization.tokenizer import Tokenizer
 
 
 class Entry(NamedTuple):
@@ -20,35 +24,71 @@ class Entry(NamedTuple):
     number: int  # of its line, or of its place in an array or a list, from 1
     prefix: str = ""
     read: Line | Record | None = None  # if it is from a file
+    ids: list[int] | None = None  # if it is from a store
 
 
 Passage = Sequence[Entry]  # one entry, or the lines of a paragraph
 
 
-def listed_passages(texts: Iterable[str]) -> Iterator[Passage]:
+def listed_passages(
+    texts: Iterable[str], prefixes: Iterable[str] | None = None
+) -> Iterator[Passage]:
+    befores = repeat("") if prefixes is None else iter(prefixes)
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str):
             raise LmbucketError(f"texts to score must be strings, not {type(text).__name__}")
-        yield [Entry(text, number)]
+        if not isinstance(prefix := next(befores, None), str):
+            raise LmbucketError(f"text {number} has no prefix; give a string for each text")
+        yield [Entry(text, number, prefix)]
+    if prefixes is not None and next(befores, None) is not None:
+        raise LmbucketError("there are more prefixes than texts; give one for each text")
 
 
-def file_passages(source: Any, reading: Reading, join_lines: bool) -> Iterator[Passage]:
+def source_passages(
+    source: Any, reading: Reading, tokenizer: Tokenizer, join_lines: bool = False
+) -> Iterator[Passage]:
+    """Of a file, a folder, a pipe or a store."""
+    if not is_store(source):
+        return _file_passages(source, reading, join_lines)
+    if reading.fields[1:]:
+        raise LmbucketError(f"{source} is a store, which has no fields; leave out prefix_field")
+    (store,) = load_corpora([source], tokenizer=tokenizer)
+    numbered = enumerate(store, 1)
+    return ([Entry(tokenizer.decode(ids), number, ids=ids.tolist())] for number, ids in numbered)
+
+
+def _file_passages(source: Any, reading: Reading, join_lines: bool) -> Iterator[Passage]:
     """A second field of the `reading` is the prefix."""
 
     def entry(read: Line | Record) -> Entry:
-        if isinstance(read, Record):
+        if isinstance(read, Record) and not isinstance(read, PlainRecord):
             text, *prefix = reading.texts(read)
             return Entry(text, read.source.number, "".join(prefix), read)
-        if reading.fields[1:] and read.text.strip():
+        line = read.source if isinstance(read, Record) else read
+        if reading.fields[1:] and line.text.strip():
             raise LmbucketError(
-                f"{read.place} is plain text, which has no field {reading.fields[1]!r}; give JSON "
+                f"{line.place} is plain text, which has no field {reading.fields[1]!r}; give JSON "
                 "or a table with a header"
             )
-        return Entry(read.text, read.number, "", read)
+        return Entry(line.text, line.number, "", read)
 
     for file in reading.files(source):
+        if reading.unit != "line":  # the blank lines between paragraphs are no texts
+            file = (read for read in file if isinstance(read, Record))
         for run in paragraphs(file) if join_lines else zip(file):
             yield list(map(entry, run))
+
+
+class Shard:
+    """Called on each passage in turn, it says which are its own. Blank ones are not counted, or
+    one shard of a double-spaced file would get all the text. They go with the text before."""
+
+    def __init__(self, index: int, count: int) -> None:
+        self._index, self._count, self._texts = index, count, 0
+
+    def __call__(self, passage: Passage) -> bool:
+        self._texts += bool(passage[0].text.strip())
+        return max(self._texts - 1, 0) % self._count == self._index
 
 
 def is_pipe(source: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,9 +11,17 @@ from lmbucket.batching.language.held_out import BATCH_SIZE
 from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.unknown import unknown_report
 from lmbucket.devices import is_host
-from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.errors import (
+    LmbucketError,
+    log,
+    options_from,
+    refuse_settings,
+    require_integer,
+    require_keywords,
+)
 from lmbucket.inference.cache import Cache
 from lmbucket.inference.cache_options import CacheOptions
+from lmbucket.inference.entries import Shard, listed_passages
 from lmbucket.inference.evaluation import cache_rule, context_rule, evaluate
 from lmbucket.inference.export import export
 from lmbucket.inference.generate_options import GenerateOptions
@@ -20,6 +29,7 @@ from lmbucket.inference.generation import generate
 from lmbucket.inference.minimal_pairs import judge_pairs
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.reranking import Rescoring, rescore
+from lmbucket.inference.score_options import InputOptions, ScoreOptions, SightOptions, UnitOptions
 from lmbucket.inference.scoring import Score, TextScorer
 from lmbucket.inference.selection import Selection, select
 from lmbucket.kernels.native import Precision
@@ -32,12 +42,11 @@ from lmbucket.models.weights import named_parameters, place_weights, weight_byte
 from lmbucket.numpy_mode import follow_mode, in_classic_mode
 from lmbucket.resources import require_memory
 from lmbucket.text.bad_records import BadRecords
-from lmbucket.text.reader import ReadOptions, text_reading
-from lmbucket.text.sources import is_store, place
+from lmbucket.text.sources import data_files, is_store, place
 from lmbucket.tokenization.tokenizer import TextOptions
 
 Source = str | os.PathLike[str]
-_HOW = ("per_word", "prefix", "pll", "stride")
+_FOR_FILES = ("field", "encoding", "format", "unit")
 
 
 @in_classic_mode
@@ -137,14 +146,17 @@ class LoadedModel:
         tune_cache: Any = None,
         **reading: Any,
     ) -> dict[str, Any]:
-        """The perplexity of a file, folder or store. `reading` is field, encoding and format.
+        """The perplexity of a file, folder or store. `reading` is field, encoding, format, unit.
 
         `context` is "sentence" or "stream"; left out, it is the rule the model was trained by.
-        Here and in scoring, `pll` is how BERT masks, "original" or "word-l2r", and `stride` is how
+        Here and in scoring, `pll` is how BERT masks, "word-l2r" or "original", and `stride` is how
         far GPT's window moves. `cache` is the size of a continuous cache, and `tune_cache` a text
         to pick its two settings on.
         """
         require_integer("batch_size", batch_size)
+        require_keywords(reading, UnitOptions)
+        if not self.tokenizer.rules.reads_whole:  # its sentences are the same in any unit
+            reading = asdict(UnitOptions(**reading)) | {"unit": None}
         options = CacheOptions(
             cache=cache, cache_lambda=cache_lambda, cache_theta=cache_theta, tune_cache=tune_cache
         )
@@ -152,6 +164,10 @@ class LoadedModel:
         rule = cache_rule(scorer, context) if cache else context_rule(scorer, context, trained_by)
         sources = [source] if tune_cache is None else [source, tune_cache]
         store, *valid = load_corpora(sources, TextOptions(**reading), self.tokenizer)
+        if valid and valid[0].fingerprint["text"] == store.fingerprint["text"]:
+            log.warning(
+                "warning: the cache is tuned on the text that it measures, which flatters it"
+            )
         mixed = Cache.of(options, scorer, rule, valid[0] if valid else None) if cache else None
         name = place(Path(source)) if isinstance(source, str | os.PathLike) else "the store"
         return evaluate(scorer, store, batch_size, rule, mixed) | unknown_report(store, name)
@@ -177,40 +193,64 @@ class LoadedModel:
     ) -> Score | list[Score]:
         """One text's score, or a list with each text's. Each sentence starts from a fresh state.
 
-        `how` is per_word, prefix (context that is not scored), pll and stride.
+        `how` is per_word, trailing_spaces, bits, prefix (context that is not scored: one string, or
+        one for each text), joiner, eos, context, pll and stride.
         """
-        scorer = self._text_scorer(batch_size, per_token=per_token, **how)
         if isinstance(texts, os.PathLike):
             raise LmbucketError("score takes texts; score_stream takes a path")
-        return next(scorer.texts([texts])) if isinstance(texts, str) else list(scorer.texts(texts))
+        require_keywords(how, ScoreOptions, SightOptions)
+        listed = [texts] if isinstance(texts, str) else texts
+        scorer, prefixes = self._scorer_and_prefixes(batch_size, per_token, how)
+        _require_prefix(scorer, prefixes is not None)
+        scores = list(scorer.passages(listed_passages(listed, prefixes)))
+        return scores[0] if isinstance(texts, str) else scores
+
+    def _scorer_and_prefixes(
+        self, batch_size: int, per_token: bool, how: dict[str, Any]
+    ) -> tuple[TextScorer, Iterable[str] | None]:
+        prefix, prefixes = how.get("prefix", ""), None
+        if isinstance(prefix, Iterable) and not isinstance(prefix, str):
+            prefix, prefixes = "", prefix
+        options = options_from(ScoreOptions, how | {"per_token": per_token, "prefix": prefix})
+        scorer = self._scorer_for(how.get("pll"), how.get("stride"))
+        return TextScorer(scorer, batch_size, **asdict(options)), prefixes
 
     @in_classic_mode
     def score_stream(
         self,
-        source: Source | Iterable[str],
+        source: Source | Iterable[str] | Sequence[os.PathLike[str]],
         *,
         batch_size: int = BATCH_SIZE,
         per_token: bool = False,
         prefix_field: str | None = None,
         separate_lines: bool = False,
+        whole_records: bool = False,
         **reading: Any,
     ) -> Iterator[Score]:
-        """Scores in input order and bounded memory, for a path, "-" or any iterable of texts.
+        """Scores in input order and bounded memory, for a path, "-", a list of `Path`s or any
+        iterable of texts.
 
-        It takes the options of `score` too. Unless `separate_lines`, a tokenizer that joins lines
-        reads a file's paragraphs, and each line gets its own tokens' share.
+        It takes the options of `score` too, and unit and shard. Unless `separate_lines`, a
+        tokenizer that joins lines reads a file's paragraphs, and each line gets its own tokens'
+        share. With `whole_records`, a table's other columns are read as well.
         """
-        how = {name: reading.pop(name) for name in _HOW if name in reading}
-        scorer = self._text_scorer(batch_size, per_token=per_token, **how)
-        is_file = isinstance(source, str | os.PathLike)
-        if prefix_field is not None and (scorer.prefix or not is_file or is_store(str(source))):
+        require_keywords(reading, ScoreOptions, SightOptions, InputOptions)
+        reading |= {"prefix_field": prefix_field, "separate_lines": separate_lines}
+        options = options_from(InputOptions, reading)
+        scorer, prefixes = self._scorer_and_prefixes(batch_size, per_token, reading)
+        _require_prefix(scorer, prefixes is not None or prefix_field is not None)
+        if options.shard is not None and scorer.context == "stream":
+            raise LmbucketError("a stream needs every record before; leave out shard or context")
+        paths = _paths(source)
+        if prefix_field is not None and (scorer.prefix or not paths):
             raise LmbucketError("prefix_field is for a file of records, and in place of prefix")
-        if not isinstance(source, str | os.PathLike):
-            return scorer.texts(source)
-        fields = text_reading(
-            ReadOptions(**reading), *[prefix_field] if prefix_field else [], keeps_blanks=True
-        )
-        return scorer.file(source, fields, self.tokenizer.rules.join_lines and not separate_lines)
+        if not paths:
+            refuse_settings(options, _FOR_FILES, "these texts are no file")
+            passages = listed_passages(source, prefixes)  # type: ignore[arg-type]
+            return scorer.passages(filter(Shard(*options.share()), passages), is_paced=True)
+        if prefixes is not None:
+            raise LmbucketError("a file's records bring their own prefixes; give prefix_field")
+        return scorer.files(paths, options, whole_records)
 
     @in_classic_mode
     def rescore(
@@ -225,6 +265,7 @@ class LoadedModel:
         weights: Mapping[str, float] | None = None,
         pll: Pll | None = None,
         stride: int | None = None,
+        eos: bool = True,
         **options: Any,
     ) -> Rescoring:
         """Rerank a file of n-best lists, or {id: [(text, score), ...]}.
@@ -234,10 +275,11 @@ class LoadedModel:
         `tune_nbest`; `references` only measures the result. `options` are lm_weight, length_bonus,
         metric, tune_features, case, format, costs, acoustic_scale and encoding.
         """
+        require_keywords(options, RescoreOptions)
         settings = RescoreOptions(**options)
         # An empty hypothesis pays for its end of sentence, or it would beat every other.
         scorers = self._comparers(
-            also, batch_size, pll, stride, blank_is_sentence=True, begin_alike=True
+            also, batch_size, pll, stride, blank_is_sentence=True, begin_alike=True, eos=eos
         )
         return rescore(scorers, nbest, settings, weights or {}, tune_on, tune_nbest, references)
 
@@ -257,7 +299,8 @@ class LoadedModel:
 
         `against` is a model of general text, whose cross-entropy is subtracted (Moore and Lewis).
         """
-        options, others = ReadOptions(**reading), [] if against is None else [against]
+        require_keywords(reading, UnitOptions)
+        options, others = UnitOptions(**reading), [] if against is None else [against]
         own, *general = self._comparers(others, batch_size, pll, stride)
         return select(own, general[0] if general else None, source, keep, options)
 
@@ -274,11 +317,14 @@ class LoadedModel:
         stride: int | None = None,
         encoding: str | None = None,
         skip_bad_records: bool = False,
+        header: bool = True,
+        eos: bool = True,
     ) -> dict[str, Any]:
         """The accuracy on minimal pairs, from a file with these fields, or (good, bad, group)s."""
-        (scorer,) = self._comparers((), batch_size, pll, stride, begin_alike=True)
+        (scorer,) = self._comparers((), batch_size, pll, stride, begin_alike=True, eos=eos)
         columns = [good, bad] if group is None else [good, bad, group]
-        return judge_pairs(scorer, source, columns, encoding, BadRecords(skip_bad_records))
+        bad_records = BadRecords(skip_bad_records)
+        return judge_pairs(scorer, source, columns, encoding, bad_records, header=header)
 
     @in_classic_mode
     def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
@@ -286,6 +332,7 @@ class LoadedModel:
 
         `options` are count, max_length, beam, temperature, top_k, top_p, unknown, raw and seed.
         """
+        require_keywords(options, GenerateOptions)
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         return generate(self.scorer(), prompts, GenerateOptions(**options))
 
@@ -306,3 +353,19 @@ class LoadedModel:
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
         """For each (query, passage), the probability from a BERT's relevance or ranking head."""
         return self.scorer().relevance(pairs, head)
+
+
+def _require_prefix(scorer: TextScorer, texts_have_theirs: bool) -> None:
+    if not (scorer.prefix or texts_have_theirs):
+        refuse_settings(scorer, ["joiner"], "there is no prefix to join a text to")
+
+
+def _paths(source: Any) -> list[Any]:
+    """Empty if it holds texts. A wrong path fails now, not after hours of scoring the others."""
+    paths: list[Any] = [source] if isinstance(source, str | os.PathLike) else []
+    if isinstance(source, Sequence) and all(isinstance(item, os.PathLike) for item in source):
+        paths = paths or list(source)
+    for path in paths[1:]:
+        if not is_store(path):
+            data_files(path)
+    return paths

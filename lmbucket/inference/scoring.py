@@ -3,28 +3,33 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
-from lmbucket.inference.entries import Entry, Passage, file_passages, listed_passages, readiness
+from lmbucket.inference.chunks import chunked
+from lmbucket.inference.entries import (
+    Entry,
+    Passage,
+    Shard,
+    listed_passages,
+    readiness,
+    source_passages,
+)
+from lmbucket.inference.evaluation import context_rule
+from lmbucket.inference.prefixes import Sentence, after_prefix
+from lmbucket.inference.score_options import InputOptions, ScoreOptions
+from lmbucket.inference.spaces import space_losses, with_trailing_spaces
 from lmbucket.inference.spelling import speller_of
 from lmbucket.inference.words import Word, line_words
 from lmbucket.models.scorer import Scorer, perplexity
 from lmbucket.text.json_lines import looks_like_json
-from lmbucket.text.lines import Record
-from lmbucket.text.paragraphs import gap_between, joined
-from lmbucket.text.reader import Reading
-from lmbucket.text.sources import is_store
-
-# Enough to sort into batches of nearly one length, and little enough to hold.
-_CHUNK_TEXTS = 8192
-_CHUNK_CHARACTERS = 1 << 20
+from lmbucket.text.lines import Line, Record
+from lmbucket.text.paragraphs import joined
 
 
 @dataclass(frozen=True)
@@ -45,167 +50,180 @@ class Score:
     number: int = field(default=0, compare=False)
     """Its line in its file, or its place in an array, a store or a list; from 1."""
     file: Path | None = field(default=None, compare=False)
-
-
-class _Sentence(NamedTuple):
-    text: str
-    ids: list[int]
-    given: int = 0  # of its ids, those of the prefix
-
-
-def _chunked(
-    passages: Iterable[Passage], more_ready: Callable[[], bool]
-) -> Iterator[list[Passage]]:
-    """A chunk ends early where the next passage would keep its answers waiting."""
-    chunk: list[Passage] = []
-    size = 0
-    try:
-        for passage in passages:
-            chunk.append(passage)
-            for text, _, prefix, read in passage:
-                size += len(read.source.text if isinstance(read, Record) else text) + len(prefix)
-            if len(chunk) == _CHUNK_TEXTS or size >= _CHUNK_CHARACTERS or not more_ready():
-                yield chunk
-                chunk, size = [], 0
-    except LmbucketError:
-        yield chunk  # the lines before a bad one still get their answers
-        raise
-    yield chunk
+    read: Line | Record | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
-class TextScorer:
+class TextScorer(ScoreOptions):
     scorer: Scorer
     batch_size: int
-    per_token: bool = False
-    per_word: bool = False
-    prefix: str = ""
     blank_is_sentence: bool = False
     begin_alike: bool = False  # whether many texts share their beginnings
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_integer("batch_size", self.batch_size)
-        if not isinstance(self.prefix, str):
-            raise LmbucketError(f"prefix must be a string, not {type(self.prefix).__name__}")
+        context_rule(self.scorer, self.context, "sentence")
+        if self.trailing_spaces and self.scorer.pll:
+            raise LmbucketError("BERT predicts no next token; leave out trailing_spaces")
 
-    def file(self, source: Any, reading: Reading, join_lines: bool) -> Iterator[Score]:
-        if is_store(source):
-            yield from self._store(source)
+    def files(
+        self, sources: Sequence[Any], options: InputOptions, whole_records: bool = False
+    ) -> Iterator[Score]:
+        """With `whole_records`, each score's `read` can be written again."""
+        tokenizer, shard = self.scorer.tokenizer, Shard(*options.share())
+        join_lines = tokenizer.rules.join_lines and not options.separate_lines
+
+        def read(source: Any) -> Iterator[Passage]:
+            reading = options.reading(tokenizer.rules, whole_records)
+            return filter(shard, source_passages(source, reading, tokenizer, join_lines))
+
+        if self.context == "stream":
+            yield from self.passages(chain.from_iterable(map(read, sources)))
             return
-        with readiness(source) as more_ready:
-            yield from self.passages(file_passages(source, reading, join_lines), more_ready)
+        for source in sources:
+            with readiness(source) as more_ready:
+                yield from self.passages(read(source), True, more_ready)
 
     def texts(self, texts: Iterable[str]) -> Iterator[Score]:
         return self.passages(listed_passages(texts))
 
     def passages(
-        self, passages: Iterable[Passage], more_ready: Callable[[], bool] = lambda: True
+        self,
+        passages: Iterable[Passage],
+        is_paced: bool = False,
+        more_ready: Callable[[], bool] = lambda: True,
     ) -> Iterator[Score]:
         """A text that the tokenizer splits into sentences gets the sum of theirs."""
-        tokenizer = self.scorer.tokenizer
-        if self.prefix:
-            passages = ([own[0]._replace(prefix=self.prefix), *own[1:]] for own in passages)
-        for chunk in _chunked(passages, more_ready):
-            parts = [self._sentences(passage) for passage in chunk]
-            encoded = iter(tokenizer.encode_batch([part for own in parts for part in own]))
-            groups = [[_Sentence(text, next(encoded)) for text in own] for own in parts]
+        is_stream = self.context == "stream"
+        for chunk in [list(passages)] if is_stream else chunked(passages, is_paced, more_ready):
+            groups = self._encoded(chunk)
+            sentences = [sentence for group in groups for sentence in group]
+            losses = self._stream_losses(sentences) if is_stream else iter(self._losses(sentences))
+            spaces = iter(space_losses(self.scorer, sentences) if self.trailing_spaces else ())
             for passage, group in zip(chunk, groups, strict=True):
-                if group and passage[0].prefix.strip():
-                    group[0] = self._after(passage[0].prefix, group[0].text)
-            yield from self._score(chunk, groups)
+                yield from self._answers(passage, group, list(islice(losses, len(group))), spaces)
 
     def spelling(self, score: Score) -> tuple[float, int]:
         """What spelling out its unknown words would cost besides, and their characters."""
         return speller_of(self.scorer.tokenizer).cost(score.text) if score.unknown else (0.0, 0)
 
+    def _encoded(self, chunk: list[Passage]) -> list[list[Sentence]]:
+        """Each passage's sentences."""
+        tokenizer = self.scorer.tokenizer
+        parts = [self._sentences(passage) for passage in chunk]
+        encoded = iter(tokenizer.encode_batch(chain.from_iterable(parts)))
+        groups = []
+        for (entry, *_), texts in zip(chunk, parts, strict=True):
+            group = [Sentence(text, next(encoded)) for text in texts]
+            prefix = self.prefix or entry.prefix
+            if group and prefix.strip():
+                group[0] = after_prefix(tokenizer, prefix, group[0].text, self.joiner)
+            elif entry.ids is not None and not self.per_word:  # decoding may have changed them
+                group = [Sentence(entry.text, entry.ids)]
+            groups.append(group)
+        return groups
+
     def _sentences(self, passage: Passage) -> list[str]:
         text = joined([entry.text for entry in passage]) if passage[1:] else passage[0].text
+        if isinstance(passage[0].read, Line):  # white space round a line is no part of it
+            text = text.strip()
         return self.scorer.tokenizer.sentences(text) or [""] * self.blank_is_sentence
 
-    def _after(self, prefix: str, text: str) -> _Sentence:
-        """The two are joined as wrapped lines are. A space between them belongs to the text."""
-        stem = prefix.rstrip(" ")
-        gap = prefix[len(stem) :] or ("" if stem[-1].isspace() else gap_between(stem, text))
-        encode = self.scorer.tokenizer.encode
-        given, whole = encode(stem), encode(stem + gap + text)
-        if whole[: len(given)] != given or whole == given:  # a token would reach across
-            whole = given + encode(text)
-        return _Sentence(text, whole, len(given))
+    def _store(self, sentences: Sequence[Sentence]) -> Store:
+        return Store.from_sentences([sentence.ids for sentence in sentences], self.scorer.tokenizer)
 
-    def _store(self, source: Any) -> Iterator[Score]:
-        tokenizer = self.scorer.tokenizer
-        (store,) = load_corpora([source], tokenizer=tokenizer)
-        if self.per_word or self.prefix:
-            yield from self.texts(map(tokenizer.decode, store))
-            return
-        passages = ([Entry(tokenizer.decode(ids), number)] for number, ids in enumerate(store, 1))
-        for chunk in _chunked(passages, lambda: True):
-            groups = [[_Sentence("", store[entry.number - 1].tolist())] for (entry,) in chunk]
-            yield from self._score(chunk, groups)
-
-    def _losses(self, sentences: Sequence[_Sentence]) -> list[np.ndarray]:
+    def _losses(self, sentences: Sequence[Sentence]) -> list[np.ndarray]:
         if not sentences:
             return []
-        scorer = self.scorer
-        store = Store.from_sentences([sentence.ids for sentence in sentences], scorer.tokenizer)
+        scorer, store = self.scorer, self._store(sentences)
         if not (self.begin_alike or any(sentence.given for sentence in sentences)):
             return scorer.sentence_losses(store, self.batch_size)
         unopened = not scorer.tokenizer.vocabulary.opens
         given = [max(0, sentence.given - unopened) for sentence in sentences]
         return scorer.shared_losses(store, given, self.batch_size)
 
-    def _score(self, chunk: list[Passage], groups: list[list[_Sentence]]) -> Iterator[Score]:
+    def _stream_losses(self, sentences: Sequence[Sentence]) -> Iterator[np.ndarray]:
+        """Each sentence's, after all those before it."""
+        stretches = self.scorer.losses(self._store(sentences), "stream", self.batch_size)
+        losses = chain.from_iterable(stretch.tolist() for _, _, stretch in stretches)
+        has_end = self.scorer.tokenizer.vocabulary.eos_id is not None
+        for number, sentence in enumerate(sentences):
+            unscored = int(number == 0 and not has_end)  # nothing precedes the very first token
+            targets = len(sentence.ids) + has_end - unscored
+            yield np.fromiter(losses, float, targets)[max(0, sentence.given - unscored) :]
+
+    def _answers(
+        self,
+        passage: Passage,
+        sentences: list[Sentence],
+        sentence_losses: list[np.ndarray],
+        spaces: Iterator[np.ndarray],
+    ) -> Iterator[Score]:
+        """One for each of its entries."""
         eos = self.scorer.tokenizer.vocabulary.eos_id
         ending = [eos] if eos is not None and self.scorer.scores_ending else []
-        found = iter(self._losses([sentence for group in groups for sentence in group]))
-        for passage, group in zip(chunk, groups, strict=True):
-            losses, targets, sizes = [], [], []
-            for sentence, own in zip(group, found, strict=False):
-                ids = sentence.ids + ending
-                losses += own.tolist()
-                targets += ids[len(ids) - len(own) :]
-                sizes.append((sentence.text, len(sentence.ids) - sentence.given, len(own)))
-            if not (passage[1:] or self.per_word):
-                yield self._answer(passage[0], targets, losses, None)
-                continue
-            lines, done = [entry.text for entry in passage], 0
-            words: list[list[Word]] = [[] for _ in passage]
-            for line, word in line_words(self.scorer.tokenizer, lines, sizes, bool(ending)):
-                words[line].append(
-                    word._replace(surprisal=math.fsum(losses[done : done + word.tokens]))
-                )
-                done += word.tokens
-            pairs = iter(targets), iter(losses)
-            for entry, own_words in zip(passage, words, strict=True):
-                count = sum(word.tokens for word in own_words)
-                shares: list[Any] = [list(islice(each, count)) for each in pairs]
-                yield self._answer(
-                    entry, shares[0], shares[1], own_words if self.per_word else None
-                )
+        losses, targets, sizes = [], [], []
+        for number, (sentence, values) in enumerate(zip(sentences, sentence_losses, strict=True)):
+            ids, ends = sentence.ids + ending, bool(ending)
+            if ends and not self.eos and number == len(sentences) - 1:
+                ids, values, ends = ids[:-1], values[:-1], False
+            losses += values.tolist()
+            targets += ids[len(ids) - len(values) :]
+            sizes.append((sentence.text, len(sentence.ids) - sentence.given, len(values), ends))
+        if not (passage[1:] or self.per_word):
+            yield self._answer(passage[0], targets, losses, [])
+            return
+        words = self._words(passage, sentences, sizes, losses, spaces)
+        done = 0
+        for entry, of_line in zip(passage, words, strict=True):
+            end = done + sum(word.tokens for word in of_line)
+            yield self._answer(entry, targets[done:end], losses[done:end], of_line)
+            done = end
+
+    def _words(
+        self,
+        passage: Passage,
+        sentences: list[Sentence],
+        sizes: list[tuple[str, int, int, bool]],
+        losses: list[float],
+        spaces: Iterator[np.ndarray],
+    ) -> list[list[Word]]:
+        """Those of each entry, with their surprisals."""
+        tokenizer, unread = self.scorer.tokenizer, iter(losses)
+        by_line: list[list[Word]] = [[] for _ in passage]
+        located = line_words(tokenizer, [entry.text for entry in passage], sizes)
+        for sentence, (*_, ends), placed in zip(sentences, sizes, located, strict=True):
+            words = [w._replace(surprisal=math.fsum(islice(unread, w.tokens))) for _, w in placed]
+            if self.trailing_spaces:
+                words = with_trailing_spaces(tokenizer, words, sentence, next(spaces), not ends)
+            for (line, _), word in zip(placed, words, strict=True):
+                by_line[line].append(word)
+        return by_line
 
     def _answer(
-        self, entry: Entry, targets: list[int], losses: list[float], words: list[Word] | None
+        self, entry: Entry, targets: list[int], losses: list[float], words: list[Word]
     ) -> Score:
         vocabulary, nll = self.scorer.tokenizer.vocabulary, math.fsum(losses)
-        unknown = 0 if vocabulary.unk_id is None else targets.count(vocabulary.unk_id)
-        surprisals = None
+        nats = math.log(2) if self.bits else 1.0  # in a unit of surprisal
+        per_token = per_word = None
         if self.per_token:
-            surprisals = [
-                (vocabulary.tokens[n], loss) for n, loss in zip(targets, losses, strict=True)
-            ]
+            pairs = zip(targets, losses, strict=True)
+            per_token = [(vocabulary.tokens[target], loss / nats) for target, loss in pairs]
+        if self.per_word:
+            per_word = [word._replace(surprisal=word.surprisal / nats) for word in words]
         source = entry.read.source if isinstance(entry.read, Record) else entry.read
         is_json = source and source.text != entry.text and looks_like_json(source.text)
         return Score(
-            *(
-                entry.text,
-                0.0 - nll,
-                len(losses),
-                unknown,
-                perplexity(nll, len(losses)),
-                surprisals,
-            ),
+            text=entry.text,
+            logprob=0.0 - nll,
+            tokens=len(losses),
+            unknown=0 if vocabulary.unk_id is None else targets.count(vocabulary.unk_id),
+            perplexity=perplexity(nll, len(losses)),
+            per_token=per_token,
             record=source.text if source and is_json else None,
-            per_word=words,
+            per_word=per_word,
             number=entry.number,
             file=source.path if source else None,
+            read=entry.read,
         )

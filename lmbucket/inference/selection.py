@@ -10,33 +10,27 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import tee
 from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
-from lmbucket.inference.entries import file_passages, is_pipe, listed_passages
+from lmbucket.inference.entries import Entry, is_pipe, listed_passages, source_passages
+from lmbucket.inference.score_options import UnitOptions
 from lmbucket.inference.scoring import Score, TextScorer
 from lmbucket.text.bad_records import BadRecords
-from lmbucket.text.lines import Record
 from lmbucket.text.normalisation import clean
-from lmbucket.text.paragraphs import joined
-from lmbucket.text.reader import Reading, ReadOptions
-from lmbucket.text.sources import is_store
+from lmbucket.text.reader import Reading
+from lmbucket.text.writing import Copier, Copy, copied_lines
 from lmbucket.ticker import ticking
-
-
-class _Candidate(NamedTuple):
-    text: str
-    written: str  # the whole record
-    header: str | None
+from lmbucket.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Iterate over it for the kept records as they came, each table's header before its rows.
+    """Iterate over it for the kept records as they came, with a table's header and the blank
+    lines between documents. Records of several forms all come as JSON.
 
     `scores` and `is_kept` have an entry for each record that is not blank. Lower is better.
     """
@@ -44,15 +38,16 @@ class Selection:
     scores: np.ndarray
     is_kept: np.ndarray
     summary: dict[str, Any]
-    _again: Callable[[], Iterable[_Candidate]]
+    _again: Callable[[], Iterable[Copy]]
 
     def __iter__(self) -> Iterator[str]:
-        header, count = None, 0
-        for count, candidate in enumerate(self._again(), 1):
+        return copied_lines(self._kept())
+
+    def _kept(self) -> Iterator[Copy]:
+        count = 0
+        for count, copy in enumerate(self._again(), 1):
             if count <= len(self.is_kept) and self.is_kept[count - 1]:
-                if candidate.header not in (None, header):
-                    yield (header := str(candidate.header))
-                yield candidate.written
+                yield copy
         if count != len(self.is_kept):
             raise LmbucketError("the input changed after it was scored; select from it again")
 
@@ -68,41 +63,50 @@ def _quota(keep: int | str) -> Callable[[int], int]:
     return lambda records: max(1, math.floor(records * Fraction(found[2]) / 100 + Fraction(1, 2)))
 
 
-def _candidates(source: Any, reading: Reading, join_lines: bool) -> Iterator[_Candidate]:
-    if not isinstance(source, str | os.PathLike):
-        passages = listed_passages(source)
-    elif is_store(os.fspath(source)):
-        store = Store.open(os.fspath(source))
-        assert store.tokenizer is not None
-        passages = listed_passages(map(store.tokenizer.decode, store))
-    else:
-        passages = file_passages(source, reading, join_lines)
-    for passage in passages:
-        text, _, _, read = passage[0]
-        if isinstance(read, Record) and text.strip():
-            yield _Candidate(text, read.source.text, read.header)
-        elif read is not None and join_lines and text.strip():
-            lines = [entry.text for entry in passage]
-            yield _Candidate(joined(lines), "\n".join([*lines, ""]), None)
-        elif text.strip():
-            yield _Candidate(text, text, None)
+class _Pool:
+    """Is read once for its texts, and again for its records. What can be read only once waits on
+    disk for its turn to be printed."""
 
+    def __init__(self, source: Any, options: UnitOptions, tokenizer: Tokenizer) -> None:
+        self._source, self._options, self._tokenizer = source, options, tokenizer
+        self._is_path = isinstance(source, str | os.PathLike)
+        self._forms: set[str] = set()
+        self._spool = None
+        if not self._is_path or is_pipe(source):
+            self._spool = TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._spool.close)
+        self.bad = BadRecords(options.skip_bad_records)
 
-class _Spool:
-    """What can be read only once waits on disk for its turn to be printed."""
+    def _read(self, bad: BadRecords, is_second: bool) -> Iterator[tuple[Entry, Copy]]:
+        if not self._is_path:
+            for (entry,) in listed_passages(self._source):
+                if entry.text.strip():
+                    yield entry, Copy(entry.text, "a string", None, 0)
+            return
+        options, rules = self._options, self._tokenizer.rules
+        unit = options.unit or rules.text_unit
+        if rules.join_lines and unit == "line":
+            unit = "paragraph"
+        reading = Reading([options.field], options, bad, unit=unit, whole_records=is_second)
+        copier = Copier(reading, as_json=is_second and len(self._forms) > 1)
+        for (entry,) in source_passages(self._source, reading, self._tokenizer):
+            copy = copier(entry.text, entry.read)
+            if entry.text.strip():
+                yield entry, copy
 
-    def __init__(self) -> None:
-        self._file = TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+    def entries(self) -> Iterator[Entry]:
+        for entry, copy in self._read(self.bad, is_second=False):
+            self._forms.add(copy.form)
+            if self._spool:
+                self._spool.write(msgspec.json.encode(copy) + b"\n")
+            yield entry
 
-    def noting(self, candidates: Iterable[_Candidate]) -> Iterator[_Candidate]:
-        for candidate in candidates:
-            self._file.write(msgspec.json.encode(candidate._replace(text="")) + b"\n")
-            yield candidate
-
-    def again(self) -> Iterator[_Candidate]:
-        self._file.seek(0)
-        return (msgspec.json.decode(line, type=_Candidate) for line in self._file)
+    def again(self) -> Iterator[Copy]:
+        if self._spool:
+            self._spool.seek(0)
+            return (msgspec.json.decode(line, type=Copy) for line in self._spool)
+        quiet = BadRecords(self.bad.skips, is_quiet=True)
+        return (copy for _, copy in self._read(quiet, is_second=True))
 
 
 def _cost(own: TextScorer, score: Score, general: TextScorer | None, other: Score | None) -> float:
@@ -116,25 +120,18 @@ def _cost(own: TextScorer, score: Score, general: TextScorer | None, other: Scor
 
 
 def select(
-    own: TextScorer, general: TextScorer | None, source: Any, keep: int | str, options: ReadOptions
+    own: TextScorer, general: TextScorer | None, source: Any, keep: int | str, options: UnitOptions
 ) -> Selection:
-    quota, join_lines = _quota(keep), own.scorer.tokenizer.rules.join_lines
-    bad = BadRecords(options.skip_bad_records)
-
-    def read(bad: BadRecords) -> Iterator[_Candidate]:
-        return _candidates(source, Reading([options.field], options, bad), join_lines)
-
-    def again() -> Iterator[_Candidate]:
-        return spool.again() if spool else read(BadRecords(bad.skips, is_quiet=True))
-
-    spool = _Spool() if not isinstance(source, str | os.PathLike) or is_pipe(source) else None
-    texts: Iterator[str] = (each.text for each in (spool.noting(read(bad)) if spool else read(bad)))
+    quota, pool = _quota(keep), _Pool(source, options, own.scorer.tokenizer)
+    passages: Iterator[list[Entry]] = ([entry] for entry in pool.entries())
     others: Iterator[Score] = iter(())
     if general:
-        texts, copies = tee(texts)
-        others = general.texts(copies)
+        passages, copies = tee(passages)
+        others = general.passages(
+            ([entry._replace(ids=None)] for (entry,) in copies), is_paced=True
+        )
     costs = array("d")
-    for score in ticking(own.texts(texts), "records scored"):
+    for score in ticking(own.passages(passages, is_paced=True), "records scored"):
         costs.append(_cost(own, score, general, next(others, None)))
     if not (scores := np.asarray(costs)).size:
         raise LmbucketError("the input is empty but for blank lines; add text")
@@ -145,6 +142,6 @@ def select(
     is_kept[best] = True
     summary = {"records": len(scores), "kept": len(best), "cutoff": float(scores[best[-1]])}
     summary |= {"mean_kept": float(scores[best].mean()), "mean": float(scores.mean())}
-    return Selection(
-        scores, is_kept, summary | ({"bad_records": bad.count} if bad.count else {}), again
-    )
+    if pool.bad.count:
+        summary["bad_records"] = pool.bad.count
+    return Selection(scores, is_kept, summary, pool.again)

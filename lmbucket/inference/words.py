@@ -34,29 +34,30 @@ def _solid_places(text: str, normalised: str) -> list[tuple[int, int]]:
 def _token_counts(
     tokenizer: Tokenizer, sentence: str, spans: list[tuple[int, int]], total: int
 ) -> list[int]:
-    """What each span adds to the one before it, which is right for any kind of tokenizer."""
-    starts = [spans[0][0], *(start for start, _ in spans[:-1])]
-    longer = tokenizer.encode_batch(sentence[a:b] for a, (_, b) in zip(starts, spans, strict=True))
-    shorter = [[], *tokenizer.encode_batch(sentence[a:b] for a, b in spans[:-1])]
-    added = (max(0, len(a) - len(b)) for a, b in zip(longer, shorter, strict=True))
-    ends = [min(end, total) for end in accumulate(added)]
-    return [b - a for a, b in pairwise([0, *ends[:-1], total])]
+    """What each span adds to the one before it, which is right for any kind of tokenizer.
+
+    The first has the rest, since a prefix or white space may stand before it.
+    """
+    spans = [*spans[:-1], (spans[-1][0], len(sentence))]
+    longer = tokenizer.encode_batch(sentence[a:b] for (a, _), (_, b) in pairwise(spans))
+    shorter = tokenizer.encode_batch(sentence[a:b] for a, b in spans[:-1])
+    added = [max(0, len(a) - len(b)) for a, b in zip(longer, shorter, strict=True)]
+    first = max(total - sum(added), 1)
+    ends = [min(end, total) for end in accumulate(added, initial=first)]
+    return [b - a for a, b in pairwise([0, *ends])]
 
 
 def line_words(
-    tokenizer: Tokenizer,
-    lines: Sequence[str],
-    sentences: Sequence[tuple[str, int, int]],
-    ends: bool,
-) -> Iterator[tuple[int, Word]]:
-    """In order, each word with its line's number.
+    tokenizer: Tokenizer, lines: Sequence[str], sentences: Sequence[tuple[str, int, int, bool]]
+) -> Iterator[list[tuple[int, Word]]]:
+    """For each sentence, its words with their lines' numbers.
 
-    A sentence comes with its number of tokens and of targets, which counts its end if it `ends`.
+    A sentence comes with its number of tokens and of targets, and whether its end is one of those.
     """
     rules = tokenizer.rules
     places = [_solid_places(line, rules.normalised(line)) for line in lines]
     firsts, done = [0, *accumulate(map(len, places))], 0
-    for sentence, tokens, targets in sentences:
+    for sentence, tokens, targets, ends in sentences:
         sentence, spans, found = rules.normalised(sentence), [], []
         for start, stop in rules.word_spans(sentence):
             while start < stop and done < firsts[-1]:  # a word may go on in the next line
@@ -68,7 +69,9 @@ def line_words(
                 start, done = start + size, done + size
         counts = _token_counts(tokenizer, sentence, spans, tokens)
         counts[0] += targets - ends - tokens  # a first word may be given, and not predicted
-        for (line, start, end), count in zip(found, counts, strict=True):
-            yield line, Word(lines[line][start:end], start, end, count)
-        if ends:
-            yield line, Word("", end, end, 1)
+        words = [
+            (line, Word(lines[line][start:end], start, end, count))
+            for (line, start, end), count in zip(found, counts, strict=True)
+        ]
+        line, _, end = found[-1]
+        yield [*words, (line, Word("", end, end, 1))] if ends else words

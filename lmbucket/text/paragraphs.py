@@ -1,4 +1,4 @@
-"""Joins hard-wrapped lines."""
+"""Finds paragraphs, and joins hard-wrapped lines."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -38,7 +38,7 @@ def paragraphs(entries: Iterable[Line | Record]) -> Iterator[Sequence[Line | Rec
             if size > limits.MAX_LINE_CHARACTERS:
                 raise LmbucketError(
                     f"{run[0].place}: a paragraph is over the limit for a line; put blank lines "
-                    "between paragraphs, or leave out --join-lines"
+                    "between paragraphs, or read a line at a time"
                 )
             continue
         if run:

@@ -22,6 +22,7 @@ from lmbucket.text.lines import (
 )
 from lmbucket.text.parquet import is_parquet, parquet_records
 from lmbucket.text.sources import COMPRESSED_SUFFIXES, data_files, place
+from lmbucket.text.units import TextUnit, in_units
 
 FORMATS = ("text", "jsonl", "json", "tsv", "csv", "parquet")
 _FORMAT_OF_SUFFIX = {
@@ -70,12 +71,14 @@ class Reading:
         None  # these two as `table_records` takes them
     )
     keeps_blanks: bool = False
+    unit: TextUnit = "line"
+    whole_records: bool = False  # whether they are to be written again, with all their fields
 
     def files(self, source: str | Path, without: Collection[Path] = ()) -> Iterator[Entries]:
         """An empty file is an error, unless others stand in its folder."""
         paths, filled = data_files(source, without), False
         for path in paths:
-            entries = chain.from_iterable(self._parts(path))
+            entries = in_units(chain.from_iterable(self._parts(path)), self.unit)
             if (first := next(entries, None)) is not None:
                 filled = True
                 yield chain([first], entries)
@@ -112,7 +115,10 @@ class Reading:
         if self.options.format is None and looks_like_json(first):
             kind = "jsonl"
         kind = kind or self._guess(Line(first.rstrip("\n"), path, number))
-        if kind == "text":
+        if kind == "text" and self.unit == "file" and first:
+            # With one more line end, the lines join to the very text, however the file ends.
+            yield whole_lines(chain(pieces, ["\n"]), path, number)
+        elif kind == "text":
             yield lines
         elif kind in ("json", "jsonl"):
             yield json_line_records(lines, self.fields, self.bad)
@@ -152,9 +158,10 @@ def _not_text(source: Line, name: str, value: Any) -> LmbucketError:
     )
 
 
-def text_reading(options: ReadOptions, *more_fields: str, keeps_blanks: bool = False) -> Reading:
+def text_reading(options: ReadOptions, *more_fields: str, **settings: Any) -> Reading:
+    """`settings` are those of `Reading`."""
     fields, bad = [options.field, *more_fields], BadRecords(options.skip_bad_records)
-    return Reading(fields, options, bad, keeps_blanks=keeps_blanks)
+    return Reading(fields, options, bad, **settings)
 
 
 def read_texts(source: str | Path, options: ReadOptions = ReadOptions()) -> Iterator[Line]:

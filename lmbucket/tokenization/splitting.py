@@ -15,12 +15,14 @@ import sentencex
 from lmbucket.errors import LmbucketError
 from lmbucket.text.normalisation import normalise
 from lmbucket.text.paragraphs import joined
+from lmbucket.text.units import TextUnit
 from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK, any_of
 
 SLICE = 1 << 16
 
 _SPACE = re.compile(r"(?<=\S)[ \t\n]")
-_WORD, _BEFORE_SPACE = re.compile(r"\S+"), re.compile(r"(?<=\S)(?= )")
+PLAIN_SPACE = re.compile(r"(?<=\S) ")
+_WORD, _BEFORE_SPACE = re.compile(r"\S+"), re.compile(r"(?<=\S)(?=[ \n])")
 _AFTER_QUOTATION = ("と", "って", "を", "が", "は", "の", "など")
 _KEPT_UPPER = re.compile(f"({any_of(BERT_SPECIALS)})")
 _CLOSERS = "\"'”’»)\\]」』"
@@ -39,10 +41,10 @@ _BEFORE_NUMBER = re.compile(
 )
 
 
-def slices(text: str) -> Iterator[str]:
+def slices(text: str, space: re.Pattern[str] = _SPACE) -> Iterator[str]:
     """Cut before white space, so that a huge line never becomes one huge list."""
     start = 0
-    while cut := _SPACE.search(text, start + SLICE):
+    while cut := space.search(text, start + SLICE):
         yield text[start : cut.start()]
         start = cut.start()
     yield text[start:]
@@ -121,11 +123,20 @@ class TextRules:
     language: str | None = None
     verbatim: bool = False  # no NFC, and white space stays as it is: for tokens made of bytes
     by_characters: bool = False  # punctuation is split as format version 1 did, cutting emoji
+    whole_texts: bool = False  # a record keeps its line breaks, which the tokens can spell
+    text_unit: TextUnit = "line"  # what one text of a plain file is
+
+    @property
+    def reads_whole(self) -> bool:
+        """Whether a record or a string is one sequence, just as it stands."""
+        return self.whole_texts and not (self.split_sentences or self.join_lines)
 
     def normalised(self, text: str) -> str:
         return text if self.verbatim else normalise(text)
 
     def lines(self, text: str) -> list[str]:
+        if self.reads_whole:
+            return [text]
         if not self.join_lines:
             return text_lines(text)
         runs = groupby(text_lines(text), lambda line: bool(line.strip()))
@@ -140,8 +151,9 @@ class TextRules:
                 else _split_sentences(line)
             )
             return [part for part in map(str.strip, parts) if part]
-        line = line.strip()
-        return [line] if line else []
+        if not (stripped := line.strip()):
+            return []
+        return [line if self.reads_whole else stripped]
 
     @property
     def own_lowercase(self) -> dict[str, str]:

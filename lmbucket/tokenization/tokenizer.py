@@ -8,21 +8,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args
 
-from lmbucket.errors import LmbucketError, log, refuse_settings, require_integer
+from lmbucket.errors import LmbucketError, log, refuse_settings, require_choice, require_integer
 from lmbucket.files.atomic import write_atomically
 from lmbucket.files.manifests import read_manifest, write_manifest
 from lmbucket.text.json_lines import looks_like_json
 from lmbucket.text.lines import read_text
 from lmbucket.text.reader import ReadOptions
+from lmbucket.text.units import TextUnit
 from lmbucket.tokenization.documents import wordpiece_document
 from lmbucket.tokenization.sentence_pieces import is_sentencepiece, sentencepiece_document
-from lmbucket.tokenization.splitting import TextRules, language_code, slices
+from lmbucket.tokenization.splitting import PLAIN_SPACE, TextRules, language_code, slices
 from lmbucket.tokenization.subwords import Subwords
 from lmbucket.tokenization.vocabulary import VOCABULARY_FILE, Vocabulary, listed_tokens
 
-TOKENIZER_VERSION = 2
+TOKENIZER_VERSION = 3
 MANIFEST = "tokenization.json"
 SUBWORD_FILE = "tokenizer.json"
 
@@ -55,12 +56,16 @@ class TextOptions(ReadOptions):
     """Join lines up to a blank one, for hard-wrapped prose."""
     language: str | None = None
     """Whose rules split sentences and lowercase, such as de, ja or tr (default: plain ones)."""
+    unit: TextUnit | None = None
+    """What one text of a plain file is (default: a line, or what the tokenizer was made with)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("--min-count", self.min_count)
         if self.max_vocab is not None:
             require_integer("--max-vocab", self.max_vocab)
+        if self.unit is not None:
+            require_choice("unit", self.unit, get_args(TextUnit))
         if self.language is not None:
             object.__setattr__(self, "language", language_code(self.language))
         if self.vocab is not None and self.tokenizer not in ("word", "char"):
@@ -140,9 +145,22 @@ class Tokenizer:
 
     def with_rules(self, rules: TextRules) -> "Tokenizer":
         """This tokenizer, with the rules that are on in `rules` turned on as well."""
-        both = replace(self.rules, **{name: on for name, on in vars(rules).items() if on})
+        return self.changed(**{name: on for name in TEXT_RULES if (on := getattr(rules, name))})
+
+    def changed(self, **rules: Any) -> "Tokenizer":
+        """This tokenizer with other values for these of its rules."""
+        if (new_rules := replace(self.rules, **rules)) == self.rules:
+            return self
         characters = self.unit == "char"
-        return Tokenizer(self.vocabulary, both, characters=characters, subwords=self._subwords)
+        return Tokenizer(self.vocabulary, new_rules, characters=characters, subwords=self._subwords)
+
+    def reading_whole(self) -> "Tokenizer":
+        """One that takes texts as they stand, if its tokens can spell a line break."""
+        if self._subwords is None or self.rules.split_punctuation:
+            return self
+        (ids,) = self._subwords.encode_batch(["a\nb"])
+        spells_break = "\n" in self._subwords.decode(ids)
+        return self.changed(verbatim=True, whole_texts=True) if spells_break else self
 
     def require_agreement(self, options: TextOptions, owner: str) -> None:
         """Refuse options that ask for another tokenizer than this one, which `owner` brings."""
@@ -154,7 +172,7 @@ class Tokenizer:
         refuse_settings(options, wrong, f"{owner} has a tokenizer of its own, which differs")
 
     def sentences(self, text: str) -> list[str]:
-        """The non-blank lines of a text, or their sentences if it splits sentences."""
+        """What a model reads from a fresh state: the whole text, its lines or their sentences."""
         return [
             found for line in self.rules.lines(text) for found in self.rules.line_sentences(line)
         ]
@@ -172,7 +190,7 @@ class Tokenizer:
         """The ids of each word, or character, that the rules have already been applied to."""
         if not self._subwords:
             return [[self.id_of(word)] for word in cleaned]
-        sliced = [list(slices(text)) for text in cleaned]
+        sliced = [list(slices(text, PLAIN_SPACE)) for text in cleaned]
         encoded = iter(self._subwords.encode_batch(list(chain.from_iterable(sliced))))
         rows = [list(chain.from_iterable(islice(encoded, len(parts)))) for parts in sliced]
         pad, pad_id = self.vocabulary.pad, self.vocabulary.pad_id
@@ -271,9 +289,18 @@ def _recomposed(tokens: list[str]) -> list[str]:
 def load_tokenizer(path: str | Path, lowercase: bool = False) -> Tokenizer:
     """From a tokenizer.json, a BERT vocab.txt, a folder with either, a SentencePiece model, a store
     or a model folder."""
-    path, rules = Path(path), TextRules(lowercase=lowercase)
+    return open_tokenizer(Path(path), TextRules(lowercase=lowercase))
+
+
+def open_tokenizer(path: Path, rules: TextRules) -> Tokenizer:
+    """With these rules turned on. One that we saved goes on reading texts as it did."""
     if (path / MANIFEST).is_file():
         return Tokenizer.load(path).with_rules(rules)
+    return _published_tokenizer(path, rules.lowercase).with_rules(rules).reading_whole()
+
+
+def _published_tokenizer(path: Path, lowercase: bool) -> Tokenizer:
+    rules = TextRules(lowercase=lowercase)
     if path.is_dir():
         inside = [path / name for name in (SUBWORD_FILE, "vocab.txt") if (path / name).is_file()]
         if not inside:

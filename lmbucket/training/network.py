@@ -12,7 +12,7 @@ from lmbucket.models.sources import open_model
 from lmbucket.models.weights import get_weights, named_parameters, set_weights, value_of
 from lmbucket.tokenization.tokenizer import TEXT_RULES
 from lmbucket.training.settings import RunSettings
-from lmbucket.training.state.earlier import resumed_record
+from lmbucket.training.state.earlier import resumed_record, resumed_tokenizer
 
 
 class _StandIn(Model):
@@ -57,6 +57,8 @@ def trained_model(settings: RunSettings) -> Model:
             raise
         log.info("%s is out of reach, and the run's own folder stands in for it", name)
         model = _StandIn(**vars(read_model(settings.folder, [])))
+    if earlier := resumed_tokenizer(settings):  # the run goes on reading its text as it began to
+        model = replace(model, tokenizer=model.tokenizer.changed(**vars(earlier.rules)))
     architecture, tokenizer = type(model.block), model.tokenizer
     _require_command(architecture, name, settings.COMMAND)
     wanted = own_settings(architecture, settings.sizes, name)

@@ -68,7 +68,7 @@ def read_tokenizer(checkpoint: Checkpoint, end_of_text: int | None) -> Tokenizer
     rules = TextRules(lowercase, verbatim=end_of_text is not None)
     tokenizer = subword_tokenizer(_overruled(document, settings, place), place, rules, end_of_text)
     _require_tokens(tokenizer, settings, added, place)
-    return tokenizer
+    return tokenizer.reading_whole()
 
 
 def _find_document(

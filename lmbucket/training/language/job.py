@@ -33,7 +33,7 @@ from lmbucket.training.language.settings import Corpus, TrainSettings
 from lmbucket.training.memory import require_room
 from lmbucket.training.network import first_weights, fresh_config, trained_model
 from lmbucket.training.run import run_training
-from lmbucket.training.state.earlier import resumed_tokenizer
+from lmbucket.training.state.earlier import resumed_tokenizer, resumes
 
 _COUNTED_AT_MOST = 1 << 22
 
@@ -43,10 +43,10 @@ def _load(
 ) -> dict[str, Store]:
     sources = {name: path for name, own in corpora.items() if (path := getattr(own, split))}
     held_out = settings.held_out(corpora.values()) if split == "train" else []
-    stores = (
-        load_corpora(list(sources.values()), settings, tokenizer, held_out=held_out)
-        if sources
-        else []
+    if not sources:
+        return {}
+    stores = load_corpora(
+        list(sources.values()), settings, tokenizer, held_out=held_out, resumes=resumes(settings)
     )
     return dict(zip(sources, stores, strict=True))
 

@@ -1,5 +1,6 @@
 """The streams of a pretraining run's tasks, over one tokenizer."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from lmbucket.text.sources import data_files
 from lmbucket.tokenization.special_tokens import FIELD_SEPARATOR, SpecialTokens
 from lmbucket.tokenization.tokenizer import TextOptions, Tokenizer
 from lmbucket.training.pretraining.settings import PretrainSettings, TaskSettings
+from lmbucket.training.state.earlier import resumes
 
 _COUNTED_AT_A_TIME = 1 << 22
 
@@ -42,10 +44,27 @@ class PretrainData:
             stores = self._with_new_tokenizer(documents)
             tokenizer = stores[0].tokenizer
         else:
-            stores = load_corpora(documents, settings, tokenizer, held_out=self._held_out)
+            stores = self._load(documents, settings, tokenizer, self._held_out)
+            tokenizer = tokenizer.changed(whole_texts=False, text_unit="line")
         assert tokenizer is not None  # stores that are loaded have one
         self.tokenizer = tokenizer
         self._stores = dict(zip(documents, stores, strict=False))
+
+    def _load(
+        self,
+        sources: Sequence[str | Path],
+        options: TextOptions,
+        tokenizer: Tokenizer | None,
+        held_out: Iterable[Any] = (),
+    ) -> list[Store]:
+        return load_corpora(
+            sources,
+            options,
+            tokenizer,
+            bert_specials=True,
+            held_out=held_out,
+            resumes=resumes(self._settings),
+        )
 
     def _with_new_tokenizer(self, documents: list[str]) -> list[Store]:
         """The documents' stores, then perhaps one of the pairs' text, whose words count too."""
@@ -54,7 +73,7 @@ class PretrainData:
         if not documents:
             options = replace(self._settings, format=None)
         if not tables or options.format not in (None, "text"):
-            return load_corpora(documents, options, bert_specials=True, held_out=self._held_out)
+            return self._load(documents, options, None, self._held_out)
         with TemporaryDirectory() as folder:
             path = Path(folder, "pairs.txt")
             with path.open("w", encoding="utf-8-sig") as file:  # the mark overrules --encoding
@@ -62,9 +81,7 @@ class PretrainData:
                 for table in (own for each in tables for own in data_files(each, self._held_out)):
                     for pair in read_labelled_pairs(table, options.encoding, bad=bad):
                         print(pair.query, pair.passage.replace(FIELD_SEPARATOR, " "), file=file)
-            return load_corpora(
-                [*documents, path], options, bert_specials=True, held_out=self._held_out
-            )
+            return self._load([*documents, path], options, None, self._held_out)
 
     def streams(self, split: str, max_length: int) -> dict[str, PairStream]:
         """A stream for each task that has this split. Held-out ones do not depend on the seed."""
@@ -94,7 +111,7 @@ class PretrainData:
             self._bad_pairs += stream.bad_records
             return stream
         if source not in self._stores:
-            (self._stores[source],) = load_corpora([source], settings, self.tokenizer)
+            (self._stores[source],) = self._load([source], settings, self.tokenizer)
         masker = None
         if "masked_words" in task.heads:
             SpecialTokens.of(self.tokenizer)  # names all that are missing at once

@@ -26,9 +26,13 @@ def resumed_record(settings: RunSettings, alike_in: Sequence[str]) -> RunRecord 
     )
 
 
+def resumes(settings: RunSettings) -> bool:
+    return resumed_record(settings, ()) is not None
+
+
 def resumed_tokenizer(settings: RunSettings) -> Tokenizer | None:
     """Its file may have moved since, and another release may learn another from the same text."""
-    if resumed_record(settings, (*TOKENIZER_SETTINGS, *TEXT_RULES, "init")):
+    if resumed_record(settings, (*TOKENIZER_SETTINGS, *TEXT_RULES, "unit", "init")):
         with suppress(LmbucketError):  # it is then made anew, and checked by the data's fingerprint
             return Tokenizer.load(settings.folder)
     return None

@@ -1,0 +1,45 @@
+"""A text after its prefix: what stands between them, and whose tokens are whose."""
+
+from typing import NamedTuple
+
+import regex
+
+from lmbucket.errors import LmbucketError
+from lmbucket.text.paragraphs import gap_between
+from lmbucket.tokenization.tokenizer import Tokenizer
+
+# A sign that a letter or digit follows at once begins a word, as in .NET or 'tis.
+_BELONGS_TO_WORD_BEFORE = regex.compile(
+    r"""[,.;:!?…%"'\p{Pe}\p{Pf}]++(?![\p{L}\p{N}])|(?i:['’](?:[smdt]|re|ve|ll)|n['’]t)\b"""
+)
+
+
+class Sentence(NamedTuple):
+    text: str
+    ids: list[int]
+    given: int = 0  # of its ids, those of the prefix
+
+
+def default_joiner(prefix: str, text: str) -> str:
+    """A space, as between wrapped lines, unless there is white space already."""
+    if prefix[-1].isspace() or text[:1].isspace() or _BELONGS_TO_WORD_BEFORE.match(text):
+        return ""
+    return gap_between(prefix, text)
+
+
+def after_prefix(tokenizer: Tokenizer, prefix: str, text: str, joiner: str | None) -> Sentence:
+    """Spaces right before the text are scored with it, since tokens begin with theirs."""
+    before = prefix + (default_joiner(prefix, text) if joiner is None else joiner)
+    stem = before.rstrip(" ")
+    rest = before[len(stem) :] + text
+    given, whole = tokenizer.encode(stem), tokenizer.encode(stem + rest)
+    if whole[: len(given)] == given and whole != given:
+        return Sentence(text, whole, len(given))
+    # A token would reach across, so the two are encoded apart.
+    ids = given + tokenizer.encode(rest)
+    if joiner is not None and ids == tokenizer.encode(f"{stem} {rest}"):
+        raise LmbucketError(
+            f"this model's tokens cannot join {text[:20]!r} to {stem[-20:]!r} without a space; "
+            "end the prefix where a word ends, or leave out joiner"
+        )
+    return Sentence(text, ids, len(given))
