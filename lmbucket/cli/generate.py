@@ -1,16 +1,25 @@
+import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import tyro
+from more_itertools import peekable
 
-from lmbucket.cli.model_flags import ModelFlags, values_of
-from lmbucket.cli.output import print_lines
+from lmbucket.cli.model_flags import ModelFlags
+from lmbucket.cli.output import visible
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.text.reader import read_texts
+
+# A backslash before one of these could be read as part of an escape that `visible` writes.
+_LIKE_AN_ESCAPE = re.compile(r"\\(?=[\\nrxu]|[^ -~])")
+_LEFT_BY_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029]")  # the controls that it does not escape
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(GenerateOptions, ModelFlags):
-    """Write sentences, one a line. Without --beam, they are sampled."""
+    r"""Write texts, one a line, with \n for a line break. Without --beam, they are sampled."""
 
     prompt: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
     """Words to start from. Repeat the flag for several prompts."""
@@ -18,9 +27,41 @@ class Flags(GenerateOptions, ModelFlags):
     """A file with a prompt on each line."""
 
 
+def _prompts(flags: Flags) -> Iterator[str]:
+    if flags.prompts is None:
+        return iter(flags.prompt or [""])
+    lines = peekable(read_texts(flags.prompts))
+    lines.peek(None)  # so that a wrong path need not wait for the model to load
+    return chain(flags.prompt, (line.text for line in lines))
+
+
+def _on_one_line(text: str) -> str:
+    """With escapes from which the text can be read back."""
+    return visible(_LIKE_AN_ESCAPE.sub(r"\\\\", text))
+
+
+def _as_json(text: str) -> str:
+    """As `print_json` writes it: letters as they are, and nothing that a terminal would obey."""
+    written = json.dumps(text, ensure_ascii=False)
+    return _LEFT_BY_JSON.sub(lambda control: f"\\u{ord(control[0]):04x}", written)
+
+
+def _print_as_json(texts: Iterator[str]) -> None:
+    """One object, written a text at a time. A refusal at the start leaves no half of it."""
+    before = '{"texts":['
+    for text in texts:
+        print(before, _as_json(text), sep="", end="", flush=True)
+        before = ","
+    print("]}")
+
+
 def main(flags: Flags) -> None:
-    prompts = list(flags.prompt)
-    if flags.prompts is not None:
-        prompts += [line.text for line in read_texts(flags.prompts)]
-    texts = flags.load().generate(prompts or "", **values_of(GenerateOptions, flags))
-    print_lines("texts", texts, flags.json)
+    prompts, model = _prompts(flags), flags.load()
+    from lmbucket.inference.generation import generated  # MXNet loads only once threads are set
+
+    texts = generated(model.scorer(), prompts, flags)
+    if flags.json:
+        _print_as_json(texts)
+        return
+    for text in texts:
+        print(_on_one_line(text), flush=True)

@@ -1,16 +1,21 @@
 """Greedy search, beam search and sampling, one word at a time on carried states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+from more_itertools import chunked, divide, repeat_each
 
-from lmbucket.errors import LmbucketError, log
+from lmbucket import resources
+from lmbucket.errors import LmbucketError
 from lmbucket.inference.generate_options import GenerateOptions
+from lmbucket.inference.prompts import Prompt, encoded_prompts
 from lmbucket.kernels.rows import words_at_shares
 from lmbucket.models.scorer import Scorer
+from lmbucket.numpy_mode import in_classic_mode
 from lmbucket.randomness import keyed_generator
-from lmbucket.resources import require_memory
 from lmbucket.tokenization.prose import prose_decoder
 from lmbucket.tokenization.special_tokens import NEVER_WRITTEN
 from lmbucket.tokenization.word_pieces import later_pieces
@@ -167,43 +172,76 @@ def _ranked(done: list[_Hypothesis], cut_short: list[_Hypothesis], count: int) -
     return (texts + texts[-1:] * count)[:count]
 
 
-def generate(scorer: Scorer, prompts: Sequence[str], options: GenerateOptions) -> list[str]:
-    """`options.count` texts for each prompt in turn, each starting with its prompt."""
-    tokenizer = scorer.tokenizer
-    typed = tokenizer.encode_batch(list(prompts))
-    # Encoding drops a last space, which tells a model of characters that the word is over.
-    space = tokenizer.vocab.get(" ") if tokenizer.unit == "char" else None
-    if not (all(typed) or tokenizer.vocabulary.opens):
-        log.warning("this model does not predict a first word, so all are alike; give a prompt")
-    encoded = [
-        [*ids, space] if space is not None and ids and prompt[-1].isspace() else ids
-        for ids, prompt in zip(typed, prompts, strict=True)
-    ]
-    if scorer.window and (longest := max(map(len, encoded), default=0)) >= scorer.window:
-        log.warning(
-            "a prompt has %d tokens and the model sees %d at most, so its start is out of sight",
-            *(longest, scorer.window),
+class _Request(NamedTuple):
+    """One sample of a prompt, or its whole search."""
+
+    prompt: Prompt
+    copy: int
+
+
+def _bytes_needed(scorer: Scorer, requests: Sequence[_Request], options: GenerateOptions) -> int:
+    """For texts that all run to `max_length`: their states, and a step's scores twice over."""
+    needed = 0
+    for _, of_prompt in groupby(requests, lambda request: request.prompt.number):
+        prompts = [request.prompt for request in of_prompt]
+        rows = options.beam or len(prompts)
+        needed += 8 * len(scorer.tokenizer.vocabulary) * rows
+        needed += scorer.state_bytes(
+            len(prompts[0].ids), options.max_length, rows, is_beam=options.beam is not None
         )
-    texts = [(number, copy) for number in range(len(prompts)) for copy in range(options.count)]
-    written: list[list[int]] = []
-    if options.beam is None:
-        for start in range(0, len(texts), _ROWS):
-            own = texts[start : start + _ROWS]
-            decoder = _Decoder(scorer, [encoded[number] for number, _ in own], options.unknown)
-            generators = [keyed_generator(options.seed, "generate", *text) for text in own]
-            written += _sample(decoder, generators, options)
-    else:
-        words = len(tokenizer.vocabulary)
-        if options.beam > _ROWS:
-            require_memory(8 * words * options.beam, "this search", "lower --beam")
-        together = max(1, _ROWS // options.beam)
-        for start in range(0, len(prompts), together):
-            decoder = _Decoder(scorer, encoded[start : start + together], options.unknown)
-            written += _search(decoder, options.beam, options)
-    decode = tokenizer.decode if options.raw else prose_decoder(tokenizer)
-    # The prompt stays as it was typed, unknown words and capitals included.
-    shown = list(prompts) if tokenizer.rules.verbatim else [own.rstrip() for own in prompts]
-    return [
-        shown[number] + decode(encoded[number] + new)[len(decode(typed[number])) :]
-        for (number, _), new in zip(texts, written, strict=True)
+    return needed
+
+
+def _fitting_groups(
+    scorer: Scorer, requests: list[_Request], options: GenerateOptions, free: float
+) -> Iterator[list[_Request]]:
+    """All together, or else as many at a time as memory holds."""
+    needed = _bytes_needed(scorer, requests, options)
+    if needed > free and len(requests) > 1:
+        for half in divide(2, requests):
+            yield from _fitting_groups(scorer, list(half), options, free)
+        return
+    prompt = requests[0].prompt
+    job = f"adding {options.max_length:,} tokens to the {len(prompt.ids):,} of prompt "
+    job += f"{prompt.number + 1}" + (f" with a beam of {options.beam}" if options.beam else "")
+    remedy = "lower --beam or --max-length" if options.beam else "lower --max-length"
+    resources.require_memory(needed, job, f"{remedy}, or shorten the prompt", free)
+    yield requests
+
+
+def _continuations(
+    scorer: Scorer, requests: list[_Request], options: GenerateOptions
+) -> list[tuple[Prompt, list[int]]]:
+    prompts = [request.prompt for request in requests]
+    decoder = _Decoder(scorer, [prompt.ids for prompt in prompts], options.unknown)
+    if options.beam is not None:
+        repeated = repeat_each(prompts, options.count)
+        return list(zip(repeated, _search(decoder, options.beam, options), strict=True))
+    generators = [
+        keyed_generator(options.seed, "generate", prompt.number, copy) for prompt, copy in requests
     ]
+    return list(zip(prompts, _sample(decoder, generators, options), strict=True))
+
+
+@in_classic_mode
+def generated(scorer: Scorer, prompts: Iterable[str], options: GenerateOptions) -> Iterator[str]:
+    """`options.count` texts for each prompt in turn, each starting with its prompt.
+
+    Prompts are read and texts are written a batch at a time, so memory does not grow with either.
+    """
+    decode = scorer.tokenizer.decode if options.raw else prose_decoder(scorer.tokenizer)
+    copies = options.count if options.beam is None else 1
+    requests = (
+        _Request(prompt, copy)
+        for prompt in encoded_prompts(scorer, prompts)
+        for copy in range(copies)
+    )
+    free = resources.free_memory()
+    for batch in chunked(requests, max(1, _ROWS // (options.beam or 1))):
+        for group in _fitting_groups(scorer, batch, options, free):
+            for prompt, new_ids in _continuations(scorer, group, options):
+                yield prompt.shown + decode(prompt.ids + new_ids)[len(decode(prompt.shown_ids)) :]
+
+
+def generate(scorer: Scorer, prompts: Iterable[str], options: GenerateOptions) -> list[str]:
+    return list(generated(scorer, prompts, options))

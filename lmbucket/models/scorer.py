@@ -108,6 +108,13 @@ class Scorer(ABC):
         """The state of these rows, which may repeat."""
         raise LmbucketError(_NOT_LEFT_TO_RIGHT)
 
+    def state_bytes(self, prompt: int, added: int, rows: int, *, is_beam: bool) -> int:
+        """The host's memory for `rows` texts that each add so many tokens to one prompt's.
+
+        It is 0 where a state is small beside its row of scores, however long the text.
+        """
+        return 0
+
     def fill_mask(self, text: str, top_k: int) -> list[list[dict[str, Any]]]:
         raise LmbucketError(_NOT_AN_ENCODER)
 

@@ -1,19 +1,24 @@
 import itertools
 import json
+import re
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from lmbucket import load_model, resources
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.generate_options import GenerateOptions
-from lmbucket.inference.generation import draw_words
+from lmbucket.inference.generation import draw_words, generated
 from lmbucket.inference.loaded import LoadedModel
-from lmbucket.models.folder import Model
+from lmbucket.models.folder import Model, save_model
+from lmbucket.models.gpt.kept_keys import KeyStore
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 from tests.inference.models import WORDS, logprob, random_model, time_major
+from tests.training.support import ROOT
 
 SEARCHES = [{"temperature": 0}, {"beam": 1}, {"beam": 4}]
 
@@ -152,3 +157,118 @@ def test_a_draw_from_many_words_is_that_of_a_plain_running_sum(options):
     shares = np.random.default_rng(1).random(300)
     found = draw_words(np.tile(scores, (300, 1)), GenerateOptions(**options), shares)
     assert found.tolist() == ids[ends.searchsorted(shares * ends[-1])].tolist()
+
+
+@pytest.mark.parametrize("options", [{"count": 3}, {"count": 10**6}, {"beam": 2, "count": 2}])
+def test_texts_come_while_prompts_are_still_to_be_read(loaded, options):
+    prompts = (WORDS[3 + number % 6] for number in range(10_000))
+    texts = generated(loaded.scorer(), prompts, GenerateOptions(max_length=4, **options))
+    tracemalloc.start()
+    first = list(itertools.islice(texts, 130))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2_000_000 and len(list(prompts)) > 9_800
+    fewer = options | {"count": min(options["count"], 130)}
+    assert first[:12] == loaded.generate([*"abcdef"], max_length=4, **fewer)[:12]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_the_command_prints_before_it_has_read_all_prompts(flags, cli, folder, write):
+    path = write("prompts.jsonl", '{"text": "a"}\n' * 200 + "broken\n")
+    outcome = cli("generate", folder, "--prompts", path, "--max-length", 1, *flags)
+    assert outcome.code == 2 and outcome.out.count("a") >= 128
+
+
+def test_the_command_prints_each_text_on_a_line_that_reads_back(cli, folder):
+    texts = ["a\nb", "a\\nb", "a\\\nb", "a\\\\n", "1\\/2 \\", "a\r\x1b\x85\u2028b", "\\x1b é"]
+    flags = [f"--prompt={text}" for text in texts] + ["--max-length=1"]
+    as_json = cli("generate", folder, *flags, "--json").out
+    written = json.loads(as_json)["texts"]
+    assert all(map(str.startswith, written, texts)) and as_json[:-1].isprintable()
+    lines = cli("generate", folder, *flags).out.splitlines()
+    escape = re.compile(r"\\(\\|n|r|x..|u....)")
+    read = [escape.sub(lambda m: m[0].encode().decode("unicode_escape"), line) for line in lines]
+    assert read == written and lines[4].startswith("1\\/2")
+
+
+def test_a_model_of_bytes_writes_on_past_a_line_break(cli, tmp_path):
+    hub = load_model(ROOT / "tests" / "fixtures" / "gpt2-hub")
+    (line_break,) = hub.tokenizer.encode("\n")
+    hub.block.decoder.bias.data()[line_break] = 1000
+    save_model(tmp_path, Model(hub.block, hub.tokenizer))
+    assert load_model(tmp_path).generate("a\n b", max_length=3) == ["a\n b\n\n\n"]
+    assert cli("generate", tmp_path, "--prompt", "a", "--max-length", 2).out == "a\\n\\n\n"
+
+
+def test_a_model_that_predicts_no_first_word_needs_a_prompt(model):
+    unopened = LoadedModel(Model(model.block, Tokenizer(Vocabulary(WORDS, opens=False))))
+    assert unopened.generate("a")[0].startswith("a")
+    with pytest.raises(LmbucketError, match="prompt 2 is empty"):
+        unopened.generate(["a", " "])
+
+
+@pytest.fixture(scope="module")
+def endless_gpt():
+    """With 24 positions, and texts that always run to their limit."""
+    model = random_model("gpt", spread=0.2)
+    model.block.decoder.bias.data()[2] = -1000
+    return LoadedModel(model)
+
+
+@pytest.mark.parametrize("options", [{"count": 8}, {"beam": 8}], ids=str)
+@pytest.mark.parametrize(
+    ("prompt", "added"), [(0, 5), (18, 6), (18, 7), (23, 2), (24, 1), (24, 3), (40, 30), (3, 33)]
+)
+def test_the_estimate_of_kept_keys_is_what_is_held(
+    endless_gpt, prompt, added, options, monkeypatch
+):
+    held, take_rows = [], KeyStore.take_rows
+
+    def counted(store, count, texts):
+        in_use = {row for user in store.users for rows in user.rows for row in rows.tolist()}
+        taken = take_rows(store, count, texts)
+        held.append((len(in_use) + count) * sum(table[0].nbytes for table in store.tables))
+        return taken
+
+    monkeypatch.setattr(KeyStore, "take_rows", counted)
+    endless_gpt.generate("a " * prompt, max_length=added, **options)
+    estimate = endless_gpt.scorer().state_bytes(prompt, added, 8, is_beam="beam" in options)
+    if "count" in options:
+        assert estimate == max(held)
+    else:  # how much of their new words a beam's rows share cannot be known beforehand
+        token_bytes = 2 * 2 * 8 * 4  # layers, a key and a value, width, float32
+        unshared = 7 * min(added - 1, 12) + (24 if prompt == 24 else 0)  # which moves as it is read
+        assert 0 <= max(held) - estimate <= unshared * token_bytes
+
+
+def test_a_beam_is_refused_at_the_start_if_its_window_will_move(endless_gpt, monkeypatch):
+    monkeypatch.setattr(resources, "free_memory", lambda: 2e5)
+    assert endless_gpt.generate("a " * 20, beam=256, max_length=4)
+    monkeypatch.setattr(KeyStore, "take_rows", None)
+    with pytest.raises(LmbucketError, match=r"to the 20 of prompt 1 .* lower --beam"):
+        endless_gpt.generate("a " * 20, beam=256, max_length=5)
+
+
+def test_samples_go_fewer_at_a_time_where_memory_is_short(endless_gpt, monkeypatch):
+    expected = endless_gpt.generate(["a " * 20, "b"], count=9, max_length=6)
+    sizes, grow = [], KeyStore._grow
+    monkeypatch.setattr(KeyStore, "_grow", lambda store, n: (sizes.append(n), grow(store, n)))
+    monkeypatch.setattr("lmbucket.models.gpt.kept_keys._UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(resources, "free_memory", lambda: 1e4)
+    assert endless_gpt.generate(["a " * 20, "b"], count=9, max_length=6) == expected
+    assert max(sizes) < 9 * 13  # what nine rows read when their window moves
+
+
+def test_keys_that_outgrow_memory_are_refused_and_not_allocated(monkeypatch):
+    store = KeyStore(1, lambda rows: np.empty((rows, 1)), token_bytes=10**6)
+    monkeypatch.setattr(resources, "free_memory", lambda: 110 * 10**6)
+    assert len(store.take_rows(100, 50)) == 100 and len(store.tables[0]) <= 110
+    with pytest.raises(LmbucketError, match="lower --beam"):
+        store.take_rows(300, 50)
+
+
+def test_the_generator_works_in_numpy_mode_and_hands_it_back(loaded):
+    expected = loaded.generate("a", count=70, max_length=3)
+    with mx.util.np_shape(True), mx.util.np_array(True):
+        texts = generated(loaded.scorer(), ["a"], GenerateOptions(count=70, max_length=3))
+        assert [text for text in texts if mx.util.is_np_array()] == expected

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbucket.batching.language.prefix_tree import PrefixTree
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.kernels.attention import starts_of
 from lmbucket.kernels.candidates import Candidates
@@ -46,6 +47,9 @@ class GptRunner(Runner):
         self.body, self.uses_operators = body, body.uses_operators
         self.window = body.block.config.max_length
         self.stride = stride or (self.window + 1) // 2
+        # A token's keys and values in float32. A GPU reports its own want of memory.
+        config = body.block.config
+        self.token_bytes = 8 * config.layers * config.hidden if is_host(body.ctx) else 0
 
     def weights_changed(self, *, by_operators: bool = False) -> None:
         self.body.weights_changed(by_operators=by_operators)
@@ -162,8 +166,31 @@ class GptRunner(Runner):
             logprobs += [self.body.log_probabilities(features)] if predicts else []
         return logprobs, Texts(store, ids, all_rows)
 
+    def most_kept_tokens(self, prompt: int, added: int, rows: int, is_beam: bool) -> int:
+        """The most whose keys are kept at once, as `rows` texts add tokens to one prompt.
+
+        A prompt's keys are shared until the window moves. Then every row reads its own window,
+        while the old keys are still held. A beam's rows share most of what they write, so there
+        this counts only what they are sure to need.
+        """
+        # A text is read from its opening token up to the last token but one. Samples part at the
+        # prompt's last token, and a beam's rows after it.
+        shared, longest = prompt + is_beam, prompt + added
+        first_start, last_start = self._window_start(shared), self._window_start(longest)
+        moves = (last_start - first_start) // self.stride
+        held = shared - first_start
+        after_move = self.window - self.stride + 1
+        if is_beam:
+            return self.window + rows * after_move if moves else longest - last_start
+        if moves == 0:
+            return held + rows * added
+        if moves == 1:
+            at_move = held + rows * (self.window - held + after_move)
+            return max(at_move, rows * (longest - last_start))
+        return rows * (self.window + after_move)
+
     def read(self, prefixes: Sequence[np.ndarray]) -> Texts:
-        store = KeyStore(self.block.config.layers, self.body.new_table)
+        store = KeyStore(self.block.config.layers, self.body.new_table, self.token_bytes)
         distinct = {ids.tobytes(): ids for ids in prefixes if len(ids)}
         texts = Texts(store, *[[_NO_IDS] * len(distinct)] * 2)
         if distinct:
@@ -181,9 +208,15 @@ class GptRunner(Runner):
 
 
 class GptScorer(LanguageScorer):
+    _runner: GptRunner
+
     def __init__(self, runner: GptRunner, tokenizer: Tokenizer, precision: Precision) -> None:
         super().__init__(runner, tokenizer, precision)
         self._body, self.window, self.stride = runner.body, runner.window, runner.stride
+
+    def state_bytes(self, prompt: int, added: int, rows: int, *, is_beam: bool) -> int:
+        tokens = self._runner.most_kept_tokens(prompt, added, rows, is_beam)
+        return tokens * self._runner.token_bytes
 
     def with_stride(self, stride: int) -> Scorer:
         if require_integer("stride", stride) > self._body.block.config.max_length:
