@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmbucket.corpus.store import Store
+from lmbucket.errors import LmbucketError
 from lmbucket.inference.cache_options import DEFAULT_LAMBDA, DEFAULT_THETA, CacheOptions
 from lmbucket.kernels.cache import CacheMemory
 from lmbucket.models.scorer import Losses, Scorer
 
-# Wide, because a Transformer's features are a hundred times as long as an LSTM's.
-_THETAS = np.array([0, DEFAULT_THETA, *(float(f"{t:.2g}") for t in np.geomspace(1e-3, 8, 41))])
+# Wide, because a Transformer's features are tens of times as long as an LSTM's: distilgpt2 does
+# best near 0.0001.
+_SPREAD = [*np.geomspace(1e-5, 1e-3, 6, endpoint=False), *np.geomspace(1e-3, 8, 41)]
+_THETAS = np.array([0, DEFAULT_THETA, *(float(f"{theta:.2g}") for theta in _SPREAD)])
 _MOST_LAMBDA = 0.99
 
 
@@ -32,11 +35,26 @@ def _best_share(losses: np.ndarray, chances: np.ndarray) -> float:
     return round(low, 4)
 
 
+def _require_default_theta_fits(features: np.ndarray) -> None:
+    """Theta multiplies products of features, and the default is for outputs that tanh bounds.
+
+    After a LayerNorm or a projection it is too sharp, and can raise the perplexity.
+    """
+    largest = float(np.abs(features).max(initial=0))
+    if largest > 1.001:  # with room for rounding
+        raise LmbucketError(
+            f"the cache's default theta is for an LSTM's outputs, which lie between -1 and 1, and "
+            f"this model's reach {largest:.3g}; give --tune-cache with validation text, or "
+            "--cache-theta"
+        )
+
+
 @dataclass(frozen=True)
 class Cache:
     size: int
     share: float  # lambda
     theta: float
+    theta_is_default: bool = False
 
     @classmethod
     def of(cls, options: CacheOptions, scorer: Scorer, rule: str, valid: Store | None) -> "Cache":
@@ -44,21 +62,26 @@ class Cache:
         size, share, theta = options.cache or 0, options.cache_lambda, options.cache_theta
         if valid is None:
             share = DEFAULT_LAMBDA if share is None else share
-            return cls(size, share, DEFAULT_THETA if theta is None else theta)
+            if theta is None:
+                return cls(size, share, DEFAULT_THETA, theta_is_default=True)
+            return cls(size, share, theta)
         thetas = _THETAS if theta is None else np.array([theta])
         memory, parts = CacheMemory(size, thetas), []
-        for labels, own, features in scorer.traced(valid, rule):
-            parts.append((own, memory.read(features, labels)))
+        for labels, plain_losses, features in scorer.traced(valid, rule):
+            parts.append((plain_losses, memory.read(features, labels)))
         losses, chances = map(np.concatenate, zip(*parts, strict=True))
         tried = []
-        for own, sharpness in zip(chances.T, thetas.tolist(), strict=True):
-            best = _best_share(losses, own) if share is None else share
-            tried.append((_mixed_losses(losses, own, best).sum(), best, sharpness))
-        return cls(size, *min(tried)[1:])
+        for column, sharpness in zip(chances.T, thetas.tolist(), strict=True):
+            best = _best_share(losses, column) if share is None else share
+            tried.append((_mixed_losses(losses, column, best).sum(), best, sharpness))
+        _, best_share, best_theta = min(tried)
+        return cls(size, best_share, best_theta)
 
     def losses(self, scorer: Scorer, store: Store, rule: str) -> Iterator[Losses]:
         memory = CacheMemory(self.size, np.array([self.theta]))
         for labels, losses, features in scorer.traced(store, rule):
+            if self.theta_is_default:
+                _require_default_theta_fits(features)
             yield 0, labels, _mixed_losses(losses, memory.read(features, labels)[:, 0], self.share)
 
     def report(self) -> dict[str, float]:

@@ -15,7 +15,9 @@ class CacheOptions:
     cache_lambda: float | None = None
     """The cache's share of each probability (default: 0.1279)."""
     cache_theta: float | None = None
-    """How sharply it prefers tokens whose features are like the present one's (default: 0.662)."""
+    """How sharply it prefers tokens whose features are like the present one's (default: 0.662).
+
+    The default is an LSTM's. For a Transformer, give this or --tune-cache."""
     tune_cache: str | None = None
     """Validation text on which to pick those of the two that are not given."""
 

@@ -34,7 +34,7 @@ def measure(model, **options):
 def test_it_matches_brute_force_and_counts_the_same_tokens(kind, size, monkeypatch):
     monkeypatch.setattr("lmbucket.batching.language.held_out.STREAM_WINDOW", 300)
     model = random_model(kind, **{"max_length": 500} if kind == "gpt" else {})
-    report = measure(model, cache=size)
+    report = measure(model, cache=size, cache_theta=None if kind == "lstm" else 0.662)
     assert report["nll"] == pytest.approx(brute_force(model, size, 0.1279, 0.662).sum(), 1e-5)
     assert (report["tokens"], report["context"]) == (measure(model)["tokens"], "stream")
     assert (report["cache"], report["cache_lambda"], report["cache_theta"]) == (size, 0.1279, 0.662)
@@ -62,6 +62,30 @@ def test_tuning_beats_a_grid_and_keeps_what_was_given(folder, model, write, cli)
     assert measure(model, **found)["nll"] == tuned["nll"]
     for name in ("cache_lambda", "cache_theta"):
         assert measure(model, cache=50, tune_cache=path, **{name: 0.05})[name] == 0.05
+
+
+@pytest.mark.parametrize("kind", ["gpt", "projected", "relu", "big_rnn"])
+def test_the_default_theta_is_refused_for_features_unlike_an_lstms(kind):
+    model = random_model(kind, spread=1.2)
+    for given in ({}, {"cache_lambda": 0.2}):
+        with pytest.raises(LmbucketError, match=r"--tune-cache .* --cache-theta"):
+            measure(model, cache=50, **given)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "rnn", "awd"])
+def test_it_is_kept_for_outputs_that_tanh_bounds(kind):
+    assert measure(random_model(kind, spread=9), cache=50)["cache_theta"] == 0.662
+
+
+def test_tuning_reaches_the_theta_of_features_as_long_as_gpt2s():
+    model = random_model("gpt", max_length=500, tie=False)
+    model.block.last_norm.gamma.data()[:] *= 200
+    model.block.decoder.weight.data()[:] /= 200
+    store = Store.from_sentences(SENTENCES, model.tokenizer)
+    tuned = measure(model, cache=50, tune_cache=store)
+    assert 0 < tuned["cache_theta"] < 0.001
+    assert tuned["nll"] < measure(model, cache=50, tune_cache=store, cache_theta=0.001)["nll"]
+    assert tuned["nll"] < measure(model, context="stream")["nll"]
 
 
 def test_a_stored_block_of_your_own_takes_one(write):
