@@ -30,7 +30,6 @@ from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 _SLOTS, _WINDOW, _ROUNDED_TO = 4096, 256, 8
-_LOOKS_AHEAD = "this model looks ahead at the words that it predicts"
 
 
 class GraphScorer(SteppingScorer):
@@ -90,13 +89,16 @@ class GraphScorer(SteppingScorer):
             wanted[:, :cut], changed[:, cut:] = True, (ids[:, cut:] + 1) % self._words
             one, other = (self._forward(own, wanted)[0].logits() for own in (ids, changed))
             if not np.allclose(one, other, 1e-5, 1e-6):
-                log.warning("warning: %s, so its scores are not probabilities", _LOOKS_AHEAD)
                 return False
         return True
 
     def require_comparable(self) -> None:
         if not self._is_causal:
-            raise LmbucketError(f"{_LOOKS_AHEAD}, so it cannot rank or write texts")
+            raise LmbucketError(
+                "this model looks ahead at the words that it predicts, so its scores are not "
+                "probabilities; train a block that reads left to right, without a bidirectional "
+                "layer or unmasked attention"
+            )
 
     def _width(self, length: int) -> int:
         """Of the windows that a text of this length is read in."""
@@ -112,8 +114,6 @@ class GraphScorer(SteppingScorer):
         return width
 
     def _free_width(self, length: int) -> int:
-        if not self._is_causal:  # it would see any padding
-            return length
         rounded = -(-length // _ROUNDED_TO) * _ROUNDED_TO
         return min(rounded, _WINDOW) if self._config.carries else rounded
 
@@ -121,6 +121,7 @@ class GraphScorer(SteppingScorer):
         self, texts: Sequence[np.ndarray], batch_size: int, last_only: bool
     ) -> Iterator[tuple[Reading, np.ndarray, np.ndarray]]:
         """Each with the text and the time of each of its outputs."""
+        self.require_comparable()
         lengths = np.array([len(ids) for ids in texts])
         widths = np.array([self._width(length) for length in lengths.tolist()])
         for width in np.unique(widths).tolist():

@@ -105,6 +105,14 @@ def test_generation_past_the_positions_reads_the_same_windows(caplog):
     assert "read in pieces" in caplog.text
 
 
+@pytest.mark.parametrize("lengths", [(0,), (8, 16)])
+def test_a_graph_that_looks_ahead_gives_no_score(lengths):
+    model = stored(Block(lambda F, _, embedded, table: F.reverse(embedded, 0)), lengths)
+    for use in (lambda: model.score("a b"), lambda: model.generate("a")):
+        with pytest.raises(LmbucketError, match="looks ahead"):
+            use()
+
+
 def test_a_bucket_that_overruns_the_positions_is_not_used():
     block = Block(PLACES["Embedding"])
     assert_scores(stored(block, (8, 16, 32)), block, [text_of(40)], 16)
