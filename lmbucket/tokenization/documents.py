@@ -10,6 +10,7 @@ CONTINUES, BEGINS = "##", "▁"  # WordPiece marks a word's later pieces, and Se
 MAX_WORD = 100  # BERT's rule: a longer word is unknown to WordPiece
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 METASPACE = {"type": "Metaspace", "replacement": BEGINS, "prepend_scheme": "always", "split": True}
+_ROLE = "lmbucket:"
 Part = dict[str, Any]
 
 
@@ -28,6 +29,34 @@ def document(ids: Mapping[str, int], whole: Iterable[str], model: Part, **parts:
     added = [{"id": ids[t], "content": t, **flags, "special": True} for t in whole if t in ids]
     fields = {"version": "1.0", "added_tokens": added, **parts, "model": {"vocab": ids, **model}}
     return json.dumps(fields, ensure_ascii=False)
+
+
+def naming_roles(roles: Mapping[str, str], ids: Mapping[str, int]) -> Part:
+    """A post-processor that adds nothing, and lists the "unk", "eos" and "pad" tokens.
+
+    A tokenizer.json has no other place that says what a special token is for.
+    """
+    sides = [{"Sequence": {"id": side, "type_id": number}} for number, side in enumerate("AB")]
+    listed = {
+        _ROLE + role: {"id": _ROLE + role, "ids": [ids[token]], "tokens": [token]}
+        for role, token in roles.items()
+    }
+    return {
+        "type": "TemplateProcessing",
+        "single": sides[:1],
+        "pair": sides,
+        "special_tokens": listed,
+    }
+
+
+def named_roles(fields: Mapping[str, Any]) -> dict[str, str]:
+    """What `naming_roles` wrote in this document."""
+    listed = (fields.get("post_processor") or {}).get("special_tokens") or {}
+    return {
+        name.removeprefix(_ROLE): entry["tokens"][0]
+        for name, entry in listed.items()
+        if name.startswith(_ROLE)
+    }
 
 
 def numbered(tokens: Iterable[str]) -> dict[str, int]:

@@ -2,88 +2,158 @@
 
 import base64
 import re
+import unicodedata
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from lmbucket.errors import LmbucketError
-from lmbucket.text import limits
 from lmbucket.tokenization.documents import (
     BEGINS,
     Part,
     document,
     in_turn,
     merges_of,
+    naming_roles,
     numbered,
     replacing,
 )
+from lmbucket.tokenization.sentence_piece_file import (
+    BPE,
+    CONTROL,
+    NORMAL,
+    UNIGRAM,
+    UNKNOWN,
+    USER_DEFINED,
+    is_sentencepiece,
+    read_model,
+)
+from lmbucket.tokenization.special_tokens import any_of
 
-_NORMAL, _UNKNOWN, _USER_DEFINED = 1, 2, 4  # kinds of piece
-_UNIGRAM, _BPE = 1, 2
-_NEVER = -1e4  # a score: a literal </s> is spelt out, if the model has the characters
+__all__ = ["is_sentencepiece", "sentencepiece_document"]
+
+_WRITTEN = (NORMAL, USER_DEFINED)  # the pieces that text can spell
+_NEVER = -1e4  # the others' score, which loses to any way of spelling them out
+_NFKC_RULES = ("nfkc", "nmt_nfkc", "nfkc_cf", "nmt_nfkc_cf")
+_NO_CHARACTER = "\ufdef"  # Unicode keeps it for a program's own use, so no model knows it
 
 
-def is_sentencepiece(path: Path) -> bool:
-    """It begins with its first piece: two nested fields of a protocol buffer."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(re.match(rb"(?s)\n.\n.[^\n]*\x15", file.read(80))) or path.suffix == ".model"
+def _composes(rules: Any, path: Path) -> bool:
+    """Whether the normalisation rules join characters, as NFC does. Others that do are refused."""
+    if rules.name in _NFKC_RULES:
+        return True
+    normalizer = import_module("sentencepiece").SentencePieceNormalizer(model_file=str(path))
+    table = dict(normalizer.Decompile())
+    longer = [source for source in table if len(source) > 1]
+    for source in longer:
+        mapped = "".join(table.get(character, character) for character in source)
+        is_nfc = unicodedata.is_normalized("NFC", source)
+        if is_nfc and unicodedata.normalize("NFC", mapped) != table[source]:
+            raise LmbucketError(
+                f"{path}: its own normalisation rule from {source!r} to {table[source]!r} cannot "
+                "be written in a tokenizer.json; train with rules for single characters"
+            )
+    return bool(longer)
 
 
-def _read_model(path: Path) -> Any:
-    from google.protobuf.message import DecodeError  # these two are slow to import
+def _normalizers(rules: Any, path: Path) -> list[Part]:
+    steps: list[Part] = []
+    if rules.precompiled_charsmap:
+        # Precompiled gives a short grapheme cluster the rule of its first character, and drops the
+        # rest. So marks are set apart from their letter for it, and composed afterwards.
+        table = base64.b64encode(rules.precompiled_charsmap).decode()
+        steps += [
+            replacing(
+                "(?<=[\\s\\S])(?=[\\p{M}\u200c\u200d\u0e33\u0eb3\uff9e\uff9f\n])", _NO_CHARACTER
+            ),
+            {"type": "Precompiled", "precompiled_charsmap": table},
+            replacing(_NO_CHARACTER, ""),
+        ]
+        if _composes(rules, path):
+            steps.append({"type": "NFC"})
+    if rules.remove_extra_whitespaces:
+        steps += [replacing(r"\A +| +\z", ""), replacing(" {2,}", " ")]
+    if rules.add_dummy_prefix:
+        steps.append({"type": "Prepend", "prepend": BEGINS})
+    return [*steps, replacing(" ", BEGINS)]
 
-    shape = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
 
-    try:
-        with path.open("rb") as file:
-            model = shape.FromString(file.read(limits.MAX_WHOLE_FILE_CHARACTERS))
-    except DecodeError as error:
-        raise LmbucketError(f"{path} is not a whole SentencePiece model; check the file") from error
-    if not (model.pieces and model.HasField("normalizer_spec")):
-        raise LmbucketError(f"{path} is not a whole SentencePiece model; check the file")
-    if (
-        model.trainer_spec.model_type not in (_UNIGRAM, _BPE)
-        or model.trainer_spec.treat_whitespace_as_suffix
-    ):
-        raise LmbucketError(
-            f"{path}: only SentencePiece's unigram and bpe models load, with spaces before words; "
-            "train another, or use --tokenizer word or char"
-        )
-    return model
+def _isolating(pattern: str) -> Part:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _character_within(piece: str, at: int) -> str:
+    """A pattern for that character, where it stands in the piece's spelling."""
+    return (
+        f"{re.escape(piece[at])}(?<={re.escape(piece[: at + 1])})(?={re.escape(piece[at + 1 :])})"
+    )
+
+
+def _unknown_characters(reserved: Iterable[str], known: set[str]) -> str:
+    """A pattern for one character of each piece that cannot be spelt out; "" if all can."""
+    patterns = []
+    for piece in reserved:
+        unknown = [at for at, character in enumerate(piece) if character not in known]
+        patterns += [_character_within(piece, at) for at in unknown[:1]]
+    return "|".join(patterns)
+
+
+def _roles(model: Any) -> dict[str, str]:
+    """The special pieces, whatever their spellings."""
+    controls = {piece.piece for piece in model.pieces if piece.type == CONTROL}
+    named = {"eos": model.trainer_spec.eos_piece, "pad": model.trainer_spec.pad_piece}
+    roles = {role: piece for role, piece in named.items() if piece in controls}
+    return roles | {"unk": next(piece.piece for piece in model.pieces if piece.type == UNKNOWN)}
 
 
 def sentencepiece_document(path: Path) -> tuple[str, bool]:
     """The document, and whether it must get text as it stands."""
-    model = _read_model(path)
-    pieces, rules, in_bytes = model.pieces, model.normalizer_spec, model.trainer_spec.byte_fallback
-    ids = numbered(each.piece for each in pieces)
-    unk = next(each.piece for each in pieces if each.type == _UNKNOWN)
-    own: Part = {"byte_fallback": in_bytes}
-    if model.trainer_spec.model_type == _UNIGRAM:
-        scored = [
-            [p.piece, p.score if p.type in (_NORMAL, _USER_DEFINED) else _NEVER] for p in pieces
-        ]
-        own |= {"type": "Unigram", "unk_id": ids[unk], "vocab": scored}
-    else:
-        ranked = sorted((p for p in pieces if p.type == _NORMAL), key=lambda p: -p.score)
-        merges = merges_of([each.piece for each in ranked])
-        own |= {"type": "BPE", "unk_token": unk, "fuse_unk": True, "merges": merges}
+    model = read_model(path)
+    pieces, rules, training = model.pieces, model.normalizer_spec, model.trainer_spec
+    if training.model_type not in (UNIGRAM, BPE) or training.treat_whitespace_as_suffix:
+        raise LmbucketError(
+            f"{path}: only SentencePiece's unigram and bpe models load, with spaces before words; "
+            "train another, or use --tokenizer word or char"
+        )
+    ids, roles = numbered(piece.piece for piece in pieces), _roles(model)
+    reserved = [piece.piece for piece in pieces if piece.type not in _WRITTEN]
+    normalizers, splits = _normalizers(rules, path), []
+    subwords: Part = {"byte_fallback": training.byte_fallback}
 
-    table = base64.b64encode(rules.precompiled_charsmap).decode()
-    steps: list[Part] = [{"type": "Precompiled", "precompiled_charsmap": table}] if table else []
-    if rules.remove_extra_whitespaces:
-        steps += [replacing(r"\A +| +\z", ""), replacing(" {2,}", " ")]
-    steps += [{"type": "Prepend", "prepend": BEGINS}] * rules.add_dummy_prefix
-    steps.append(replacing(" ", BEGINS))
-    back: list[Part] = [replacing(BEGINS, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    back += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * rules.add_dummy_prefix
-    parts = {"normalizer": in_turn("normalizers", steps), "decoder": in_turn("decoders", back)}
     # As added tokens, these would be found before normalising, and a word would begin after each.
-    if whole := [each.piece for each in pieces if each.type == _USER_DEFINED]:
-        pattern = {"Regex": "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))}
-        parts["pre_tokenizer"] = {"type": "Split", "pattern": pattern, "behavior": "Isolated"}
-        parts["pre_tokenizer"]["invert"], own["ignore_merges"] = False, True
-    text = document(ids, (), own, **parts)
-    return text, not (table and rules.remove_extra_whitespaces)
+    if whole := [piece.piece for piece in pieces if piece.type == USER_DEFINED]:
+        splits.append(_isolating(any_of(sorted(whole, key=len, reverse=True))))
+        subwords["ignore_merges"] = True
+
+    # Text never gives a reserved piece, such as </s>, but the library knows no such kind. It would
+    # rather take one than an unknown character, so that character is set apart or exchanged.
+    if unknown := _unknown_characters(reserved, set(ids) - set(reserved)):
+        if training.byte_fallback:
+            splits.append(_isolating(unknown))
+        else:
+            normalizers.append(replacing(unknown, _NO_CHARACTER))
+
+    if training.model_type == UNIGRAM:
+        scored = [[p.piece, p.score if p.type in _WRITTEN else _NEVER] for p in pieces]
+        subwords |= {"type": "Unigram", "unk_id": ids[roles["unk"]], "vocab": scored}
+    else:
+        ranked = sorted((p for p in pieces if p.type == NORMAL), key=lambda p: -p.score)
+        merges = merges_of([piece.piece for piece in ranked])
+        subwords |= {"type": "BPE", "unk_token": roles["unk"], "fuse_unk": True, "merges": merges}
+        if whole:  # ignore_merges would take a reserved piece that stands alone
+            splits.append(_isolating(rf"\A(?=(?:{any_of(reserved)})\z)."))
+
+    decoders: list[Part] = [replacing(BEGINS, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if rules.add_dummy_prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    text = document(
+        ids,
+        (),
+        subwords,
+        normalizer=in_turn("normalizers", normalizers),
+        pre_tokenizer=in_turn("pretokenizers", splits) if splits else None,
+        post_processor=naming_roles(roles, ids),
+        decoder=in_turn("decoders", decoders),
+    )
+    return text, not (rules.precompiled_charsmap and rules.remove_extra_whitespaces)

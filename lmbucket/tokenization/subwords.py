@@ -9,6 +9,7 @@ import regex
 from lmbucket.errors import LmbucketError, log
 from lmbucket.text.json_lines import decode_json
 from lmbucket.tokenization import special_tokens
+from lmbucket.tokenization.documents import named_roles
 from lmbucket.tokenization.special_tokens import EOS, UNK
 from lmbucket.tokenization.vocabulary import Vocabulary, check_size, unused_token
 
@@ -39,7 +40,7 @@ class Subwords:
             ) from error
         check_size(self._size, place)
         tokens = [by_id.get(number, unused_token(number)) for number in range(self._size)]
-        specials = special_tokens.find_specials(tokens)
+        specials = special_tokens.find_specials(tokens) | named_roles(fields)
         if end_of_text is not None:
             if end_of_text not in by_id:
                 raise LmbucketError(
