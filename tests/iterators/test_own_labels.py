@@ -58,6 +58,18 @@ def test_pairs_go_into_the_smallest_bucket_that_fits_both(buckets):
     assert data.summary()["slots"] == sum(4 * sum(batch.bucket_key) for batch in data) < 56 * 22
 
 
+def test_a_pair_with_an_empty_side_is_skipped_and_counted():
+    sources, targets = [[], [4, 2], [5] * 9, [7], [3] * 9], [[1, 2], [1, 8, 2], [], [1, 2], [1, 2]]
+    data = from_sentences(sources, 2, [(2, 3)], targets=targets, overlong="drop")
+    assert sorted((row[0], row[2], row[3]) for row in rows(data)) == [
+        (1, [4, 2], [1, 8, 2]),
+        (3, [7, 0], [1, 2, 0]),
+    ]
+    counts = {"sentences": 5, "used": 2, "empty": 2, "dropped": 1, "tokens": 3}
+    assert {name: data.summary()[name] for name in counts} == counts
+    assert from_sentences(sources[:4], 2, [(2, 3)], targets=targets[:4]).summary()["empty"] == 2
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -68,7 +80,7 @@ def test_pairs_go_into_the_smallest_bucket_that_fits_both(buckets):
         ({"labels": [1, np.nan]}, "finite numbers"),
         ({"labels": [0, 1], "buckets": [2]}, "sentence 2 has 3.*'drop'"),
         ({"targets": [[1]]}, "2 sentences and 1 targets"),
-        ({"targets": [[1], []]}, "pair 2 has an empty side"),
+        ({"targets": [[], []]}, "every pair has an empty side"),
         ({"targets": [[1], [1, 2]], "buckets": [(3, 1)]}, "sentence 2 has \\[3, 2\\]"),
         ({"targets": [[1], [2]], "labels": [1, 2]}, "not both"),
         ({"last_batch": "discard"}, "would leave nothing"),

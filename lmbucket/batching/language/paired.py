@@ -19,7 +19,8 @@ from lmbucket.errors import LmbucketError
 
 
 class _GridStream(BucketedStream):
-    """`lengths` has a row for each example, and a column for each side. No example is split."""
+    """`lengths` has a row for each example, and a column for each side. No example is split, and
+    one with an empty side is skipped."""
 
     store: Store
     delimiters: Delimiters
@@ -29,8 +30,12 @@ class _GridStream(BucketedStream):
         self, lengths: np.ndarray, given: list[Key], options: BucketOptions, **order: Any
     ) -> None:
         budget, limits = options.batch_tokens, given or [(options.max_length,) * lengths.shape[1]]
-        fits = assign_keys(lengths, limits) >= 0
-        self._kept = kept_sentences(fits, lengths, limits[-1], options.overlong, "drop")
+        is_empty = ~lengths.all(axis=1)
+        self._empty = int(is_empty.sum())
+        fits = (assign_keys(lengths, limits) >= 0) | is_empty
+        filled_lengths = lengths * ~is_empty[:, None]
+        kept = kept_sentences(fits, filled_lengths, limits[-1], options.overlong, "drop")
+        self._kept = kept & ~is_empty
         lengths = lengths[self._kept]
         rows = max(1, int(budget / lengths.sum(axis=1).mean())) if budget else options.batch_size
         self.buckets = given or self._find_keys(lengths, options.num_buckets, rows)
@@ -65,8 +70,9 @@ class _GridStream(BucketedStream):
         slots = int((self._bucket_batches * self.batch_sizes) @ np.sum(self.buckets, axis=1))
         filled = sum(int(side.lengths.sum() - side.lengths[out].sum()) for side in self._sides)
         return {
-            **{"sentences": examples, "used": used, "split": 0, "dropped": examples - used},
-            **{"discarded": len(out), "empty": 0, "tokens": tokens},
+            **{"sentences": examples, "used": used, "split": 0},
+            "dropped": examples - used - self._empty,
+            **{"discarded": len(out), "empty": self._empty, "tokens": tokens},
             "dropped_tokens": self._labelled_side(None).targets() - tokens,
             **self._layout(),
             **{"slots": slots, "padding_share": 1 - filled / slots},
@@ -95,10 +101,8 @@ class PairedStream(_GridStream):
         self.store, self.targets, self.delimiters = store, targets, delimiters
         lengths = np.column_stack([store.lengths, targets.lengths])
         given = checked_keys(buckets, ["source", "target"])
-        if not lengths.all():
-            raise LmbucketError(
-                f"pair {lengths.min(axis=1).argmin() + 1:,} has an empty side; leave it out"
-            )
+        if not lengths.all(axis=1).any():
+            raise LmbucketError("every pair has an empty side; check the sentences and targets")
         super().__init__(lengths, given, options, **order)
         sources = SentenceRows(store, delimiters, None, self._kept)
         self._sides = [sources, self._labelled_side(self._kept)]
