@@ -18,6 +18,8 @@ class Flags(EndFlags, ScoringFlags):
     """That of the other."""
     group: str | None = None
     """A field to report by, such as BLiMP's UID or linguistics_term."""
+    header: bool = True
+    """With --no-header, a table's columns are the good sentence, the bad one, then any --group."""
     batch_size: int = 128
     """Sentences at a time; the result does not depend on it."""
     encoding: str | None = None
@@ -27,8 +29,9 @@ class Flags(EndFlags, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    names = "good", "bad", "group", "batch_size", "encoding", "skip_bad_records", "pll", "stride"
-    report = flags.load().pairs(flags.input, **values_of(EndFlags, flags, *names))
+    reading = "good", "bad", "group", "header", "encoding", "skip_bad_records"
+    options = values_of(EndFlags, flags, *reading, "batch_size", "pll", "stride")
+    report = flags.load().pairs(flags.input, **options)
     if flags.json:
         print_json(report)
         return

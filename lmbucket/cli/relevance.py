@@ -7,7 +7,7 @@ import tyro
 
 from lmbucket.cli.model_flags import ModelFlags
 from lmbucket.cli.output import cell, print_json
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, refuse_settings
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.tables import read_rows
 
@@ -26,6 +26,10 @@ class Flags(ModelFlags):
     """The passage for --query."""
     head: Literal["relevance", "ranking"] = "relevance"
     """The ranking head reads <sep> in a passage as the end of a field."""
+    header: bool = True
+    """With --no-header, a table's columns are the query, the passage, and perhaps a label."""
+    format: str | None = None
+    """jsonl, json, parquet, tsv, csv, plain-tsv, quoted-tsv or semicolon-csv, if it is unclear."""
     encoding: str | None = None
     """The encoding of a file without a byte-order mark, if not UTF-8."""
     skip_bad_records: bool = False
@@ -34,6 +38,10 @@ class Flags(ModelFlags):
 
 def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
     if flags.input is None and flags.query is not None and flags.passage is not None:
+        file_flags = "format", "encoding", "skip_bad_records"
+        refuse_settings(flags, file_flags, "--query and --passage read no file")
+        if not flags.header:
+            raise LmbucketError("--query and --passage read no file; leave out --no-header")
         return iter([(flags.query, flags.passage)])
     if flags.input is None or flags.query is not None or flags.passage is not None:
         raise LmbucketError("give either a file of pairs, or both --query and --passage")
@@ -41,6 +49,8 @@ def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
         flags.input,
         ("query", "passage"),
         last_number="label",
+        header=flags.header,
+        format=flags.format,
         encoding=flags.encoding,
         bad=BadRecords(flags.skip_bad_records),
     )

@@ -13,17 +13,19 @@ from lmbucket.text.tables import read_rows
 from lmbucket.ticker import ticking
 
 
-def _rows(
-    source: Any, columns: Sequence[str], encoding: str | None, bad: BadRecords
-) -> Iterator[Sequence[str]]:
-    rows: Iterable[tuple[Sequence[str], str]]
-    if isinstance(source, str | os.PathLike):
-        read = read_rows(
-            os.fspath(source), list(dict.fromkeys(columns)), encoding=encoding, bad=bad
-        )
-        rows = (([row.values[name] for name in columns], row.place) for row in read)
-    else:
-        rows = ((row, f"pair {number}") for number, row in enumerate(source, 1))
+def _placed_rows(
+    source: Any, columns: Sequence[str], bad: BadRecords, **file_options: Any
+) -> Iterator[tuple[Any, str]]:
+    if not isinstance(source, str | os.PathLike):
+        return ((row, f"pair {number}") for number, row in enumerate(source, 1))
+    if columns[0] == columns[1]:
+        raise LmbucketError(f"--good and --bad both name {columns[0]!r}; name two columns")
+    names = list(dict.fromkeys(columns))
+    rows = read_rows(os.fspath(source), names, bad=bad, as_written=True, **file_options)
+    return (([row.values[name] for name in columns], row.place) for row in rows)
+
+
+def _whole_pairs(rows: Iterable[tuple[Any, str]], bad: BadRecords) -> Iterator[Sequence[str]]:
     for row, place in rows:
         is_whole = isinstance(row, list | tuple) and len(row) in (2, 3)
         if is_whole and all(isinstance(text, str) and text.strip() for text in row[:2]):
@@ -46,9 +48,11 @@ def judge_pairs(
     bad: BadRecords,
     *,
     header: bool = True,
+    format: str | None = None,
 ) -> dict[str, Any]:
     """`columns` are the good sentence, the bad one, and perhaps the group. A tie is wrong."""
-    rows, copies = tee(_rows(source, columns, encoding, bad))
+    placed = _placed_rows(source, columns, bad, encoding=encoding, header=header, format=format)
+    rows, copies = tee(_whole_pairs(placed, bad))
     scores = scorer.texts(text for row in copies for text in row[:2])
     total, groups = Counter[str](), defaultdict[str, Counter[str]](Counter)
     # The scores come first: an error in reading reaches us through them.

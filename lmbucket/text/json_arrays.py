@@ -1,11 +1,13 @@
-"""The records of a JSON array, as a stream: it may be one line of any length."""
+"""The records of a JSON array, as a stream: it may be one line of any length.
 
-from collections.abc import Callable, Iterator, Sequence
+Each element goes through the parser that reads JSON Lines, so both forms give the same values.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import ijson
-import msgspec
 
 from lmbucket.errors import LmbucketError
 from lmbucket.text import limits
@@ -14,105 +16,122 @@ from lmbucket.text.json_lines import json_fields
 from lmbucket.text.lines import Line, Record, require_few_blanks
 from lmbucket.text.sources import place
 
-_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
-_DEPTH_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"[^ \t\n\r]")
+_LINE_BREAK = re.compile(r"\n\s*")  # a string cannot hold one
+_LONGEST_TOKEN = len(r"\ud83d\ude00")  # but for strings and numbers
 
 
-def as_json_line(record: Any) -> str:
-    return _ENCODER.encode(record).decode()
+class _Scanner:
+    """Walks through the text, of which it holds little more than one element."""
 
+    def __init__(self, pieces: Iterator[str], path: Path, number: int) -> None:
+        self._pieces, self._path = pieces, path
+        self._text, self._position = "", 0
+        self.number = number  # of the line at the position
 
-class _Builder:
-    """Makes an array's elements from the parser's events.
+    def _advance(self, position: int) -> None:
+        self.number += self._text.count("\n", self._position, position)
+        self._position = position
 
-    ijson's own takes memory by the square of the depth, and has no limit on it.
-    """
-
-    def __init__(self) -> None:
-        self._inner, self._depth, self._containers = ijson.ObjectBuilder(), 0, 0
-
-    def finished(self, events: list[tuple[str, Any]], where: Callable[[], str]) -> Iterator[Any]:
-        for event, value in events:
-            step = _DEPTH_STEPS.get(event, 0)
-            is_outermost = self._depth == (step < 0)
-            self._depth += step
-            self._containers += step > 0
-            if self._depth > limits.MAX_JSON_DEPTH or self._containers > limits.MAX_JSON_CONTAINERS:
-                raise LmbucketError(
-                    f"{where()}: a record is over the limit of {limits.MAX_JSON_CONTAINERS:,} "
-                    f"arrays and objects, or is nested {limits.MAX_JSON_DEPTH:,} deep; split it"
-                )
-            if not is_outermost:
-                self._inner.event(event, value)
-                if self._depth == 1:
-                    yield self._inner.value
-                    self._containers = 0
-        events.clear()
-
-
-def _elements(pieces: Iterator[str], path: Path, number: int) -> Iterator[tuple[Any, int]]:
-    """Each with the line that it ends on."""
-    events, builder = ijson.sendable_list(), _Builder()
-    parser = ijson.basic_parse_coro(events)
-    held: list[str] = []
-    sent = size = 0  # since the last element
-    last = number
-
-    def where() -> str:
-        return place(path, number)
-
-    try:
-        for piece in pieces:
-            held.append(piece)
+    def _read_more(self) -> bool:
+        """Doubles what is unread, so that parsing a long element again takes linear time."""
+        parts = [self._text[self._position :]]
+        size = unread = len(parts[0])
+        if unread > limits.MAX_LINE_CHARACTERS:
+            raise LmbucketError(
+                f"{place(self._path, self.number)}: a record is over the limit of "
+                f"{limits.MAX_LINE_CHARACTERS:,} characters; split it"
+            )
+        for piece in self._pieces:
+            parts.append(piece)
             size += len(piece)
-            if size > limits.MAX_LINE_CHARACTERS:
-                raise LmbucketError(
-                    f"{where()}: a record is over the limit of {limits.MAX_LINE_CHARACTERS:,} "
-                    "characters; split it"
-                )
-            require_few_blanks(number - last, path, number)
-            # The parser scans an unfinished string again for each part, so the parts must grow.
-            if piece[-1] == "\n" or size >= 2 * sent:
-                parser.send("".join(held).encode())
-                held, sent = [], size
-                for element in builder.finished(events, where):
-                    yield element, number
-                    sent, size, last = 0, 0, number
-            number += piece[-1] == "\n"
-        parser.send("".join([*held, " "]).encode())
-        parser.close()
-        yield from ((element, number) for element in builder.finished(events, where))
-    except (ijson.JSONError, UnicodeError) as error:
-        cause = str(error).removeprefix("b'").replace("\\n", "\n").partition("\n")[0]
-        raise LmbucketError(
-            f"{place(path, number)}: broken JSON ({cause}); mend it, since an array cannot be read "
-            "past that"
-        ) from error
+            if size > min(2 * unread, limits.MAX_LINE_CHARACTERS):
+                break
+        self._text, self._position = "".join(parts), 0
+        return size > unread
+
+    def broken(self, cause: str) -> LmbucketError:
+        return LmbucketError(
+            f"{place(self._path, self.number)}: broken JSON ({cause}); mend it, since an array "
+            "cannot be read past that"
+        )
+
+    def next_sign(self) -> str:
+        """The first character after white space, or "" at the end."""
+        first_line = self.number
+        while not (sign := _NOT_SPACE.search(self._text, self._position)):
+            self._advance(len(self._text))
+            require_few_blanks(self.number - first_line, self._path, self.number)
+            if not self._read_more():
+                return ""
+        self._advance(sign.start())
+        return sign[0]
+
+    def takes(self, sign: str) -> bool:
+        is_next = self.next_sign() == sign
+        self._position += is_next
+        return is_next
+
+    def _may_be_cut(self, position: int) -> bool:
+        return len(self._text) - position <= _LONGEST_TOKEN
+
+    def element(self) -> tuple[Any, str]:
+        """Its value, and how it was written."""
+        self.next_sign()
+        while True:
+            start = self._position
+            try:
+                value, end = _DECODER.raw_decode(self._text, start)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or self._may_be_cut(error.pos)
+                if is_cut and self._read_more():
+                    continue
+                self._advance(self._position + error.pos - start)
+                raise self.broken(error.msg.removesuffix(" at")) from error
+            except RecursionError as error:
+                raise self.broken("nested past Python's limit") from error
+            except ValueError as error:  # such as a number of thousands of digits
+                raise self.broken(str(error)) from error
+            written = self._text[start:end]
+            # Only a number has no sign that closes it.
+            if not (written[-1].isdigit() and self._may_be_cut(end) and self._read_more()):
+                self._advance(self._position + len(written))
+                return value, written
+
+
+def _elements(pieces: Iterator[str], path: Path, first: int) -> Iterator[tuple[Any, str, str]]:
+    """Each one's value, its text and its place, with the line that it ends on."""
+    scanner, count = _Scanner(pieces, path, first), 0
+    if not scanner.takes("["):
+        raise scanner.broken("an array begins with [")
+    while not scanner.takes("]"):
+        if count and not scanner.takes(","):
+            raise scanner.broken("a comma or ] must follow each record")
+        value, written = scanner.element()
+        count += 1
+        yield value, written, f"{place(path, scanner.number)}, record {count}"
+    if scanner.next_sign():
+        raise scanner.broken("more follows the end of the array")
 
 
 def array_elements(pieces: Iterator[str], path: Path, first: int) -> Iterator[tuple[Any, str]]:
     """Each with its place, for messages."""
-    for number, (element, line) in enumerate(_elements(pieces, path, first), 1):
-        yield element, f"{place(path, line)}, record {number}"
+    return ((value, where) for value, _, where in _elements(pieces, path, first))
 
 
 def array_records(
     pieces: Iterator[str], path: Path, first: int, names: Sequence[str], bad: BadRecords
 ) -> Iterator[Record]:
     """Numbered from 1. A bare string stands for a record of one field."""
-    for number, (element, where) in enumerate(array_elements(pieces, path, first), 1):
-        values, raw = [], ""
+    for number, (element, written, where) in enumerate(_elements(pieces, path, first), 1):
+        values = []
         try:
             is_bare = isinstance(element, str) and len(names) == 1
-            values, raw = (
-                [element] if is_bare else json_fields(element, names, where),
-                as_json_line(element),
-            )
-        except RecursionError:
-            bad.meet(LmbucketError(f"{where}: JSON nested past Python's limit; flatten it"))
+            values = json_fields({names[0]: element} if is_bare else element, names, where)
         except LmbucketError as error:
             bad.meet(error)
-        yield Record(values, RecordLine(raw, path, number))
+        yield Record(values, RecordLine(_LINE_BREAK.sub("", written), path, number))
 
 
 class RecordLine(Line):

@@ -2,7 +2,6 @@
 
 MAX_LINE_CHARACTERS = 120_000_000  # text8, a corpus of one line, has 100 million
 MAX_BLANK_LINES = 5_000_000  # in a row
-MAX_JSON_CONTAINERS = 1_000_000  # arrays and objects in one record of an array
-MAX_JSON_DEPTH = 10_000  # in an array; Python itself gives up sooner, a record at a time
+MAX_QUOTES_IN_LINE = 40_000  # with brackets, where a language's rules split it into sentences
 MAX_VOCABULARY = 4_000_000  # the One Billion Word vocabulary has 793,471
 MAX_WHOLE_FILE_CHARACTERS = 256_000_000

@@ -3,32 +3,27 @@
 import codecs
 import io
 import json
-import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
-
-from xopen import xopen
 
 from lmbucket.errors import LmbucketError
 from lmbucket.text import limits
 from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.signatures import SIGNATURE_BYTES, decompressed, other_document
 from lmbucket.text.sources import STDIN, data_files, place
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _PIECE = 1 << 16  # characters
-_DOCUMENTS = {
-    b"PK\x03\x04": "a zip archive, spreadsheet or Word file, not text; save it as text",
-    b"%PDF-": "a PDF file, not text; save it as text",
-    b"{\\rtf": "an RTF file, not text; save it as text",
-    b"PAR1\x15": "Parquet, which serves as a corpus or a table, and only as a plain file; name one",
-}
 
-# U+FFFE is no character, so it can stand for bad bytes until the line that holds them is known.
-codecs.register_error("lmbucket", lambda error: ("\ufffe", error.end))
+# No decoder gives half a surrogate pair, so one can stand for bad bytes until their line is known.
+_BAD_BYTES = "\udcff"
+_MARK, _SWAPPED_MARK = "\ufeff", "\ufffe"
+codecs.register_error("lmbucket", lambda error: (_BAD_BYTES, error.end))
 
 
 class Line(NamedTuple):
@@ -47,6 +42,7 @@ class Record(NamedTuple):
     values: Sequence[Any]  # of the fields that were asked for
     source: Line  # all of it as it was written, with the number of its first line
     header: str | None = None  # its table's
+    columns: Mapping[str, str] = MappingProxyType({})  # a row's cells, if whole records are read
 
 
 def codec_name(encoding: str | None) -> str:
@@ -61,18 +57,17 @@ def codec_name(encoding: str | None) -> str:
 
 def _open_text(path: Path, encoding: str, stack: ExitStack) -> tuple[io.TextIOWrapper, str]:
     """The file, and the encoding that its first bytes suggest."""
-    if path != STDIN:  # by number, so that xopen goes by the content and not by the name
-        source: Any = stack.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
+    if path != STDIN:
+        source: Any = stack.enter_context(path.open("rb"))
     elif sys.stdin is None:
         raise LmbucketError("standard input is closed; name a file instead")
     else:  # a notebook's has no buffer
         source = getattr(sys.stdin, "buffer", None) or io.BytesIO(sys.stdin.read().encode())
         source = source if hasattr(source, "peek") else io.BufferedReader(source)
-    unpacked: Any = xopen(source, "rb", threads=0)
-    head = unpacked.peek(8)
-    for signature, problem in _DOCUMENTS.items():
-        if head.startswith(signature):
-            raise LmbucketError(f"{place(path, 1)}: this is {problem}")
+    unpacked: Any = decompressed(source)
+    head = unpacked.peek(SIGNATURE_BYTES)
+    if problem := other_document(head):
+        raise LmbucketError(f"{place(path, 1)}: this is {problem}")
     guess = json.detect_encoding(head)
     file = io.TextIOWrapper(unpacked, guess if guess in _MARKED else encoding, "lmbucket")
     stack.callback(file.detach)  # or it would close standard input
@@ -96,20 +91,28 @@ def _unreadable(where: str, codec: str, guess: str, is_binary: bool) -> Lmbucket
     )
 
 
-def file_pieces(path: Path, encoding: str | None, bad: BadRecords | None = None) -> Iterator[str]:
-    """Lines with their "\\n", long ones in parts. A bad piece that is skipped holds a NUL."""
+def file_pieces(
+    path: Path, encoding: str | None, bad: BadRecords | None = None, *, keeps_marks: bool = False
+) -> Iterator[str]:
+    """Lines with their "\\n", long ones in parts. A bad piece that is skipped holds a NUL.
+
+    Joined files have byte-order marks in their middle, which are removed unless it `keeps_marks`.
+    """
     number, codec, last_bad = 1, codec_name(encoding), 0
     try:
         with ExitStack() as stack:
             file, guess = _open_text(path, codec, stack)
             while text := file.readline(_PIECE):
-                if "\0" in text or "\ufffe" in text:
+                if not (keeps_marks or text.isascii()):
+                    # What follows a swapped mark is in the other byte order.
+                    text = text.replace(_MARK, "").replace(_SWAPPED_MARK, _BAD_BYTES)
+                if "\0" in text or _BAD_BYTES in text:
                     if number > last_bad:
                         error = _unreadable(place(path, number), file.encoding, guess, "\0" in text)
                         (bad or BadRecords()).meet(error)
-                    text, last_bad = text.replace("\ufffe", "\0"), number
-                number += text[-1] == "\n"
-                if text := text.replace("\ufeff", ""):
+                    text, last_bad = text.replace(_BAD_BYTES, "\0"), number
+                if text:
+                    number += text[-1] == "\n"
                     yield text
     except (LmbucketError, MemoryError):
         raise
@@ -168,9 +171,9 @@ def read_lines(source: str | Path, encoding: str | None = None) -> Iterator[Line
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """A whole file, with "\\n" line ends."""
+    """A whole file, with "\\n" line ends. U+FEFF stays, but at the start: a token may hold it."""
     whole = io.StringIO()
-    for text in file_pieces(Path(path), encoding):
+    for text in file_pieces(Path(path), encoding, keeps_marks=True):
         whole.write(text)
         if whole.tell() > limits.MAX_WHOLE_FILE_CHARACTERS:
             raise LmbucketError(
@@ -180,19 +183,25 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
     return whole.getvalue()
 
 
+def _repeated(runs: list[tuple[Line, int]]) -> Iterator[Line]:
+    for first, count in runs:
+        yield first
+        for offset in range(1, count):
+            yield Line(first.text, first.path, first.number + offset)
+
+
 def peek(lines: Iterator[Line], wanted: int) -> tuple[list[Line], Iterator[Line]]:
     """Up to `wanted` first non-blank lines, and an iterator that still yields every line."""
-    found: list[Line] = []
-    parts: list[Iterator[Line]] = []
-    first = last = None
-    for last in lines:
-        first = first or last.number
-        if last.text.strip():
-            found.append(last)
-            if len(found) == wanted:
+    filled: list[Line] = []
+    runs: list[tuple[Line, int]] = []  # of equal lines, so that many blank ones cost no memory
+    for line in lines:
+        first, count = runs[-1] if runs else (line, 0)
+        if count and line == (first.text, first.path, first.number + count):
+            runs[-1] = first, count + 1
+        else:
+            runs.append((line, 1))
+        if line.text.strip():
+            filled.append(line)
+            if len(filled) == wanted:
                 break
-    if first and last:  # blank lines are made again, so that any number of them costs no memory
-        by_number, path = {line.number: line for line in found}, last.path
-        numbers = range(first, last.number + 1)
-        parts.append(by_number.get(number) or Line("", path, number) for number in numbers)
-    return found, chain(*parts, lines)
+    return filled, chain(_repeated(runs), lines)

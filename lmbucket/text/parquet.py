@@ -1,16 +1,22 @@
 """The rows of a Parquet file, a few at a time."""
 
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from lmbucket.errors import LmbucketError
 from lmbucket.extras import require_extra
 from lmbucket.text import limits
-from lmbucket.text.json_arrays import RecordLine, as_json_line
+from lmbucket.text.headers import distinct_names
+from lmbucket.text.json_arrays import RecordLine
 from lmbucket.text.json_lines import missing_field
 from lmbucket.text.lines import Record
 
-_ROWS_AT_A_TIME = 256
+_ROWS_AT_A_TIME = 32  # few, since one may hold a book
+_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
 
 def is_parquet(path: Path) -> bool:
@@ -23,18 +29,56 @@ def is_parquet(path: Path) -> bool:
         return False  # reading it as text says why
 
 
-def parquet_records(path: Path, names: Sequence[str]) -> Iterator[Record]:
-    """Numbered from 1."""
+def _with_times_as_text(arrow: Any, kind: Any) -> Any:
+    """The Arrow type `kind`, with strings in place of its dates, times and durations."""
+    if arrow.types.is_temporal(kind):
+        return arrow.string()
+    if arrow.types.is_struct(kind):
+        return arrow.struct([(part.name, _with_times_as_text(arrow, part.type)) for part in kind])
+    if arrow.types.is_map(kind):
+        return arrow.map_(kind.key_type, _with_times_as_text(arrow, kind.item_type))
+    if hasattr(kind, "value_type"):
+        return arrow.large_list(_with_times_as_text(arrow, kind.value_type))
+    return kind
+
+
+def _values(arrow: Any, column: Any) -> list[Any]:
+    """Times that Python cannot hold, such as those with nanoseconds, are written as text."""
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):
+        if len(column) == 1:
+            return column.cast(_with_times_as_text(arrow, column.type)).to_pylist()
+        return [_values(arrow, column.slice(row, 1))[0] for row in range(len(column))]
+
+
+def _require_columns(path: Path, names: Sequence[str], present: list[str]) -> None:
+    for name in names:
+        if name not in present:
+            raise missing_field(str(path), name, present, len(names) == 1)
+        if present.count(name) > 1:
+            raise LmbucketError(f"{path}: two columns are named {name!r}; rename one")
+
+
+def parquet_records(
+    path: Path, names: Sequence[str], whole_records: bool = False
+) -> Iterator[Record]:
+    """Numbered from 1. Only the named columns are read, unless `whole_records` are asked for."""
     parquet, number = require_extra("pyarrow.parquet", f"reading {path}"), 0
+    arrow = import_module("pyarrow")
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for name in names:
-                if name not in file.schema_arrow.names:
-                    raise missing_field(str(path), name, file.schema_arrow.names, len(names) == 1)
-            for batch in file.iter_batches(_ROWS_AT_A_TIME, use_threads=False):
-                for row in batch.to_pylist():
+            present = file.schema_arrow.names
+            _require_columns(path, names, present)
+            wanted = None if whole_records else list(dict.fromkeys(names))
+            for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False):
+                keys = distinct_names(batch.schema.names)
+                for cells in zip(
+                    *(_values(arrow, column) for column in batch.columns), strict=True
+                ):
                     number += 1
-                    source = RecordLine(as_json_line(row), path, number)
+                    row = dict(zip(keys, cells, strict=True))
+                    source = RecordLine(_ENCODER.encode(row).decode(), path, number)
                     if len(source.text) > limits.MAX_LINE_CHARACTERS:
                         raise LmbucketError(
                             f"{source.place}: longer than the limit of "

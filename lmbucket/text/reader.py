@@ -1,7 +1,7 @@
 """The one reader: records, or a text for each, whatever the format, compression and encoding."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -9,7 +9,9 @@ from typing import Any
 
 from lmbucket.errors import LmbucketError, log, unknown_choice
 from lmbucket.text.bad_records import BadRecords
-from lmbucket.text.delimited import header_delimiter, table_records
+from lmbucket.text.cells import UNSPLIT
+from lmbucket.text.delimited import TABLE_FORMATS, TableForm, table_records
+from lmbucket.text.headers import header_delimiter
 from lmbucket.text.json_arrays import array_records
 from lmbucket.text.json_lines import json_line_records, looks_like_json
 from lmbucket.text.lines import (
@@ -24,7 +26,7 @@ from lmbucket.text.parquet import is_parquet, parquet_records
 from lmbucket.text.sources import COMPRESSED_SUFFIXES, data_files, place
 from lmbucket.text.units import TextUnit, in_units
 
-FORMATS = ("text", "jsonl", "json", "tsv", "csv", "parquet")
+FORMATS = ("text", "jsonl", "json", "parquet", *TABLE_FORMATS)
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
@@ -42,7 +44,8 @@ class ReadOptions:
     encoding: str | None = None
     """The encoding of files without a byte-order mark, if not UTF-8; for example cp1252."""
     format: str | None = None
-    """text, jsonl, json (an array), tsv, csv or parquet, where a file's name does not say."""
+    """text, jsonl, json (an array), tsv, csv or parquet, where a file's name does not say; or
+    plain-tsv, quoted-tsv or semicolon-csv, where a table has two readings."""
     skip_bad_records: bool = False
     """Go on past records that cannot be read. They are counted, and the first few are named."""
 
@@ -52,24 +55,26 @@ class ReadOptions:
             raise unknown_choice("format", self.format, FORMATS)
 
 
-def named_format(path: Path) -> str | None:
-    """The format that a file's name promises, compressed or not."""
+def _suffix(path: Path) -> str:
     if path.suffix.lower() in COMPRESSED_SUFFIXES:
         path = path.with_suffix("")
-    return _FORMAT_OF_SUFFIX.get(path.suffix.lower())
+    return path.suffix.lower()
+
+
+def named_format(path: Path) -> str | None:
+    """The format that a file's name promises, compressed or not."""
+    return _FORMAT_OF_SUFFIX.get(_suffix(path))
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Some fields of each record. A file of no known format is text if it may be, else a table."""
+    """Some fields of each record."""
 
     fields: Sequence[str]
     options: ReadOptions
     bad: BadRecords
-    may_be_text: bool = True
-    further: tuple[str, Callable[[str], object]] | None = (
-        None  # these two as `table_records` takes them
-    )
+    header: bool | None = None  # whether tables have one; None where plain text may be given too
+    has_optional_column: bool = False  # these two as `table_records` takes them
     keeps_blanks: bool = False
     unit: TextUnit = "line"
     whole_records: bool = False  # whether they are to be written again, with all their fields
@@ -92,7 +97,7 @@ class Reading:
     def _parts(self, path: Path) -> Iterator[Entries]:
         kind = self.options.format or named_format(path)
         if kind == "parquet" or (self.options.format is None and is_parquet(path)):
-            yield parquet_records(path, self.fields)
+            yield parquet_records(path, self.fields, self.whole_records)
             return
         pieces, number = file_pieces(path, self.options.encoding, self.bad), 1
         while (first := next(pieces, "")).isspace() and first[-1] == "\n":
@@ -114,7 +119,7 @@ class Reading:
         lines = whole_lines(pieces, path, number)
         if self.options.format is None and looks_like_json(first):
             kind = "jsonl"
-        kind = kind or self._guess(Line(first.rstrip("\n"), path, number))
+        kind = kind or self._text_or_table(Line(first.rstrip("\n"), path, number))
         if kind == "text" and self.unit == "file" and first:
             # With one more line end, the lines join to the very text, however the file ends.
             yield whole_lines(chain(pieces, ["\n"]), path, number)
@@ -123,23 +128,37 @@ class Reading:
         elif kind in ("json", "jsonl"):
             yield json_line_records(lines, self.fields, self.bad)
         else:
+            form = TableForm(
+                header=self.header,
+                format=self.options.format,
+                is_named_tsv=kind == "tsv",
+                has_optional_column=self.has_optional_column,
+            )
             yield table_records(
-                lines, self.fields, self.bad, kind == "tsv", self.further, self.keeps_blanks
+                lines,
+                self.fields,
+                self.bad,
+                form,
+                keeps_blanks=self.keeps_blanks,
+                whole_records=self.whole_records,
             )
 
-    def _guess(self, first: Line) -> str:
-        if not self.may_be_text:
+    def _text_or_table(self, first: Line) -> str:
+        """The format of a file that is not JSON, and whose name promises none."""
+        if self.header is not None:
             return "tsv"
-        if delimiter := header_delimiter(first.text[:10_000], self.fields):
-            table = "tsv" if delimiter == "\t" else "csv"
-            if list(self.fields) != [ReadOptions.field]:  # only a table or JSON has fields
-                return table
-            if " " not in first.text.strip():
-                log.warning(
-                    "%s may be a table's header but is read as a sentence; "
-                    "--format %s reads a table",
-                    *(first.place, table),
-                )
+        delimiter = header_delimiter(first.text[:10_000], self.fields)
+        table = "tsv" if delimiter == "\t" else "csv"
+        if list(self.fields) != [ReadOptions.field]:
+            # Only a table has the fields that were asked for, but a run may read text beside it.
+            return table if delimiter or _suffix(first.path) != ".txt" else "text"
+        is_prose = delimiter in (",", ";") and f"{delimiter} " in first.text
+        if delimiter and not is_prose:
+            columns = "one column" if delimiter == UNSPLIT else "several columns"
+            raise LmbucketError(
+                f"{first.place}: {first.text[:80]!r} may be a sentence, or the header of a table "
+                f"of {columns}; give --format text or --format {table}"
+            )
         return "text"
 
     def texts(self, record: Record) -> Sequence[str]:

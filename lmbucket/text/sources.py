@@ -1,6 +1,7 @@
 """The files that a path stands for, and how messages name them."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -11,6 +12,12 @@ STORE_MANIFEST = "store.json"
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
+# What comes with a published dataset. Most of these words could name a text, but for the capitals.
+_ABOUT_THE_DATA = re.compile(
+    r"((?i:readme|licen[cs]e)|COPYING|NOTICE|CITATION|CHANGELOG|AUTHORS|(MD5|SHA\d+)SUMS)"
+    r"(-[A-Z\d.-]+)?([._][a-z]{2})?(?i:\.(md|markdown|rst|txt|html|pdf|cff|bib))?"
+    r"|dataset_infos?\.json|dataset-metadata\.json|_SUCCESS|_(common_)?metadata"
+)
 
 
 def place(path: Path, number: int | None = None) -> str:
@@ -29,9 +36,9 @@ def _is_run(path: Path) -> bool:
 
 
 def data_files(path: str | Path, without: Collection[Path] = ()) -> list[Path]:
-    """The file itself, or the files under a folder, sorted, without hidden ones, stores and runs.
+    """The file itself, or the files under a folder, sorted.
 
-    `without` names held-out files and folders, which are left out of a folder too.
+    Left out are hidden ones, a README and its like, stores, runs, and what `without` names.
     """
     if not os.fspath(path):
         raise LmbucketError("an input path is empty; name a file or a folder")
@@ -60,6 +67,8 @@ def _walk(folder: Path, seen: set[Path], without: Collection[Path]) -> Iterator[
             continue
         if entry.exists() and any(map(entry.samefile, without)):
             log.warning("%s is not training text, so it is left out of %s", entry, folder)
+        elif entry.is_file() and _ABOUT_THE_DATA.fullmatch(entry.name):
+            log.info("%s is about the data, and is skipped; rename it if it is data", entry)
         elif not entry.is_dir():
             yield entry
         elif is_store(entry) or _is_run(entry):

@@ -7,12 +7,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.text.bad_records import BadRecords
-from lmbucket.text.json_lines import looks_like_json
 from lmbucket.text.lines import Line, Record
 from lmbucket.text.normalisation import clean
-from lmbucket.text.reader import Reading, ReadOptions
+from lmbucket.text.reader import FORMATS, Reading, ReadOptions
 from lmbucket.text.sources import place
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
@@ -34,8 +33,8 @@ def _digits(value: Any) -> str:
 class _NumberColumn:
     """Reads one file's column, in which 1,000 is 1.0 only once a decimal comma has been seen."""
 
-    def __init__(self, name: str, first_line: int, columns: Sequence[str]) -> None:
-        self._name, self._first_line, self._columns = name, first_line, columns
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._decimal_comma = False
 
     def read(self, value: Any, line: Line) -> float:
@@ -48,11 +47,9 @@ class _NumberColumn:
         if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
             self._decimal_comma |= "," in text
             return number
-        remedy = "write it in plain digits, as in 1 or -1234.5"
-        if line.number == self._first_line and not looks_like_json(line.text):
-            remedy += f"; a title or a header needs the column names {', '.join(self._columns)}"
         raise LmbucketError(
-            f"{line.place}: {self._name} {value!r:.60} is not a finite number; " + remedy
+            f"{line.place}: {self._name} {value!r:.60} is not a finite number; write it in plain "
+            "digits, as in 1 or -1234.5"
         )
 
 
@@ -62,10 +59,10 @@ def _refuse_totals(values: dict[str, Any], line: Line) -> None:
         raise LmbucketError(f"{line.place}: a row of totals; remove it")
 
 
-def _text(value: Any, column: str, line: Line) -> str:
+def _text(value: Any, column: str, line: Line, as_written: bool) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise LmbucketError(f"{line.place}: {column} {value!r:.60} is not text; make it a string")
-    return clean(str(value))
+    return str(value).strip() if as_written else clean(str(value))
 
 
 def read_rows(
@@ -76,36 +73,40 @@ def read_rows(
     last_number: str | None = None,
     encoding: str | None = None,
     bad: BadRecords | None = None,
+    header: bool = True,
+    format: str | None = None,
+    as_written: bool = False,
 ) -> Iterator[Row]:
     """Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces.
+    Text that is kept `as_written` loses only the white space at its ends.
 
-    A header or JSON keys find the columns by name; without a header they stand in this order,
-    and a numeric column may follow them if `last_number` names it.
+    A header or JSON keys find the columns by name. In a table without a `header` they stand in this
+    order, and a numeric column may follow them if `last_number` names it.
     """
-    found, bad = False, bad or BadRecords()
-    further = (last_number, lambda cell: _NUMBER.fullmatch(_digits(cell))) if last_number else None
-    reading = Reading(columns, ReadOptions(encoding=encoding), bad, False, further)
+    if format is not None:
+        require_choice("format", format, [name for name in FORMATS if name != "text"])
+    has_rows, bad = False, bad or BadRecords()
+    options = ReadOptions(encoding=encoding, format=format)
+    reading = Reading(columns, options, bad, header, has_optional_column=last_number is not None)
+    last = [] if last_number is None else [last_number]
     for entries in reading.files(source):
-        numbers = None
-        for cells, line, _ in (
-            each for each in entries if isinstance(each, Record) and each.values
-        ):
-            names = [*columns, last_number or ""][: len(cells)]
-            if numbers is None:
-                number_names = {*numeric, last_number} & set(names)
-                numbers = {n: _NumberColumn(str(n), line.number, names) for n in number_names}
+        numbers = {name: _NumberColumn(name) for name in [*numeric, *last]}
+        for record in entries:
+            if not isinstance(record, Record) or not record.values:
+                continue
+            line = record.source
             try:
                 values = {
                     name: numbers[name].read(cell, line)
                     if name in numbers
-                    else _text(cell, name, line)
-                    for name, cell in zip(names, cells, strict=True)
+                    else _text(cell, name, line, as_written)
+                    for name, cell in zip([*columns, *last], record.values, strict=False)
                 }
                 _refuse_totals(values, line)
             except LmbucketError as error:
                 bad.meet(error)
                 continue
-            found = True
+            has_rows = True
             yield Row(values, line.path, line.number, line.place)
-    if not found:
+    if not has_rows:
         raise LmbucketError(f"{place(Path(source))} has no rows of {', '.join(columns)}; add some")

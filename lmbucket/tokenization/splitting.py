@@ -5,14 +5,14 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, groupby
-from locale import locale_alias
+from itertools import chain, groupby, islice
 from typing import Any
 
 import regex
 import sentencex
 
 from lmbucket.errors import LmbucketError
+from lmbucket.text import limits
 from lmbucket.text.normalisation import normalise
 from lmbucket.text.paragraphs import joined
 from lmbucket.text.units import TextUnit
@@ -24,6 +24,7 @@ _SPACE = re.compile(r"(?<=\S)[ \t\n]")
 PLAIN_SPACE = re.compile(r"(?<=\S) ")
 _WORD, _BEFORE_SPACE = re.compile(r"\S+"), re.compile(r"(?<=\S)(?=[ \n])")
 _AFTER_QUOTATION = ("と", "って", "を", "が", "は", "の", "など")
+_QUOTE = regex.compile(r"[\p{Quotation_Mark}\p{Ps}\p{Pe}`]")
 _KEPT_UPPER = re.compile(f"({any_of(BERT_SPECIALS)})")
 _CLOSERS = "\"'”’»)\\]」』"
 _OPENERS = "\"'“‘«„([¿¡"
@@ -60,7 +61,10 @@ def _word_pattern(letter: str, sign: str) -> str:
 @cache
 def _word_or_punctuation(by_characters: bool) -> Any:
     if not by_characters:
-        return regex.compile(_word_pattern(r"[\p{L}\p{N}\p{M}_\u200d\p{GCB=Extend}]", r"(?=\S)\X"))
+        # For each flag, \X counts all the flags before it, so a plain one is matched without it.
+        flag = r"\p{GCB=RI}{2}(?![\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}])"
+        letter = r"[\p{L}\p{N}\p{M}_\u200d\p{GCB=Extend}]"
+        return regex.compile(_word_pattern(letter, rf"(?:{flag}|(?=\S)\X)"))
     # \w leaves out combining marks, such as the vowels of Indian scripts.
     marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
     return re.compile(_word_pattern(rf"[\w{marks}\u200c\u200d]", r"\S"))
@@ -87,7 +91,18 @@ def _split_sentences(line: str) -> Iterator[str]:
     yield line[start:]
 
 
+def _require_few_quotes(line: str) -> None:
+    """sentencex holds each stop against each quotation, and cannot be interrupted meanwhile."""
+    limit = limits.MAX_QUOTES_IN_LINE
+    if len(line) > limit and next(islice(_QUOTE.finditer(line), limit, None), None):
+        raise LmbucketError(
+            f"the line that begins {line[:40]!r} is over the limit of {limit:,} quotation marks "
+            "and brackets for splitting by a --language; break it into paragraphs"
+        )
+
+
 def _language_sentences(line: str, language: str) -> list[str]:
+    _require_few_quotes(line)
     found: list[str] = []
     for part in sentencex.segment(language, line):
         # In Japanese, the sentence that holds a quotation goes on after it with a particle.
@@ -104,14 +119,15 @@ def text_lines(text: str) -> list[str]:
 
 
 def language_code(given: str) -> str:
-    """Without its region, as in de-AT."""
+    """The shortest ISO 639 code, by which sentencex knows a language: de for deu, ger or de-AT."""
+    import langcodes  # slow to import
+
     code = re.split("[-_]", given.lower())[0]
-    is_known = any(name.partition("_")[0] == code for name in locale_alias)
-    if not re.fullmatch("[a-z]{2}" if is_known and len(code) == 2 else "[a-z]{3}", code):
+    if not (re.fullmatch("[a-z]{2,3}", code) and langcodes.tag_is_valid(code)):
         raise LmbucketError(
             f"unknown --language {given!r}; give its ISO 639 code, such as de or ja"
         )
-    return code
+    return code if len(code) == 2 else langcodes.standardize_tag(code, macro=True).split("-")[0]
 
 
 @dataclass(frozen=True)

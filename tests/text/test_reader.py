@@ -4,18 +4,22 @@ import gzip
 import io
 import json
 import lzma
+import struct
 import sys
 import unicodedata
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import xopen
 
 from lmbucket.corpus.prepare import load_corpora
 from lmbucket.errors import LmbucketError
 from lmbucket.text import limits
-from lmbucket.text.lines import read_lines, read_text
+from lmbucket.text.lines import Line, peek, read_lines, read_text
+from lmbucket.text.normalisation import normalise
 from lmbucket.text.reader import ReadOptions, read_texts
 from lmbucket.text.sources import data_files
 from lmbucket.text.tables import read_rows
@@ -143,13 +147,88 @@ def test_standard_input_may_be_compressed_json_lines(monkeypatch):
     assert texts("-") == ["", *SENTENCES]
 
 
-def test_format_is_guessed_only_where_it_is_plain(tmp_path, caplog):
-    path = write(tmp_path, "a.txt", "body\ttext\nx\ty\n")
-    assert texts(path) == ["body\ttext", "x\ty"]
-    assert "--format tsv" in caplog.text
-    assert texts(path, format="tsv") == ["y"]
-    assert texts(path, field="body") == ["x"]
+@pytest.mark.parametrize(
+    ("header", "row", "kind"),
+    [("first name\ttext", "x\ty", "tsv"), ("id,Text", "x,y", "csv"), ("text", "y", "csv")],
+)
+def test_a_first_line_that_may_be_a_header_or_a_sentence_is_refused(tmp_path, header, row, kind):
+    path = write(tmp_path, "a.txt", f"{header}\n{row}\n")
+    with pytest.raises(LmbucketError, match=f"line 1: .*--format text or --format {kind}"):
+        texts(path)
+    assert texts(path, format="text") == [header, row]
+    assert texts(path, format=kind) == ["y"]
+
+
+def test_a_file_with_one_reading_needs_no_format(tmp_path):
+    assert texts(write(tmp_path, "a", "Text, sound and film\n")) == ["Text, sound and film"]
+    assert texts(write(tmp_path, "a.txt", "body\ttext\nx\ty\n"), field="body") == ["x"]
+    assert texts(write(tmp_path, "a.txt", "a dog\n"), field="body") == ["a dog"]
     assert texts(write(tmp_path, "a.jsonl", '{"a": 1}'), format="text") == ['{"a": 1}']
+
+
+def test_a_mistyped_field_does_not_turn_a_table_into_text(tmp_path):
+    with pytest.raises(LmbucketError, match=r"no header names a column 'bdy'.*--format text"):
+        texts(write(tmp_path, "part-0", "id,body\n1,a\n"), field="bdy")
+
+
+def test_files_about_a_dataset_are_skipped_with_a_notice(tmp_path, caplog):
+    caplog.set_level("INFO", "lmbucket")
+    about = ["README.md", "sub/readme.txt", "LICENSE", "LICENSE-MIT", "dataset_info.json"]
+    data = ["license_plates.txt", "notice.txt", "readme.jsonl"]
+    for name in about + data:
+        write(tmp_path, name, json.dumps({"text": name}))
+    assert texts(tmp_path) == data
+    assert all(f"{name} is about the data" in caplog.text for name in about)
+    assert texts(tmp_path / "README.md") == ["README.md"]
+
+
+@pytest.mark.parametrize("text", ["BZh is a word", "BZh9 too", "%PDF- opens one", "{\\rtf also"])
+def test_text_may_begin_as_another_format_does(tmp_path, text):
+    assert texts(write(tmp_path, "a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize("content", [b"%PDF-1.7\r\n%a", b"{\\rtf1\\ansi a}"])
+def test_documents_are_not_text(tmp_path, content):
+    with pytest.raises(LmbucketError, match="save it as text"):
+        texts(write(tmp_path, "a.txt", content))
+
+
+def test_zstd_may_open_with_a_skippable_frame(tmp_path):
+    with xopen(tmp_path / "plain.zst", "wb", threads=0) as file:
+        file.write(b"a dog\n")
+    frame = (tmp_path / "plain.zst").read_bytes()
+    skippable = struct.pack("<III", 0x184D2A50, 4, len(frame))  # as pzstd writes
+    assert texts(write(tmp_path, "a.zst", (skippable + frame) * 2)) == ["a dog"] * 2
+
+
+@given(
+    files=st.lists(st.lists(st.sampled_from(["", " ", "a", "b"]), max_size=5), max_size=4),
+    wanted=st.integers(1, 6),
+)
+def test_peeking_loses_no_line_of_any_file(files, wanted):
+    lines = [
+        Line(text, Path(str(name)), number)
+        for name, file in enumerate(files)
+        for number, text in enumerate(file, 1)
+    ]
+    first, everything = peek(iter(lines), wanted)
+    assert first == [line for line in lines if line.text.strip()][:wanted]
+    assert list(everything) == lines
+
+
+@given(st.lists(st.sampled_from("\u0301\u0316\u0344\u0f73\u093f\u0323"), min_size=1, max_size=9))
+def test_long_runs_of_marks_get_the_standard_form(marks):
+    text = "ệ" + "".join(marks) * 300 + " é"
+    assert normalise(text) == unicodedata.normalize("NFC", text)
+
+
+def test_unicodedata_is_never_left_to_order_a_long_run(monkeypatch):
+    given_texts, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(
+        unicodedata, "normalize", lambda *given: given_texts.append(given[1]) or normalize(*given)
+    )
+    normalise("a" + "\u0301\u0316" * 1000)
+    assert given_texts[-1] == "a" + "\u0316" * 1000 + "\u0301" * 1000
 
 
 def test_a_stated_encoding_is_obeyed_and_a_name_does_not_make_a_file_compressed(tmp_path):

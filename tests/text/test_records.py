@@ -3,13 +3,18 @@
 import gzip
 import json
 import tracemalloc
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from xopen import xopen
 
 from lmbucket import LmbucketError, TextOptions, load_corpora, pretrain, train
 from lmbucket.text import limits
-from lmbucket.text.reader import ReadOptions, read_texts
+from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.json_arrays import array_elements, array_records
+from lmbucket.text.reader import ReadOptions, read_texts, text_reading
 from lmbucket.text.tables import read_rows
 from tests.training.support import TINY
 
@@ -77,7 +82,7 @@ def test_an_array_in_one_line_takes_level_memory(tmp_path):
     ],
 )
 def test_endless_expansion_meets_a_limit(start, endless, tmp_path, monkeypatch):
-    for name in ("MAX_LINE_CHARACTERS", "MAX_BLANK_LINES", "MAX_JSON_CONTAINERS"):
+    for name in ("MAX_LINE_CHARACTERS", "MAX_BLANK_LINES"):
         monkeypatch.setattr(limits, name, 100_000 if "LINE_" in name else 1000)
     path = tmp_path / ("a.json.gz" if "[" in start else "a.csv.gz" if "," in start else "a.gz")
     path.write_bytes(gzip.compress((start + endless * 10**6).encode()) + b"never reached")
@@ -114,7 +119,7 @@ def test_results_count_them(tmp_path, no_report, cli):
     (pairs := tmp_path / "p.tsv").write_text("a\tb\t1\na\tc\tno\nb\ta\t0\n")
     skips = {"skip_bad_records": True}
     assert train(**TINY | {"valid": text}, **skips, out=tmp_path / "m")["bad_records"] == 8
-    tasks = {"relevance": {"train": pairs}}
+    tasks = {"relevance": {"train": pairs, "header": False}}
     assert pretrain(tasks=tasks, units=8, epochs=2, **skips, out=tmp_path / "b")["bad_records"] == 1
     for command in (["eval"], ["select", "--keep", 1]):
         outcome = cli(
@@ -138,5 +143,64 @@ def test_the_advice_for_a_file_without_a_mark_works(codec, tmp_path):
 @pytest.mark.parametrize("opening", ["[", '{"a":'])
 def test_an_array_that_nests_without_end_is_refused(opening, tmp_path):
     (tmp_path / "a.json").write_text('[{"text": "[[[["},\n' + opening * 20_000)
-    with pytest.raises(LmbucketError, match=r"line 2: .* nested 10,000 deep"):
+    with pytest.raises(LmbucketError, match=r"line 2: .*nested past Python's limit"):
         texts(tmp_path / "a.json")
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text('a"\\\n[],😀\ud83d'),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab"), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def in_pieces(text, size):
+    return (text[start : start + size] for start in range(0, len(text), size))
+
+
+@given(st.lists(VALUES, max_size=4), st.sampled_from([None, 1]), st.integers(1, 30))
+def test_an_array_cut_anywhere_has_the_values_that_json_gives(values, indent, size):
+    text, path = json.dumps(values, indent=indent), Path("a.json")
+    expected = json.dumps(json.loads(text))  # as text, since NaN equals nothing
+    elements = array_elements(in_pieces(text, size), path, 1)
+    assert json.dumps([value for value, _ in elements]) == expected
+    records = array_records(in_pieces(text, size), path, 1, ["a"], BadRecords(True, is_quiet=True))
+    lines = "\n".join(record.source.text for record in records).splitlines()
+    assert json.dumps(list(map(json.loads, lines))) == expected
+
+
+@pytest.mark.parametrize("text", ["[1,]", "[,1]", "[1 2]", "[1", '["a', "[1]2", "[{]", "[1e]", "["])
+def test_an_array_that_json_refuses_is_refused(text):
+    with pytest.raises(LmbucketError, match=r"a\.json, line 1: broken JSON"):
+        list(array_elements(in_pieces(text, 1), Path("a.json"), 1))
+
+
+def test_an_array_takes_nan_and_refuses_half_a_surrogate_pair(tmp_path):
+    (path := tmp_path / "a.json").write_text('[{"text": "a", "n": NaN},\n{"text": "\\ud83d"}]')
+    with pytest.raises(LmbucketError, match=r"line 2, record 2: .*surrogate"):
+        texts(path)
+    assert texts(path, skip_bad_records=True) == ["a", ""]
+
+
+def test_parquet_reads_other_columns_only_for_whole_records(tmp_path):
+    parquet, arrow = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pyarrow")
+    times = arrow.array([1, 10**9], arrow.timestamp("ns"))
+    columns = {
+        "time": times,
+        "text": ["a", "b"],
+        "log": arrow.ListArray.from_arrays(
+            [0, 1, 1], arrow.StructArray.from_arrays([times], ["at"])
+        ),
+        "blob": ["x" * 4_000_000, "y" * 4_000_000],
+    }
+    parquet.write_table(arrow.table(columns), path := tmp_path / "a.parquet")
+    tracemalloc.start()
+    assert texts(path) == ["a", "b"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2e6
+
+    entries = next(text_reading(ReadOptions(), whole_records=True).files(path))
+    first, second = (json.loads(record.source.text) for record in entries)
+    assert list(first) == list(columns) and second["time"] == "1970-01-01T00:00:01"
+    assert first["time"] == first["log"][0]["at"] == "1970-01-01 00:00:00.000000001"

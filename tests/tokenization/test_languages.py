@@ -51,6 +51,9 @@ def learnt(path=TRAIN, **options):
     ("language", "sentences", "gap"),
     [
         ("de-AT", GERMAN[0], " "),
+        ("deu", GERMAN[0], " "),
+        ("ger", GERMAN[0], " "),
+        ("la", ["Gallia est omnis divisa.", "Quis venit?"], " "),
         ("ja", ["彼は「行く。」と言った。", "「待って。」", "雨が降った。"], ""),
         ("ar", ["كيف حالك؟", "أنا بخير."], " "),
         ("hi", ["यह घर है॥", "वह गया।"], " "),
@@ -68,6 +71,7 @@ def test_a_language_lowercases_and_is_heeded_or_refused():
     ]
     for options, message in (
         ({"language": "german"}, "ISO 639"),
+        ({"language": "xyz"}, "ISO 639"),
         ({"language": "de"}, "leave out --language"),
     ):
         with pytest.raises(LmbucketError, match=message):
@@ -84,6 +88,32 @@ def test_punctuation_splitting_cuts_no_grapheme_cluster(parts):
     assert [c for word in words for c in regex.findall(r"\X", word)] == [
         p for p in parts if p != " "
     ]
+
+
+@given(st.text("🇩🇪\u0301\u200d\u0903\u0600!", min_size=1, max_size=9).map("!".__add__))
+def test_flags_are_cut_where_grapheme_clusters_end(text):
+    words = TextRules(split_punctuation=True, verbatim=True).words(text)
+    assert words == regex.findall(r"\X", text)
+
+
+def test_a_line_with_too_many_quotations_for_a_language_is_refused():
+    with pytest.raises(LmbucketError, match="limit of 40,000 quotation marks"):
+        TextRules(split_sentences=True, language="ja").line_sentences("「あ。」" * 20_001)
+
+
+@pytest.mark.parametrize("token", ["\ufeffa", "a\ufffe"])
+def test_a_token_with_a_byte_order_mark_keeps_its_id(token, tmp_path):
+    tokens = ["[UNK]", "a", token, "A"]
+    model = {"type": "WordLevel", "vocab": {name: at for at, name in enumerate(tokens)}}
+    document = {"version": "1.0", "model": model | {"unk_token": "[UNK]"}}
+    (tmp_path / "a.json").write_text(json.dumps(document, ensure_ascii=False), "utf-8-sig")
+    (tmp_path / "a.txt").write_text("\n".join(tokens), "utf-8-sig")
+    load_tokenizer(tmp_path / "a.json").save(tmp_path / "saved")
+    Vocabulary(tokens).save(tmp_path / "words.json")
+    for name in ("a.json", "a.txt", "saved"):
+        assert load_tokenizer(tmp_path / name).vocabulary.tokens[:4] == tokens
+    assert load_tokenizer(tmp_path / "a.json").encode_batch(["a", token]) == [[1], [2]]
+    assert Vocabulary.load(tmp_path / "words.json").tokens[:4] == tokens
 
 
 def test_a_tokenizer_of_version_1_splits_as_it_did(tmp_path):

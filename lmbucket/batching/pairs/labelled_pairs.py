@@ -27,8 +27,14 @@ def read_labelled_pairs(
     encoding: str | None = None,
     columns: Sequence[str] = COLUMNS,
     bad: BadRecords | None = None,
+    *,
+    header: bool = True,
+    format: str | None = None,
 ) -> Iterator[LabelledPair]:
-    for row in read_rows(path, columns, numeric=("label",), encoding=encoding, bad=bad):
+    rows = read_rows(
+        path, columns, numeric=("label",), encoding=encoding, bad=bad, header=header, format=format
+    )
+    for row in rows:
         values = {name: row.values[name] for name in COLUMNS}
         yield LabelledPair(**values, place=row.place)
 

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,7 +25,8 @@ class LabelledPairStream(PairStream):
 
     Each file of a folder is a partition, and epoch n serves partition n modulo their number; only
     the partitions in use are in memory. Without `shuffle`, every epoch serves all the files.
-    With `ranking`, `<sep>` divides a passage into fields.
+    With `ranking`, `<sep>` divides a passage into fields. Tables without a `header` have the
+    columns query, passage and label, in that order.
     """
 
     _fixed: ClassVar = passed("batch_size")
@@ -37,6 +38,8 @@ class LabelledPairStream(PairStream):
         *,
         ranking: bool = False,
         encoding: str | None = None,
+        header: bool = True,
+        format: str | None = None,
         batch_size: int = 32,
         max_length: int = 128,
         length_step: int = 4,
@@ -47,7 +50,8 @@ class LabelledPairStream(PairStream):
     ) -> None:
         special = SpecialTokens.of(tokenizer, ("cls", "sep"))
         super().__init__(special, batch_size, max_length, length_step, seed, shuffle)
-        self.tokenizer, self._encoding = tokenizer, encoding
+        self.tokenizer = tokenizer
+        self._pairs = partial(read_labelled_pairs, encoding=encoding, header=header, format=format)
         self.head = "ranking" if ranking else "relevance"
         self._partitions = data_files(source, held_out) if shuffle else [Path(source)]
         if STDIN in self._partitions:
@@ -65,7 +69,7 @@ class LabelledPairStream(PairStream):
     def _survey(self, path: Path, bad: BadRecords) -> dict[str, Any]:
         """Count a partition's rows, and meet a bad one now, not some epochs into the run."""
         digest, rows = hashlib.sha256(), 0
-        for pair in read_labelled_pairs(path, self._encoding, bad=bad):
+        for pair in self._pairs(path, bad=bad):
             if not 0 <= pair.label <= 1:
                 raise LmbucketError(
                     f"{pair.place}: the label {pair.label:g} is outside 0 to 1; "
@@ -80,7 +84,7 @@ class LabelledPairStream(PairStream):
         bad = BadRecords(self._skips, is_quiet=True)
         if self._survey(path, bad) != self._surveys[number]:
             raise LmbucketError(f"{path} changed during the run; restore it, or start afresh")
-        rows = read_labelled_pairs(path, self._encoding, bad=bad)
+        rows = self._pairs(path, bad=bad)
         return LabelledPairs(rows, self.tokenizer, self.max_length, fields=self.head == "ranking")
 
     def __len__(self) -> int:

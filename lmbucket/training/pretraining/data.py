@@ -1,6 +1,6 @@
 """The streams of a pretraining run's tasks, over one tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.batching.pairs.documents import DocumentPairStream
-from lmbucket.batching.pairs.labelled_pairs import read_labelled_pairs
+from lmbucket.batching.pairs.labelled_pairs import LabelledPair, read_labelled_pairs
 from lmbucket.batching.pairs.labelled_stream import LabelledPairStream
 from lmbucket.batching.pairs.masking import TokenMasker
 from lmbucket.batching.pairs.pair_stream import PairStream
@@ -69,7 +69,7 @@ class PretrainData:
     def _with_new_tokenizer(self, documents: list[str]) -> list[Store]:
         """The documents' stores, then perhaps one of the pairs' text, whose words count too."""
         options: TextOptions = self._settings
-        tables = [task.train for task in self._tasks.values() if not task.reads_documents]
+        tables = [task for task in self._tasks.values() if not task.reads_documents]
         if not documents:
             options = replace(self._settings, format=None)
         if not tables or options.format not in (None, "text"):
@@ -77,11 +77,23 @@ class PretrainData:
         with TemporaryDirectory() as folder:
             path = Path(folder, "pairs.txt")
             with path.open("w", encoding="utf-8-sig") as file:  # the mark overrules --encoding
-                bad = BadRecords(options.skip_bad_records, is_quiet=True)  # their streams will say
-                for table in (own for each in tables for own in data_files(each, self._held_out)):
-                    for pair in read_labelled_pairs(table, options.encoding, bad=bad):
+                for task in tables:
+                    for pair in self._training_pairs(task):
                         print(pair.query, pair.passage.replace(FIELD_SEPARATOR, " "), file=file)
             return self._load([*documents, path], options, None, self._held_out)
+
+    def _pair_options(self, task: TaskSettings) -> dict[str, Any]:
+        settings = self._settings
+        pair_format = task.format
+        if not any(other.reads_documents for other in self._tasks.values()):
+            pair_format = task.format or settings.format
+        header = settings.header and task.header
+        return {"encoding": settings.encoding, "header": header, "format": pair_format}
+
+    def _training_pairs(self, task: TaskSettings) -> Iterator[LabelledPair]:
+        bad = BadRecords(self._settings.skip_bad_records, is_quiet=True)  # the stream will say
+        for path in data_files(task.train, self._held_out):
+            yield from read_labelled_pairs(path, bad=bad, **self._pair_options(task))
 
     def streams(self, split: str, max_length: int) -> dict[str, PairStream]:
         """A stream for each task that has this split. Held-out ones do not depend on the seed."""
@@ -106,7 +118,7 @@ class PretrainData:
         settings = self._settings
         if not task.reads_documents:
             options |= {"ranking": task.kind == "ranking", "held_out": self._held_out}
-            options |= {name: getattr(settings, name) for name in ("encoding", "skip_bad_records")}
+            options |= {"skip_bad_records": settings.skip_bad_records, **self._pair_options(task)}
             stream = LabelledPairStream(source, self.tokenizer, **options)
             self._bad_pairs += stream.bad_records
             return stream

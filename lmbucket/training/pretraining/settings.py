@@ -14,8 +14,8 @@ from lmbucket.training.settings import Rates, RunSettings
 
 DEFAULT_MODEL = "bert"
 _UNUSED_BY_KIND = {
-    "masked_words": ("pairing", "mask"),
-    "next_sentence": (),
+    "masked_words": ("pairing", "mask", "header", "format"),
+    "next_sentence": ("header", "format"),
     "relevance": ("side_sentences", "pairing", "mask"),
     "ranking": ("side_sentences", "pairing", "mask"),
 }
@@ -36,6 +36,8 @@ class TaskSettings:
     side_sentences: int = 1
     pairing: Literal["next", "order"] = "next"
     mask: bool = True  # whether next_sentence also learns masked words
+    header: bool = True  # false is --no-header for this task alone
+    format: str | None = None  # of pair files, since beside documents --format is theirs
 
     def __post_init__(self) -> None:
         require_integers(self, "side_sentences", "batch_size")
@@ -61,6 +63,8 @@ class PretrainSettings(RunSettings):
     test: str | None = None
     """Documents on which the best model is measured at the end."""
     tasks: tyro.conf.Suppress[dict[str, TaskSettings]] = field(default_factory=dict)
+    header: bool = True
+    """With --no-header, the columns of tables of pairs are the query, the passage and the label."""
     model: str | None = None
     """A zoo architecture with fresh weights, such as bert_12_768_12 (default: a small BERT)."""
     layers: int | None = None
@@ -112,6 +116,8 @@ class PretrainSettings(RunSettings):
         if not any("masked_words" in task.heads for task in tasks.values()):
             masking = ("masking", "mask_probability", "max_predictions")
             refuse_settings(self, masking, "no task learns masked words")
+        if not self.header and all(task.reads_documents for task in tasks.values()):
+            raise LmbucketError("no task reads tables of pairs; leave out --no-header")
         for name, task in tasks.items():
             for key in _UNUSED_BY_KIND[str(task.kind)]:
                 if getattr(task, key) != getattr(TaskSettings, key):

@@ -14,7 +14,7 @@ def test_a_streams_setting_holds_even_after_a_batch_was_made(tmp_path):
 
 
 def test_an_assignment_that_cannot_work_is_named(tmp_path):
-    (tmp_path / "a.tsv").write_text("w0\tw1\t1\n")
+    (tmp_path / "a.tsv").write_text("query\tpassage\tlabel\nw0\tw1\t1\n")
     masker = TokenMasker.from_tokenizer(TOKENIZER)
     for owner, name, value, message in [
         (masker, "vocab_size", 9, "pass vocab_size"),

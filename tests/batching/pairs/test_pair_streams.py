@@ -147,9 +147,12 @@ def test_changed_masking_is_refused_by_name(tmp_path):
         other.load_state_dict(masked_stream(tmp_path).state_dict())
 
 
+HEADER = "query\tpassage\tlabel\n"
+
+
 @pytest.fixture
 def partitions(tmp_path):
-    (tmp_path / "a.tsv").write_text("".join(f"w{n}\tw9\t1\n" for n in range(7)))
+    (tmp_path / "a.tsv").write_text(HEADER + "".join(f"w{n}\tw9\t1\n" for n in range(7)))
     (tmp_path / "b.csv").write_text("query,passage,label\nw7,w9,0\nw8,w9,1\nw9,w9,0\n")
     (tmp_path / "c.jsonl").write_text('{"query": "w10", "passage": "w9", "label": 0.5}\n')
     (tmp_path / ".DS_Store").write_bytes(b"\0\1")
@@ -187,6 +190,6 @@ def test_an_edited_partition_is_noticed(partitions):
 
 @pytest.mark.parametrize("row", ["w1\tw2\t3", "w1\tw2\tyes please", "w1\tw2"])
 def test_a_bad_row_of_a_later_partition_is_named_at_once(partitions, row):
-    (partitions / "d.tsv").write_text(f"w1\tw2\t1\n{row}\n")
+    (partitions / "d.tsv").write_text(f"{HEADER}{row}\n")
     with pytest.raises(LmbucketError, match=r"d\.tsv\D+2"):
         LabelledPairStream(partitions, TOKENIZER)

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
+from lmbucket.errors import LmbucketError
 from lmbucket.inference.loaded import load_model
 from lmbucket.kernels.native import usable_precision
 from lmbucket.models.weights import get_weights
@@ -113,3 +114,20 @@ def test_a_store_without_berts_tokens_and_an_unknown_kind_are_errors(cli, tmp_pa
     (tmp_path / "tasks.toml").write_text('[tasks.rankings]\ntrain = "pairs.tsv"\n')
     outcome = cli("pretrain", "--config", tmp_path / "tasks.toml", "--out", tmp_path / "model")
     assert outcome.code == 2 and "did you mean 'ranking'" in outcome.err
+
+
+def test_tables_without_a_header_need_the_flag_and_then_train_alike(cli, tmp_path, no_report):
+    headed, bare = SAMPLES / "relevance.tsv", tmp_path / "bare.tsv"
+    bare.write_text(headed.read_text().partition("\n")[2])
+
+    def run(path, out, *flags):
+        (config := tmp_path / "tasks.toml").write_text(
+            f"units = 8\nepochs = 1\n[tasks.relevance]\ntrain = '{path}'\nvalid = '{path}'\n"
+        )
+        return cli("pretrain", "--config", config, "--out", tmp_path / out, "--json", *flags)
+
+    assert "give --no-header" in run(bare, "refused").err
+    expected = json.loads(run(headed, "headed").out)["valid"]
+    assert json.loads(run(bare, "bare", "--no-header").out)["valid"] == expected
+    with pytest.raises(LmbucketError, match="leave out --no-header"):
+        pretrain(train=SAMPLES / "documents.txt", header=False, out=tmp_path / "documents")

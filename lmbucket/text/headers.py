@@ -1,0 +1,79 @@
+"""A table's header: which line it is, and where it puts each column."""
+
+import re
+from collections.abc import Sequence
+
+from lmbucket.errors import LmbucketError, log
+from lmbucket.text.cells import DELIMITERS, UNSPLIT, line_cells
+from lmbucket.text.lines import Line
+from lmbucket.text.normalisation import clean
+
+HEADER_WITHIN = 20
+_LONGEST_HEADER = 1_000_000
+
+
+def column_name(cell: str) -> str:
+    """So that `Sentence Good` names sentence_good."""
+    return re.sub("[ -]", "_", clean(cell).casefold())
+
+
+def names_all(cells: Sequence[str], columns: Sequence[str]) -> bool:
+    return set(map(column_name, columns)) <= set(map(column_name, cells))
+
+
+def header_delimiter(
+    text: str, columns: Sequence[str], delimiters: Sequence[str] = DELIMITERS
+) -> str | None:
+    """The delimiter with which this line names all the columns."""
+    for delimiter in delimiters:
+        cells = line_cells(text[:_LONGEST_HEADER], delimiter)
+        if names_all(cells, columns):
+            return delimiter if len(cells) > 1 else UNSPLIT
+    return None
+
+
+def column_positions(header: Line, cells: Sequence[str], columns: Sequence[str]) -> list[int]:
+    positions = []
+    for column in columns:
+        alike = [at for at, cell in enumerate(cells) if column_name(cell) == column_name(column)]
+        exact = [at for at in alike if clean(cells[at]).casefold() == clean(column).casefold()]
+        if len(exact or alike) > 1:
+            raise LmbucketError(f"{header.place}: two columns are named {column!r}; rename one")
+        positions += exact or alike
+    return positions
+
+
+def skip_title(
+    title: Line, header: Line, delimiter: str, width: int, positions: Sequence[int]
+) -> None:
+    """A line above the header is a title only if it cannot be a row."""
+    filled = {at for at, cell in enumerate(line_cells(title.text, delimiter)) if cell.strip()}
+    if filled.issuperset(positions) and len(filled) >= min(width, 2):
+        raise LmbucketError(
+            f"{title.place}: this may be a row or a title, and stands above the header on line "
+            f"{header.number}; move a row below the header, or remove a title"
+        )
+    if filled:
+        log.info("%s: skipped, above the header", title.place)
+
+
+def missing_header(first: Line, columns: Sequence[str], remedy: str) -> LmbucketError:
+    wanted = ", ".join(map(repr, columns))
+    return LmbucketError(
+        f"{first.place}: no header names {'the columns' if columns[1:] else 'a column'} {wanted} "
+        f"(the file begins {first.text[:200]!r}); {remedy}"
+    )
+
+
+def distinct_names(header: Sequence[str]) -> list[str]:
+    """A key for each column: its name, with its place added if that is blank or came before."""
+    written = {name.strip() for name in header}
+    keys: dict[str, None] = {}
+    for number, name in enumerate(header, 1):
+        key = name
+        if not name.strip() or name in keys:
+            key = f"{name.strip() or 'column'}_{number}"
+            while key in keys or key in written:
+                key += "_"
+        keys[key] = None
+    return list(keys)
