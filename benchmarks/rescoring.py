@@ -16,35 +16,40 @@ from lmbucket import load_model
 
 
 def read_lists(corpora: str) -> tuple[dict[int, list[tuple[str, float]]], dict[int, str]]:
-    records = json.loads(Path(corpora, "wsj-nbest.json").read_bytes())
-    lists = {n: [*zip(own["input"], own["score"], strict=True)] for n, own in enumerate(records)}
-    return lists, {n: own["output"] for n, own in enumerate(records)}
+    lists, references = {}, {}
+    for key, record in enumerate(json.loads(Path(corpora, "wsj-nbest.json").read_bytes())):
+        lists[key] = list(zip(record["input"], record["score"], strict=True))
+        references[key] = record["output"]
+    return lists, references
 
 
-def _halves(found: dict) -> tuple[dict, dict]:
-    items = list(found.items())
+def _halves(by_id: dict) -> tuple[dict, dict]:
+    items = list(by_id.items())
     return dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
 
 
 def scoring(corpora: str, model: str, as_tree: bool, answers: str) -> Iterator[int]:
     """The hypotheses of the second half."""
     loaded, (_, lists) = load_model(model), _halves(read_lists(corpora)[0])
-    texts = [text for own in lists.values() for text, _ in own]
+    texts = [text for hypotheses in lists.values() for text, _ in hypotheses]
     while True:
-        found = np.concatenate(loaded.rescore(lists).lists) if as_tree else loaded.score(texts)
-        np.save(answers, [logprob for _, logprob in sorted((s.text, s.logprob) for s in found)])
+        if as_tree:
+            scores = np.concatenate(loaded.rescore(lists, lm_weight=1).lists)
+        else:
+            scores = loaded.score(texts)
+        np.save(answers, [logprob for _, logprob in sorted((s.text, s.logprob) for s in scores)])
         yield len(texts)
 
 
 def _speed(corpora: str, model: str, rounds: int) -> list[str]:
     with TemporaryDirectory() as folder:
         ways = {f"{folder}/tree.npy": True, f"{folder}/alone.npy": False}
-        own = {"corpora": corpora, "model": model}
+        shared = {"corpora": corpora, "model": model}
         contestants = {
-            path: ("benchmarks.rescoring:scoring", own | {"as_tree": as_tree, "answers": path})
+            path: ("benchmarks.rescoring:scoring", shared | {"as_tree": as_tree, "answers": path})
             for path, as_tree in ways.items()
         }
-        tree, alone = (each["rate"] for each in harness.steady_rates(contestants, rounds).values())
+        tree, alone = (run["rate"] for run in harness.steady_rates(contestants, rounds).values())
         gap = np.abs(np.subtract(*map(np.load, ways))).max()
     return [f"{tree:,.0f}", f"{tree / alone:.2f}x", f"{gap:.0e}"]
 
@@ -55,16 +60,16 @@ def main() -> None:
     arguments, rows = flags.parse_args(), []
     (tuning, lists), (truth, references) = map(_halves, read_lists(arguments.corpora))
     for model in arguments.models:
-        found = (
+        measured = (
             load_model(model)
             .rescore(lists, tune_on=truth, tune_nbest=tuning, references=references)
             .measured
         )
-        rates = [f"{found[key]:.2%}" for key in ("before", "after", "oracle")]
-        interval = "{:.2%} to {:.2%}".format(*found["gain_interval"])
+        rates = [f"{measured[key]:.2%}" for key in ("before", "no_model", "after", "oracle")]
+        interval = "{:.2%} to {:.2%}".format(*measured["gain_interval"])
         rows.append([model, *rates, interval, *_speed(arguments.corpora, model, arguments.rounds)])
-    header = ["Model", "First pass", "Rescored", "Oracle", "Gain, 95% interval", "Hypotheses/s"]
-    harness.print_table([*header, "Over each alone", "Scores differ by"], rows)
+    header = ["Model", "First pass", "No model", "Rescored", "Oracle", "Gain, 95% interval"]
+    harness.print_table([*header, "Hypotheses/s", "Over each alone", "Scores differ by"], rows)
 
 
 if __name__ == "__main__":

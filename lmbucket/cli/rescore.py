@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
-from lmbucket.cli.model_flags import ScoringFlags, values_of
+from lmbucket.cli.model_flags import EndFlags, ScoringFlags, values_of
 from lmbucket.cli.output import print_json, print_record
 from lmbucket.errors import LmbucketError, log, refuse_settings
 from lmbucket.inference.rescoring.lists import as_number
@@ -18,13 +18,13 @@ _TITLES = {"wer": "word error rate", "cer": "character error rate", "bleu": "BLE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(RescoreOptions, ScoringFlags):
+class Flags(RescoreOptions, EndFlags, ScoringFlags):
     """Rerank n-best lists by first-pass score + lm_weight * logprob + length_bonus * words."""
 
     nbest: tyro.conf.Positional[str]
-    """Lists from Kaldi, ESPnet, fairseq, Marian, Moses or mlm-scoring, or in JSON."""
+    """A file or folder from Kaldi, ESPnet, fairseq, Marian, Moses or mlm-scoring, or in JSON."""
     also: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
-    """A further model, named lm2, then lm3 and so on. Its weight is 1 unless given or tuned."""
+    """A further model, named lm2, then lm3 and so on. Give its --weight, or tune it."""
     weight: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
     """NAME=NUMBER, for a further model, or to add one of the first pass's features."""
     tune_on: str | None = None
@@ -42,55 +42,55 @@ class Flags(RescoreOptions, ScoringFlags):
 
 
 def _weights(flags: Flags) -> dict[str, float]:
-    found = {
-        name: as_number(value) for name, _, value in (own.rpartition("=") for own in flags.weight)
-    }
-    if "" in found or not all(map(math.isfinite, found.values())):
-        raise LmbucketError("write each --weight as NAME=NUMBER, such as lm2=0.5")
-    return found
+    weights = {}
+    for given in flags.weight:
+        name, _, value = given.rpartition("=")
+        if not name or name in weights or not math.isfinite(as_number(value)):
+            raise LmbucketError("write each --weight once, as NAME=NUMBER, such as lm2=0.5")
+        weights[name] = as_number(value)
+    return weights
 
 
-def _say(title: str, found: dict[str, Any]) -> None:
-    form = "{:.2%}" if "oracle" in found else "{:.2f}"
-    figures = (f"{n} {form.format(found[n])}" for n in ("before", "after", "oracle") if n in found)
-    gain, low, high = map(form.format, (found["gain"], *found["gain_interval"]))
-    noise = ", so it may be noise" * (found["gain_interval"][0] <= 0 < found["gain"])
-    log.info(
-        "%s on %d %s lists: %s; gain %s (95%% bootstrap interval %s to %s%s)",
-        *(
-            _TITLES[found["metric"]],
-            found["lists"],
-            title,
-            ", ".join(figures),
-            gain,
-            low,
-            high,
-            noise,
-        ),
+def _report(title: str, comparison: dict[str, Any]) -> None:
+    spell = ("{:.2%}" if "oracle" in comparison else "{:.2f}").format
+    figures = ", ".join(
+        f"{name} {spell(comparison[name])}"
+        for name in ("before", "after", "oracle")
+        if name in comparison
     )
+    gain, (low, high) = comparison["gain"], comparison["gain_interval"]
+    noise = ", so it may be noise" if low <= 0 < gain else ""
+    parts = [
+        f"{_TITLES[comparison['metric']]} on {comparison['lists']} {title} lists: {figures}",
+        f"gain {spell(gain)} (95% bootstrap interval {spell(low)} to {spell(high)}{noise})",
+        f"with no model {spell(comparison['no_model'])}",
+    ]
+    if "held_out" in comparison:
+        parts.append(f"held out {spell(comparison['held_out'])}")
+    log.info("%s", "; ".join(parts))
 
 
-def _print(one: "Ranked", flags: Flags) -> None:
-    assert one.hypothesis is not None
+def _print(entry: "Ranked", flags: Flags) -> None:
+    assert entry.hypothesis is not None
     ours = {
-        "first_pass": one.first_pass,
-        "logprob": one.logprob,
-        "spelling": one.spelling,
-        **one.others,
+        "first_pass": entry.first_pass,
+        "logprob": entry.logprob,
+        "spelling": entry.spelling,
+        **entry.others,
     }
     if flags.json:
-        features = {"features": one.hypothesis.features} if one.hypothesis.features else {}
-        print_json({"id": one.id, "text": one.text, "score": one.score, **ours, **features})
+        features = {"features": entry.hypothesis.features} if entry.hypothesis.features else {}
+        print_json({"id": entry.id, "text": entry.text, "score": entry.score, **ours, **features})
     elif flags.all:
-        print(moses_line(one.id, one.hypothesis, ours, one.score))
+        print(moses_line(entry.id, entry.hypothesis, ours, entry.score))
     else:
-        print_record(f"{one.id} {one.text}".rstrip() if flags.with_ids else one.text)
+        print_record(f"{entry.id} {entry.text}".rstrip() if flags.with_ids else entry.text)
 
 
 def main(flags: Flags) -> None:
     if flags.all or flags.json:
         refuse_settings(flags, ["with_ids"], "--all and --json have the ids already")
-    names = "tune_on", "tune_nbest", "references", "also", "batch_size", "pll", "stride"
+    names = "tune_on", "tune_nbest", "references", "also", "batch_size", "pll", "stride", "eos"
     options = values_of(RescoreOptions, flags, *names)
     options["weights"] = _weights(flags)
     result = flags.load().rescore(flags.nbest, **options)
@@ -102,9 +102,9 @@ def main(flags: Flags) -> None:
             result.length_bonus,
             more,
         )
-    for title, found in (("tuning", result.tuned), ("reference", result.measured)):
-        if found:
-            _say(title, found)
+    for title, comparison in (("tuning", result.tuned), ("reference", result.measured)):
+        if comparison:
+            _report(title, comparison)
     for ranked in result.lists:
-        for one in ranked if flags.all else ranked[:1]:
-            _print(one, flags)
+        for entry in ranked if flags.all else ranked[:1]:
+            _print(entry, flags)

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lmbucket.errors import LmbucketError
@@ -19,6 +19,37 @@ class Hypothesis:
     features: Mapping[str, float] = field(default_factory=dict, compare=False)
     # A Moses line's other fields as written: those up to its features, and those after its score.
     written: tuple[Sequence[str], Sequence[str]] | None = field(default=None, compare=False)
+    # What the decoder ranked by, where that is not `score`.
+    decoder_score: float | None = field(default=None, compare=False)
+
+    def with_total(self, total: float) -> "Hypothesis":
+        """For a decoder that divides by the length: a model's total can only be added to a total.
+
+        The decoder's own score becomes a feature, so that tuning can go back to it.
+        """
+        features = {**self.features, "decoder_score": self.score}
+        return replace(self, score=total, features=features, decoder_score=self.score)
+
+
+@dataclass
+class Block:
+    """Hypotheses that stand together in a file under one id. As a rule, that is a whole list."""
+
+    id: Id | None  # None for a record that has only its position
+    place: str
+    hypotheses: list[Hypothesis]
+    reference: str | None = None
+    has_scores: bool = True
+
+    def extend(self, other: "Block") -> None:
+        if other.reference is not None:
+            if self.reference not in (None, other.reference):
+                raise LmbucketError(
+                    f"{other.place}: id {self.id!r} has another reference at {self.place}; give "
+                    "different lists different ids"
+                )
+            self.reference = other.reference
+        self.hypotheses += other.hypotheses
 
 
 class NbestLists(dict[Id, list[Hypothesis]]):
@@ -28,10 +59,25 @@ class NbestLists(dict[Id, list[Hypothesis]]):
         super().__init__()
         self.references: dict[Id, str] = {}
 
-    def add(self, key: Any, place: str, *found: Hypothesis, reference: Any = None) -> None:
-        self.setdefault(key := checked_id(key, place), []).extend(found)
-        if reference is not None:
-            self.references[key] = checked_text(reference, place)
+    def hypotheses(self) -> list[Hypothesis]:
+        """Those of all lists, end to end."""
+        return [hypothesis for hypotheses in self.values() for hypothesis in hypotheses]
+
+
+def neighbours_joined(entries: Iterable[tuple[Block, bool]]) -> Iterator[Block]:
+    """Each entry says whether it is a single hypothesis. A run of those with one id is a block."""
+    run: Block | None = None
+    for block, is_single in entries:
+        if run and is_single and block.id == run.id:
+            run.extend(block)
+            continue
+        if run:
+            yield run
+        run = block if is_single else None
+        if not is_single:
+            yield block
+    if run:
+        yield run
 
 
 def checked_text(text: Any, place: str) -> str:
@@ -61,16 +107,17 @@ def as_number(given: Any) -> float:
 
 
 def checked_score(given: Any, place: str) -> float:
-    if not math.isfinite(number := as_number(given)):
-        raise LmbucketError(f"{place}: the score {given!r:.40} is not a finite number like -12.5")
+    """It may be infinite, which is how a decoder rules a hypothesis out."""
+    if math.isnan(number := as_number(given)):
+        raise LmbucketError(f"{place}: the score {given!r:.40} is not a number like -12.5")
     return number
 
 
-def hypothesis(text: Any, score: Any, place: str, features: Any = None) -> Hypothesis:
+def checked_hypothesis(text: Any, score: Any, place: str, features: Any = None) -> Hypothesis:
     if not isinstance(features or {}, Mapping):
         raise LmbucketError(f'{place}: write the features as {{"name": number, ...}}')
-    own = {str(name): checked_score(value, place) for name, value in (features or {}).items()}
-    return Hypothesis(checked_text(text, place), checked_score(score, place), own)
+    numbers = {str(name): checked_score(value, place) for name, value in (features or {}).items()}
+    return Hypothesis(checked_text(text, place), checked_score(score, place), numbers)
 
 
 def required(record: Any, names: Sequence[str], place: str) -> list[Any]:
@@ -84,13 +131,17 @@ def listed_hypotheses(given: Any, place: str) -> list[Hypothesis]:
     """From {"text", "score", "features"} objects or (text, score, features); those are optional."""
     if not isinstance(given, list | tuple) or not given:
         raise LmbucketError(f"{place}: the hypotheses must be a list of at least one")
-    rows = [
-        one if isinstance(one, list | tuple) and len(one) in (2, 3)
-        else [*required(one, ("text", "score"), place), one.get("features")]
-        for one in given
-    ]  # fmt: skip
-    return [hypothesis(text, score, place, *more) for text, score, *more in rows]
+    hypotheses = []
+    for entry in given:
+        if isinstance(entry, list | tuple) and len(entry) in (2, 3):
+            text, score, *features = entry
+        else:
+            text, score = required(entry, ("text", "score"), place)
+            features = [entry.get("features")]
+        hypotheses.append(checked_hypothesis(text, score, place, *features))
+    return hypotheses
 
 
 def some_ids(ids: Sequence[Any]) -> str:
-    return ", ".join(map(str, ids[:5])) + f" and {len(ids) - 5:,} more" * (len(ids) > 5)
+    shown = ", ".join(map(str, ids[:5]))
+    return f"{shown} and {len(ids) - 5:,} more" if len(ids) > 5 else shown

@@ -1,111 +1,93 @@
-"""What makes one choice of hypotheses better than another, and whether by more than chance."""
+"""What makes one choice of hypotheses better than another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 from rapidfuzz.distance.Levenshtein import distance
 
-from lmbucket.errors import LmbucketError
 from lmbucket.extras import require_extra
-from lmbucket.inference.rescoring.lists import Id, NbestLists
-from lmbucket.randomness import keyed_generator
+from lmbucket.inference.rescoring.writing import in_unspaced_script, is_chinese
 
-_RESAMPLES = 1000
+_CHRF_ORDERS = range(1, 7)
+_CHRF_BETA = 2
 
 
 @dataclass(frozen=True)
-class _Metric:
+class CorpusMetric:
     """Statistics that add up over a corpus, and the figure that their sums give."""
 
-    statistics: Callable[[list[str], str], Sequence[Sequence[float]]]  # of a list's texts
+    name: str
+    statistics: Callable[[str, str], Sequence[int]]  # of a text and its reference
     figure: Callable[[np.ndarray], float]
-    sign: int  # 1 if lower is better
+    counts_errors: bool  # then lower is better, and the statistics are errors and length
 
 
-def _errors(units: Callable[[str], Sequence[str]]) -> _Metric:
-    def statistics(texts: list[str], reference: str) -> list[tuple[int, int]]:
-        return [(distance(units(text), units(reference)), len(units(reference))) for text in texts]
+def _error_rate(name: str, units: Callable[[str], Sequence[str]]) -> CorpusMetric:
+    def statistics(text: str, reference: str) -> tuple[int, int]:
+        return distance(units(text), units(reference)), len(units(reference))
 
-    return _Metric(statistics, lambda sums: float(sums[0] / max(1, sums[1])), 1)
-
-
-def _sacrebleu(name: str) -> _Metric:
-    metric = getattr(require_extra("sacrebleu", f"tuning for {name}"), name)()
-    return _Metric(
-        lambda texts, reference: metric._extract_corpus_statistics(
-            texts, [[reference] * len(texts)]
-        ),
-        lambda sums: metric._compute_score_from_stats(sums.astype(int).tolist()).score,
-        -1,
-    )
+    return CorpusMetric(name, statistics, lambda sums: float(sums[0] / max(1, sums[1])), True)
 
 
-METRICS: dict[str, Callable[[], _Metric]] = {
-    "wer": partial(_errors, str.split),
-    "cer": partial(_errors, str),
-    "bleu": partial(_sacrebleu, "BLEU"),
-    "chrf": partial(_sacrebleu, "CHRF"),
-}
+def _bleu(tokenizer: str) -> CorpusMetric:
+    # Lists are often tokenized, and without `force` sacrebleu warns of that at each call.
+    bleu = require_extra("sacrebleu", "--metric bleu").BLEU(tokenize=tokenizer, force=True)
+
+    def statistics(text: str, reference: str) -> list[int]:
+        score = bleu.corpus_score([text], [[reference]])
+        return [score.sys_len, score.ref_len, *score.counts, *score.totals]
+
+    def figure(sums: np.ndarray) -> float:
+        length, reference_length, *ngrams = sums.astype(int).tolist()
+        matches, totals = ngrams[: bleu.max_ngram_order], ngrams[bleu.max_ngram_order :]
+        return bleu.compute_bleu(
+            matches, totals, length, reference_length, bleu.smooth_method
+        ).score
+
+    return CorpusMetric("bleu", statistics, figure, False)
 
 
-class Judge:
-    """Every hypothesis's statistics, end to end, for the lists that have a reference."""
+def _character_ngrams(text: str, order: int) -> Counter[str]:
+    letters = "".join(text.split())
+    return Counter(letters[start : start + order] for start in range(len(letters) - order + 1))
 
-    def __init__(self, lists: NbestLists, references: Mapping[Id, str], name: str) -> None:
-        self.name, self._metric = name, METRICS[name]()
-        self.ids = [key for key in lists if key in references]
-        if not any(references.values()):
-            raise LmbucketError("the references hold no words; check them")
-        own = (
-            self._metric.statistics([one.text for one in lists[k]], references[k]) for k in self.ids
-        )
-        self._statistics = np.concatenate(list(own), dtype=float)
-        self.sizes = np.array([len(lists[key]) for key in self.ids])
-        self._starts = np.cumsum(self.sizes) - self.sizes
 
-    def _chosen(self, scores: np.ndarray) -> np.ndarray:
-        """The statistics of each list's first best."""
-        tops = np.flatnonzero(
-            scores == np.maximum.reduceat(scores, self._starts).repeat(self.sizes)
-        )
-        return self._statistics[tops[np.searchsorted(tops, self._starts)]]
+def _chrf_statistics(text: str, reference: str) -> list[int]:
+    """For each order: the text's n-grams, the reference's, and those in both.
 
-    def figure(self, scores: np.ndarray) -> float:
-        return self._metric.figure(self._chosen(scores).sum(axis=0))
+    sacrebleu has no public call for these counts. The tests hold the result to its chrF.
+    """
+    statistics = []
+    for order in _CHRF_ORDERS:
+        written, wanted = _character_ngrams(text, order), _character_ngrams(reference, order)
+        statistics += [written.total() if wanted else 0, wanted.total(), (written & wanted).total()]
+    return statistics
 
-    def cost(self, scores: np.ndarray) -> float:
-        return self._metric.sign * self.figure(scores)
 
-    def error_rates(self, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
-        """For a metric that counts errors."""
-        found = {"lists": len(self.ids), "words": int(self._chosen(before)[:, 1].sum())}
-        scores = {"before": before, "after": after, "oracle": -self._statistics[:, 0]}
-        return found | {name: self.figure(own) for name, own in scores.items()}
+def _chrf(sums: np.ndarray) -> float:
+    orders = sums.reshape(-1, 3)
+    written, wanted, matches = orders[orders[:, :2].all(axis=1)].T
+    if not matches.any():
+        return 0.0
+    precision, recall = (matches / written).mean(), (matches / wanted).mean()
+    factor = _CHRF_BETA**2
+    return float(100 * (1 + factor) * precision * recall / (factor * precision + recall))
 
-    def comparison(self, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
-        """With the middle 95% of the gains over lists that are drawn again, the same for both."""
-        chosen, figure = (self._chosen(before), self._chosen(after)), self._metric.figure
 
-        def gain(counts: np.ndarray) -> float:
-            return (
-                self._metric.sign * (figure(counts @ chosen[0]) - figure(counts @ chosen[1])) + 0.0
-            )
+def _bleu_tokenizer_for(references: Collection[str]) -> str:
+    """sacrebleu's usual one splits at spaces, so it would make one word of a Chinese sentence."""
+    if is_chinese(references):
+        return "zh"
+    return "char" if in_unspaced_script(references) else "13a"
 
-        generator, lists = keyed_generator(0, "bootstrap"), len(self.ids)
-        draws = (
-            np.bincount(generator.integers(lists, size=lists), minlength=lists)
-            for _ in range(_RESAMPLES)
-        )
-        low, high = np.percentile(list(map(gain, draws)), [2.5, 97.5]).tolist()
-        found = {
-            "metric": self.name,
-            "lists": lists,
-            "before": self.figure(before),
-            "after": self.figure(after),
-        }
-        if self._metric.sign > 0:
-            found["oracle"] = self.figure(-self._statistics[:, 0])
-        return found | {"gain": gain(np.ones(lists)), "gain_interval": (low, high)}
+
+def corpus_metric(
+    name: str, references: Collection[str], bleu_tokenizer: str | None = None
+) -> CorpusMetric:
+    if name == "bleu":
+        return _bleu(bleu_tokenizer or _bleu_tokenizer_for(references))
+    if name == "chrf":
+        return CorpusMetric(name, _chrf_statistics, _chrf, False)
+    return _error_rate(name, str.split if name == "wer" else str)

@@ -1,12 +1,22 @@
-"""Lines of `ID ||| TEXT ||| FEATURES ||| SCORE`, as Moses and Marian write them."""
+"""Lines of `ID ||| TEXT ||| FEATURES ||| SCORE`, as Moses, Marian and Nematus write them."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from lmbucket.errors import LmbucketError
-from lmbucket.inference.rescoring.lists import Hypothesis, Id, NbestLists, as_number, hypothesis
+from lmbucket.inference.rescoring.lists import (
+    Block,
+    Hypothesis,
+    Id,
+    as_number,
+    checked_hypothesis,
+    checked_id,
+    neighbours_joined,
+)
+from lmbucket.inference.rescoring.options import ListOptions
 from lmbucket.text.lines import Line
 
 BAR = "|||"
@@ -18,28 +28,35 @@ _ESCAPED = re.compile(r"&#x([0-9a-f]{2});")  # Moses' own escapes are decimal, a
 
 
 def _escaped(text: str, pattern: re.Pattern[str] = _UNWRITABLE) -> str:
-    return pattern.sub(lambda found: "".join(f"&#x{ord(sign):02x};" for sign in found[0]), text)
+    return pattern.sub(lambda match: "".join(f"&#x{ord(sign):02x};" for sign in match[0]), text)
 
 
 def _unescaped(text: str) -> str:
-    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text)
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
 
 
 def _features(written: str) -> dict[str, float]:
-    """Of `LM0= -1 TM0= -2 -3`, the last is named TM0.2."""
-    found, name, count = dict[str, float](), "", 0
+    """Of `LM0= -1 TM0= -2 -3`, the last is named TM0.2. So is a second `TM0=`."""
+    features: dict[str, float] = {}
+    counts: Counter[str] = Counter()
+    name = ""
     for word in re.sub(r"(?<=\w)[=:]", "= ", written).split():
         if word.endswith("="):
-            name, count = word[:-1], 0
-        elif name and math.isfinite(value := as_number(word)):
-            count += 1
-            found[name if count == 1 else f"{name}.{count}"] = value
-    return found
+            name = word[:-1]
+        elif name and not math.isnan(value := as_number(word)):
+            counts[name] += 1
+            features[name if counts[name] == 1 else f"{name}.{counts[name]}"] = value
+    return features
 
 
-def read_moses_line(lists: NbestLists, line: Line) -> None:
+def _is_marians(features: Mapping[str, float]) -> bool:
+    """Its F0, F1 and so on are each model's total, even where its score is divided by length."""
+    return bool(features) and all(re.fullmatch(r"F\d+", name) for name in features)
+
+
+def _entry(line: Line, options: ListOptions) -> Block:
     text, place = line.text.strip(), line.place
-    fields = [own.strip() for own in text.split(BAR)]
+    fields = [field.strip() for field in text.split(BAR)]
     if len(fields) < 3:
         raise LmbucketError(
             f"{place} is not an n-best entry; write `ID ||| TEXT ||| FEATURES ||| SCORE`, or JSON "
@@ -57,15 +74,19 @@ def read_moses_line(lists: NbestLists, line: Line) -> None:
     at = min(3, len(fields) - 1)
     while at + 1 < len(fields) and re.search("[A-Za-z]\\w*[=:]", fields[at]):
         at += 1
-    found = hypothesis(
-        _unescaped(fields[1]), fields[at], place, _features(fields[at - 1]) if at > 2 else None
-    )
-    lists.add(
-        _unescaped(fields[0]), place, replace(found, written=(fields[2:at], fields[at + 1 :]))
-    )
+    features = _features(fields[at - 1]) if at > 2 else {}
+    hypothesis = checked_hypothesis(_unescaped(fields[1]), fields[at], place, features)
+    hypothesis = replace(hypothesis, written=(fields[2:at], fields[at + 1 :]))
+    if options.first_pass is None and _is_marians(features):
+        hypothesis = hypothesis.with_total(sum(features.values()))
+    return Block(checked_id(_unescaped(fields[0]), place), place, [hypothesis])
 
 
-def moses_line(key: Id, one: Hypothesis, ours: Mapping[str, float], score: float) -> str:
+def read_moses(lines: Iterable[Line], options: ListOptions) -> Iterator[Block]:
+    return neighbours_joined((_entry(line, options), True) for line in lines if line.text.strip())
+
+
+def moses_line(key: Id, hypothesis: Hypothesis, ours: Mapping[str, float], score: float) -> str:
     """With the first pass's features, and ours after them."""
 
     def spelt(features: Mapping[str, float]) -> str:
@@ -73,8 +94,8 @@ def moses_line(key: Id, one: Hypothesis, ours: Mapping[str, float], score: float
             f"{re.sub(r'[|= ]', '_', name)}= {value:.10g}" for name, value in features.items()
         )
 
-    before, after = one.written or ([spelt(one.features)], [])
+    before, after = hypothesis.written or ([spelt(hypothesis.features)], [])
     *before, features = before or [""]
-    fields = [one.text, *before, f"{features} {spelt(ours)}".strip(), f"{score:.4f}", *after]
+    fields = [hypothesis.text, *before, f"{features} {spelt(ours)}".strip(), f"{score:.4f}", *after]
     name = _escaped(_escaped(str(key)), re.compile(r"\|"))
     return f" {BAR} ".join([name, *map(_escaped, fields)])

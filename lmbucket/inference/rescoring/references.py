@@ -1,11 +1,14 @@
 """The right texts for n-best lists."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lmbucket.errors import LmbucketError, log
+from lmbucket.inference.rescoring import fairseq, json_lists
+from lmbucket.inference.rescoring.files import first_lines, job_files
 from lmbucket.inference.rescoring.lists import (
     Id,
     NbestLists,
@@ -14,97 +17,130 @@ from lmbucket.inference.rescoring.lists import (
     required,
     some_ids,
 )
-from lmbucket.inference.rescoring.moses import BAR
-from lmbucket.inference.rescoring.nbest import read_nbest, recognised
+from lmbucket.inference.rescoring.nbest import FORMATS, read_nbest, recognised
 from lmbucket.inference.rescoring.options import ListOptions
-from lmbucket.text.json_lines import decode_json, looks_like_json
-from lmbucket.text.lines import Line, file_lines, read_lines
+from lmbucket.inference.rescoring.reference_lines import Entry, keyed_entries, seem_to_have_ids
+from lmbucket.text.json_lines import looks_like_json
+from lmbucket.text.lines import Line, file_lines
 
-_Entry = tuple[Any, Any, str]  # an id, its text and their place
+_DEFAULTS = ListOptions()
+_REFERENCE_FIELD = re.compile(r'"(reference|output|ref)"\s*:')
+_BY_LINE = "; or if the lines hold only words, give --references-by line"
 
 
-def lists_with_references(source: Any, encoding: str | None) -> NbestLists | None:
-    """If that is what a file holds, and not references alone."""
-    if isinstance(source, Mapping) or not Path(source).is_file():
+def _holds_lists(path: Path, encoding: str | None) -> bool:
+    start, lines = first_lines(file_lines(path, encoding))
+    name = recognised(start) if start else None
+    if name == "fairseq":
+        return any(fairseq.HYPOTHESIS_LINE.match(line.text) for line in lines)
+    is_json = name in ("array", "mlm-scoring", "jsonl")
+    return is_json and any(_REFERENCE_FIELD.search(line.text) for line in lines)
+
+
+def lists_with_references(source: Any, options: ListOptions) -> NbestLists | None:
+    """If that is what a file or a folder holds, and not references alone."""
+    if isinstance(source, Mapping):
         return None
-    kind, lines = recognised(file_lines(Path(source), encoding))
-    if kind == "jsonl" and not any(re.search('"(reference|output)"\\s*:', n.text) for n in lines):
+    files = [path for path in job_files(source) if path.is_file()]  # a pipe is read only once
+    if not any(_holds_lists(path, options.encoding) for path in files):
         return None
-    return (
-        None
-        if kind in (None, "kaldi", "moses")
-        else read_nbest(source, ListOptions(encoding=encoding))
-    )
+    return read_nbest(source, replace(options, format=None, costs=(), acoustic_scale=None))
 
 
-def _begin_with_ids(lines: Sequence[Line], ids: Sequence[Id]) -> bool:
-    """As in Kaldi's `text`. A sentence may begin with a number, so one line does not decide."""
-    firsts, names = [line.text.split()[0] for line in lines], set(map(str, ids))
-    known = [word for word in firsts if word in names]
-    if 2 * len(known) > len(firsts) or any(re.search(r"\d", w) and not w.isdigit() for w in known):
-        return True
-    # Then they are other ids than the lists', which must not pass for words.
-    return len(set(firsts)) == len(firsts) > 1 and all(re.search(r"\D.*\d$", w) for w in firsts)
-
-
-def _entry(line: Line) -> _Entry:
-    text, place = line.text.strip(), line.place
-    if text.startswith("{"):
-        key, reference = required(decode_json(text, place), ("id", "text"), place)
-        return key, reference, place
-    if text.count(BAR) != 1:
-        raise LmbucketError(f"{place} is not a reference; write `ID ||| TEXT`")
-    return *text.partition(BAR)[::2], place
-
-
-def _by_position(source: Any, lines: list[Line], ids: Sequence[Id]) -> dict[Id, str]:
-    if len(lines) != len(ids):
+def _by_line(source: Any, lines: list[Line], ids: Sequence[Id], is_declared: bool) -> dict[Id, str]:
+    filled = [line for line in lines if line.text.strip()]
+    if len(filled) == len(ids):
+        lines = filled
+    elif len(lines) < len(ids) or any(line.text.strip() for line in lines[len(ids) :]):
         raise LmbucketError(
-            f"{source} has {len(lines):,} references for {len(ids):,} n-best lists; give one line "
+            f"{source} has {len(filled):,} references for {len(ids):,} n-best lists; give one line "
             "for each list, or write `ID TEXT` to cover only some"
+        )
+    elif not is_declared:
+        blank = next(line for line in lines if not line.text.strip())
+        raise LmbucketError(
+            f"{blank.place} is blank, which leaves {len(filled):,} references for {len(ids):,} "
+            "n-best lists. It may be an empty reference (give --references-by line), or a line "
+            "may be missing elsewhere (add it)"
         )
     # Moses numbers its lists by input line, whatever order they were written in.
     order = sorted(ids) if all(isinstance(key, int) for key in ids) else ids
     return {
-        key: checked_text(line.text, line.place) for key, line in zip(order, lines, strict=True)
+        key: checked_text(line.text, line.place) for key, line in zip(order, lines, strict=False)
     }
 
 
-def read_references(source: Any, ids: Sequence[Id], encoding: str | None = None) -> dict[Id, str]:
-    """References for some or all of `ids`: by id, or one plain line for each list in turn."""
-    entries: list[_Entry]
-    if held := lists_with_references(source, encoding):
-        entries = [(key, text, str(source)) for key, text in held.references.items()]
-    elif isinstance(source, Mapping):
-        entries = [(key, text, f"reference {key!r}") for key, text in source.items()]
-    else:
-        lines = list(read_lines(source, encoding))
-        filled = [line for line in lines if line.text.strip()]
-        if filled and (BAR in filled[0].text or looks_like_json(filled[0].text)):
-            entries = list(map(_entry, filled))
-        elif _begin_with_ids(filled, ids):
-            split = ([*line.text.split(None, 1), ""] for line in filled)
-            entries = [
-                (own[0], own[1], line.place) for own, line in zip(split, filled, strict=True)
-            ]
-        else:
-            return _by_position(source, lines if len(lines) == len(ids) else filled, ids)
-    known, references, places = set(ids), dict[Id, str](), dict[Id, str]()
+def _by_id(
+    entries: Iterable[Entry], ids: Sequence[Id], is_declared: bool, other_reading: str = ""
+) -> dict[Id, str]:
+    references: dict[Id, str] = {}
+    places: dict[Id, str] = {}
     for given, text, place in entries:
         if (key := checked_id(given, place)) in references:
-            raise LmbucketError(f"{place}: id {key!r} has a second reference; remove one")
+            raise LmbucketError(
+                f"{place}: id {key!r} has a second reference; remove one{other_reading}"
+            )
         references[key], places[key] = checked_text(text, place), place
+    listed = set(ids)
+    strays = [key for key in references if key not in listed]
     missing = [key for key in ids if key not in references]
-    if extra := [key for key in references if key not in known]:
+    if not strays:
+        return references
+    problem = f"{places[strays[0]]}: there is no n-best list for {some_ids(strays)}"
+    if missing and not (is_declared and len(missing) < len(ids)):
+        remedy = "check that the files belong together"
+        if len(missing) < len(ids):
+            remedy += ", and if so give --references-by id to use the ids that match"
         raise LmbucketError(
-            f"{places[extra[0]]}: id {extra[0]!r} has no n-best list"
-            + f", nor have {some_ids(extra[1:])}" * bool(extra[1:])
-            + f", and there is no reference for {some_ids(missing)}" * bool(missing)
-            + "; do the files belong together?"
+            f"{problem}, and no reference for {some_ids(missing)}; {remedy}{other_reading}"
         )
-    if missing:
-        log.warning(
-            "warning: there is no reference for %s, which are left out of the rates",
-            some_ids(missing),
+    if not is_declared and all(isinstance(key, int) for key in ids):
+        raise LmbucketError(
+            f"{problem}. Every set is numbered alike, so these may be another set's references "
+            "(give the right ones), or the lists may be a part of theirs (give --references-by id)"
         )
-    return references
+    log.warning(
+        "warning: there is no n-best list for %s, which are left out of the rates", some_ids(strays)
+    )
+    return {key: text for key, text in references.items() if key in listed}
+
+
+def _json_entries(files: Sequence[list[Line]]) -> Iterable[Entry]:
+    for lines in files:
+        start, filled = first_lines(iter(lines))
+        is_array = start and FORMATS["array"].fits(start)
+        read = json_lists.array_records if is_array else json_lists.line_records
+        for record, place in read(filled):
+            key, text = required(record, ("id", "text"), place)
+            yield Entry(key, text, place)
+
+
+def _from_files(source: Any, ids: Sequence[Id], options: ListOptions) -> dict[Id, str]:
+    files = [list(file_lines(path, options.encoding)) for path in job_files(source)]
+    lines = [line for file in files for line in file]
+    filled = [line for line in lines if line.text.strip()]
+    names = set(map(str, ids))
+    by_id, by_line = options.references_by == "id", options.references_by == "line"
+    if by_line:
+        return _by_line(source, lines, ids, is_declared=True)
+    if looks_like_json(" ".join(line.text for line in filled[:3])):
+        return _by_id(_json_entries(files), ids, by_id)
+    if by_id or seem_to_have_ids(filled, names):
+        other_reading = _BY_LINE if not by_id and len(filled) <= len(ids) <= len(lines) else ""
+        return _by_id(keyed_entries(filled, names, by_id, other_reading), ids, by_id, other_reading)
+    return _by_line(source, lines, ids, is_declared=False)
+
+
+def read_references(
+    source: Any, ids: Sequence[Id], options: ListOptions = _DEFAULTS
+) -> dict[Id, str]:
+    """References for some or all of `ids`: by id, or one plain line for each list in turn."""
+    if isinstance(source, Mapping):
+        entries = [Entry(key, text, f"reference {key!r}") for key, text in source.items()]
+    elif held := lists_with_references(source, options):
+        entries = [Entry(key, text, str(source)) for key, text in held.references.items()]
+    else:
+        return _from_files(source, ids, options)
+    if options.references_by == "line":
+        raise LmbucketError("these references have ids; leave out --references-by line")
+    return _by_id(entries, ids, options.references_by == "id")

@@ -9,20 +9,15 @@ from typing import Any
 import numpy as np
 
 from lmbucket.errors import LmbucketError, log, refuse_settings, require_choice
+from lmbucket.inference.rescoring.judging import Judges, judges_of
 from lmbucket.inference.rescoring.lists import Hypothesis, Id, NbestLists
-from lmbucket.inference.rescoring.metrics import Judge
 from lmbucket.inference.rescoring.nbest import read_nbest
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.references import lists_with_references, read_references
-from lmbucket.inference.rescoring.tuning import best_weights
+from lmbucket.inference.rescoring.table import Table
+from lmbucket.inference.rescoring.tuning import held_out_figure, tuned_weights
 from lmbucket.inference.scoring import TextScorer
 
-_CASES: dict[str | None, Any] = {
-    "lower": str.lower,
-    "upper": str.upper,
-    "sentence": str.capitalize,
-    None: str,
-}
 _MOST_TUNED_FEATURES = 30
 
 
@@ -45,7 +40,8 @@ class Rescoring:
     """`lists` are best first. Each wer has lists, words, before, after and oracle.
 
     `tuned` and `measured` compare by the chosen metric, on the tuning lists and on these. They have
-    metric, lists, before, after, gain and gain_interval.
+    metric, lists, before, no_model, after, gain and gain_interval. Where no other lists measure the
+    weights, `tuned` also has held_out: each half of its lists under the other half's weights.
     """
 
     lists: list[list[Ranked]]
@@ -63,93 +59,60 @@ class Rescoring:
         return [ranked[0] for ranked in self.lists]
 
 
-class _Table:
-    """A row for each hypothesis: its first-pass score, the first model's score, its words, the
-    further models' scores and its own features."""
-
-    def __init__(
-        self,
-        lists: NbestLists,
-        scorers: Sequence[TextScorer],
-        names: Sequence[str],
-        case: str | None,
-    ) -> None:
-        self.lists, flat = lists, [one for own in lists.values() for one in own]
-        self._sizes = [len(own) for own in lists.values()]
-        texts = [_CASES[case](one.text) for one in flat]
-        (self.logprobs, self.spellings), *others = (self._scored(own, texts) for own in scorers)
-        columns = [[one.score for one in flat], self.logprobs - self.spellings]
-        columns += [[len(one.text.split()) for one in flat], *(a - b for a, b in others)]
-        columns += [[one.features.get(name, 0.0) for one in flat] for name in names]
-        self.rows = np.column_stack(columns)
-
-    def _scored(self, scorer: TextScorer, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        found = [(s.logprob, scorer.spelling(s)[0], s.tokens) for s in scorer.texts(texts)]
-        (logprobs, spellings, tokens), starts = np.array(found).T, np.cumsum([0, *self._sizes[:-1]])
-        # A model with no token to score in an empty text, as BERT has none, would call it certain.
-        lowest = np.minimum.reduceat(logprobs - spellings, starts).repeat(self._sizes)
-        below_all = lowest - math.log(len(scorer.scorer.tokenizer.vocabulary))
-        return np.where(tokens > 0, logprobs, below_all), spellings
-
-    def rows_of(self, judge: Judge) -> np.ndarray:
-        judged = set(judge.ids)
-        return self.rows[np.repeat([key in judged for key in self.lists], self._sizes)]
-
-    def compared(self, judges: Sequence[Judge], weights: np.ndarray) -> tuple[Any, Any]:
-        """By word errors, and by the chosen metric."""
-        if not judges:
-            return None, None
-        rows = self.rows_of(judges[0])
-        scores = rows[:, 0], rows @ weights
-        return judges[0].error_rates(*scores), judges[-1].comparison(*scores)
-
-    def ranked(self, weights: np.ndarray, models: Sequence[str]) -> list[list[Ranked]]:
-        columns = (
-            self.rows @ weights,
-            self.logprobs,
-            self.spellings,
-            self.rows[:, 3 : 3 + len(models)],
-        )
-        rows, found = zip(*(column.tolist() for column in columns), strict=True), []
-        for key, own in self.lists.items():
-            entries = [
-                Ranked(
-                    key,
-                    one.text,
-                    score,
-                    one.score,
-                    logprob,
-                    spelling,
-                    dict(zip(models, more, strict=True)),
-                    one,
-                )
-                for one, (score, logprob, spelling, more) in zip(own, rows, strict=False)
-            ]
-            found.append(sorted(entries, key=lambda entry: -entry.score))
-        return found
+def _ranked(table: Table, weights: np.ndarray, further_models: Sequence[str]) -> list[list[Ranked]]:
+    scores, additions = table.scores(weights).tolist(), table.additions(weights).tolist()
+    further_scores = table.rows[:, table.model_columns[1:]].tolist()
+    lists, start = [], 0
+    for key, hypotheses in table.lists.items():
+        entries = {
+            row: Ranked(
+                key,
+                hypothesis.text,
+                score=hypothesis.score + additions[row],
+                first_pass=hypothesis.score,
+                logprob=float(table.logprobs[row]),
+                spelling=float(table.spellings[row]),
+                others=dict(zip(further_models, further_scores[row], strict=True)),
+                hypothesis=hypothesis,
+            )
+            for row, hypothesis in enumerate(hypotheses, start)
+        }
+        lists.append([entries[row] for row in sorted(entries, key=lambda row: -scores[row])])
+        start += len(hypotheses)
+    return lists
 
 
-def _judges(lists: NbestLists, source: Any, options: RescoreOptions) -> list[Judge]:
+def _compared(
+    table: Table, judges: Judges | None, weights: np.ndarray, modelless_weights: np.ndarray
+) -> tuple[Any, Any]:
+    """By word errors, and by the chosen metric."""
+    if not judges:
+        return None, None
+    rows = judges.chosen.rows
+    before, after = table.before[rows], table.scores(weights)[rows]
+    comparison = judges.chosen.comparison(before, after)
+    comparison["no_model"] = judges.chosen.figure(table.scores(modelless_weights)[rows])
+    return judges.word_errors.error_rates(before, after), comparison
+
+
+def _judges(lists: NbestLists, source: Any, options: RescoreOptions) -> Judges | None:
     """From the references in `source`, or else from those that the lists hold."""
-    references = (
-        lists.references
-        if source is None
-        else read_references(source, list(lists), options.encoding)
-    )
-    if source is None and not any(references.values()):
-        return []
-    return [Judge(lists, references, name) for name in dict.fromkeys(("wer", options.metric))]
+    if source is not None:
+        return judges_of(lists, read_references(source, list(lists), options), options)
+    return judges_of(lists, lists.references, options) if any(lists.references.values()) else None
 
 
 def _tuning_lists(
     lists: NbestLists, options: RescoreOptions, tune_on: Any, tune_nbest: Any
-) -> tuple[NbestLists, list[Judge]]:
+) -> tuple[NbestLists, Judges]:
     if tune_nbest is not None:
         if options.costs:
             raise LmbucketError("costs are for one list; put each list's cost files beside it")
         lists = read_nbest(tune_nbest, options) if tune_nbest else NbestLists()
-    elif held := lists_with_references(tune_on, options.encoding):
-        lists, tune_on = lists if held == lists and lists.references else held, None
+    elif held := lists_with_references(tune_on, options):
+        tune_on = None
+        if held != lists or held.references != lists.references:
+            lists = held
     if not (judges := _judges(lists, tune_on, options)):
         raise LmbucketError(
             "the lists to tune on, such as tune_nbest, need references; give tune_on"
@@ -159,8 +122,41 @@ def _tuning_lists(
 
 def _feature_names(lists: NbestLists) -> list[str]:
     """The commonest first."""
-    counts = Counter(name for own in lists.values() for one in own for name in one.features)
+    counts = Counter(name for hypothesis in lists.hypotheses() for name in hypothesis.features)
     return [name for name, _ in counts.most_common()]
+
+
+def _features_to_tune(lists: NbestLists, names: Sequence[str]) -> list[str]:
+    """A feature that is the same throughout each list cannot change a choice."""
+    varying = set()
+    for first, *others in lists.values():
+        for other in others:
+            varying |= {name for name, _ in first.features.items() ^ other.features.items()}
+    names = [name for name in names if name in varying]
+    if len(names) > _MOST_TUNED_FEATURES:
+        log.info(
+            "tuning the commonest %d of %d features; the rest keep the first pass's weights",
+            _MOST_TUNED_FEATURES,
+            len(names),
+        )
+    return names[:_MOST_TUNED_FEATURES]
+
+
+def _require_model_weights(
+    lists: NbestLists, options: RescoreOptions, further_models: Sequence[str], given: Mapping
+) -> None:
+    """First passes score on scales a thousand times apart, so no weight suits them all."""
+    if all(len({entry.score for entry in hypotheses}) == 1 for hypotheses in lists.values()):
+        return  # there is no first pass to outweigh
+    flags = [f"--weight {name}=W" for name in further_models if name not in given]
+    if options.lm_weight is None:
+        flags.insert(0, "--lm-weight W")
+    if flags:
+        raise LmbucketError(
+            "a model's weight depends on the scale of the first pass's scores, and a wrong one "
+            f"adds errors; give {' and '.join(flags)}, or tune with --tune-on REFERENCES (in "
+            "Python: lm_weight, weights, tune_on)"
+        )
 
 
 def rescore(
@@ -177,56 +173,57 @@ def rescore(
         raise LmbucketError(
             "tuning picks lm_weight, length_bonus and the weights; give either it or them"
         )
+    if tune_on is None and references is None:
+        refuse_settings(options, ["references_by"], "no references are named")
     # Read everything first, so that a bad line does not wait for the model.
     lists = read_nbest(nbest, options)
-    tuning_lists, tuners = (
-        _tuning_lists(lists, options, tune_on, tune_nbest) if tunes else (lists, [])
-    )
+    tuning_lists, tuning_judges = lists, None
+    if tunes:
+        tuning_lists, tuning_judges = _tuning_lists(lists, options, tune_on, tune_nbest)
     judges = _judges(lists, references, options)
-    if not tunes:
-        refuse_settings(
-            options,
-            ["tune_features"] + ["metric"] * (not judges),
-            "there are no references to tune on",
-        )
 
-    models = [f"lm{number}" for number in range(2, len(scorers) + 1)]
-    names = [name for name in _feature_names(tuning_lists) if name not in models]
+    further_models = [f"lm{number}" for number in range(2, len(scorers) + 1)]
+    features = [name for name in _feature_names(tuning_lists) if name not in further_models]
     for name, value in given.items():
-        require_choice("weight", name, [*models, *names])
+        require_choice("weight", name, [*further_models, *features])
         if not math.isfinite(value):
             raise LmbucketError(f"the weight of {name} must be a finite number, not {value}")
-    if not (tunes and options.tune_features):
-        names = [name for name in names if name in given]
-    elif names[_MOST_TUNED_FEATURES:]:
-        log.warning("tuning the commonest %d of %d features", _MOST_TUNED_FEATURES, len(names))
-        del names[_MOST_TUNED_FEATURES:]
-
-    table = tuning_table = _Table(lists, scorers, names, options.case)
-    if tuning_lists is not lists:
-        tuning_table = _Table(tuning_lists, scorers, names, options.case)
-    if tuners:
-        weights = best_weights(tuning_table.rows_of(tuners[-1]), tuners[-1].sizes, tuners[-1].cost)
+    if tunes:
+        features = _features_to_tune(tuning_lists, features) if options.tune_features else []
     else:
-        first = [
-            1,
-            1 if options.lm_weight is None else options.lm_weight,
-            options.length_bonus or 0,
-        ]
-        weights = np.array([*first, *(given.get(name, 1) for name in [*models, *names])], float)
-    (tuning_wer, tuned), (wer, measured) = (
-        tuning_table.compared(tuners, weights),
-        table.compared(judges, weights),
-    )
-    _, lm_weight, length_bonus, *rest = weights.tolist()
-    named = {n: w for n, w in zip([*models, *names], rest, strict=True) if w or n in models}
+        unused = ["tune_features"] if judges else ["tune_features", "metric"]
+        refuse_settings(options, unused, "there are no references to tune on")
+        _require_model_weights(lists, options, further_models, given)
+        features = [name for name in features if name in given]
+    names = [*further_models, *features]
+
+    table = tuning_table = Table(lists, scorers, features, options)
+    if tuning_lists is not lists:
+        tuning_table = Table(tuning_lists, scorers, features, options)
+    if tuning_judges:
+        weights = tuned_weights(tuning_table, tuning_judges.chosen)
+        modelless_weights = tuned_weights(tuning_table, tuning_judges.chosen, with_models=False)
+    else:
+        lm_weight = 1 if options.lm_weight is None else options.lm_weight
+        named_weights = [given.get(name, 1) for name in names]
+        weights = np.array([1, lm_weight, options.length_bonus or 0, *named_weights], float)
+        modelless_weights = weights.copy()
+        modelless_weights[table.model_columns] = 0
+
+    tuning_wer, tuned = _compared(tuning_table, tuning_judges, weights, modelless_weights)
+    wer, measured = _compared(table, judges, weights, modelless_weights)
+    is_measured_elsewhere = judges and tuning_lists is not lists
+    if tuning_judges and tuned["lists"] > 1 and not is_measured_elsewhere:
+        tuned["held_out"] = held_out_figure(tuning_table, tuning_judges.chosen)
+    _, lm_weight, length_bonus, *named_weights = weights.tolist()
+    by_name = zip(names, named_weights, strict=True)
     return Rescoring(
-        table.ranked(weights, models),
+        _ranked(table, weights, further_models),
         lm_weight,
         length_bonus,
         tuning_wer,
         wer,
-        named,
+        {name: weight for name, weight in by_name if weight or name in further_models},
         tuned,
         measured,
     )

@@ -5,6 +5,9 @@ from itertools import combinations
 
 import numpy as np
 
+from lmbucket.inference.rescoring.judging import Judge
+from lmbucket.inference.rescoring.table import Table
+
 _LM_RATIOS = np.concatenate([[0], np.geomspace(0.02, 50, 40)])
 _BONUS_RATIOS = np.linspace(-2, 2, 41)
 _STEPS = np.concatenate([-np.geomspace(30, 0.01, 30), np.geomspace(0.01, 30, 30)])
@@ -60,3 +63,23 @@ def best_weights(
         if least == before:
             break
     return weights
+
+
+def tuned_weights(table: Table, judge: Judge, with_models: bool = True) -> np.ndarray:
+    """Hypotheses that the first pass ruled out take no part, or they would set the steps' size."""
+    judge = judge.only(table.in_play[judge.rows])
+    used = np.ones(table.rows.shape[1], bool)
+    used[table.model_columns] = with_models
+    features = np.where(used, table.rows[judge.rows], 0)
+    return np.where(used, best_weights(features, judge.sizes, judge.cost), 0)
+
+
+def held_out_figure(table: Table, judge: Judge) -> float:
+    """With each half of the lists under weights that were tuned on the other half."""
+    list_numbers = np.unique(judge.list_numbers)
+    in_first_half = judge.list_numbers < list_numbers[len(list_numbers) // 2]
+    scores = np.empty(len(judge.rows))
+    for half in (in_first_half, ~in_first_half):
+        weights = tuned_weights(table, judge.only(~half))
+        scores[half] = table.scores(weights)[judge.rows[half]]
+    return judge.figure(scores)

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -7,7 +8,6 @@ from lmbucket.files.atomic import write_atomically
 from lmbucket.inference.rescoring.lists import Hypothesis
 from lmbucket.inference.rescoring.nbest import read_nbest
 from lmbucket.inference.rescoring.options import ListOptions
-from lmbucket.inference.rescoring.references import read_references
 
 LISTS = [[("a b", -1.5), ("", -3.0)], [("c café", -2.0)]]
 REFERENCES = ["a b", "c d"]
@@ -28,15 +28,17 @@ KALDI = {
     "acwt": "u-2-1 10 \nu-1-2 5 \nu-1-10 20 \n",
     "lmwt.withlm": "u-1-2 1\nu-1-10 1\nu-2-1 1\n",
 }
+BITS = {nats: repr(nats / math.log(2)) for nats in (-1, -0.5, -3)}
 FAIRSEQ = (
     "2024-01-01 | INFO | fairseq_cli.generate | loading\n"
-    "S-1\tx\nT-1\tc d\nH-1\t-2\tc caf@@ é\nD-1\t-2\tc café\nP-1\t-1 -2\n"
-    "S-0\tx\nT-0\ta b\nH-0\t-1.5\ta b\nD-0\t-1.5\ta b\nA-0\t0-0\nH-0\t-3\t\nD-0\t-3\n"
+    f"S-1\tx\nT-1\tc d\nH-1\t-2\tc caf@@ é\nD-1\t-2\tc café\nP-1\t{BITS[-1]} {BITS[-1]}\n"
+    f"S-0\tx\nT-0\ta b\nH-0\t-1.5\ta b\nD-0\t-1.5\ta b\nP-0\t{BITS[-1]} {BITS[-0.5]}\nA-0\t0-0\n"
+    f"H-0\t-3\t\nD-0\t-3\nP-0\t{BITS[-3]}\n"
     "Generate test with beam=2: BLEU4 = 1.00\n"
 )
 MARIAN = (
-    "0 ||| a b ||| 0-0 1-1 ||| F0= -3 ||| -1.5\n0 |||  ||| 1 ||| F0=-3 ||| -3\n"
-    "1 ||| c café ||| 0.5,0.5 1,0 ||| WordScores= -1 -1 ||| F0= -4 F1= -2 ||| -2\n"
+    "0 ||| a b ||| 0-0 1-1 ||| F0= -1.5 ||| -0.5\n0 |||  ||| 1 ||| F0=-3 ||| -3\n"
+    "1 ||| c café ||| 0.5,0.5 1,0 ||| WordScores= -1 -1 ||| F0= -1.5 F1= -0.5 ||| -1\n"
 )
 ESPNET = {
     "logdir/output.1/1best_recog/text": "u-1 a b\n",
@@ -71,20 +73,19 @@ def test_each_tools_files_are_recognised(form, tmp_path, folder, cli, write):
     files, given, ids, holds_references = FORMS[form]
     path = written(tmp_path / "lists", files) / given
     lists = read_nbest(path)
-    assert list(lists.items()) == [
-        (n, [Hypothesis(*one) for one in own]) for n, own in zip(ids, LISTS, strict=True)
+    expected = [
+        (key, [Hypothesis(text, pytest.approx(score)) for text, score in pairs])
+        for key, pairs in zip(ids, LISTS, strict=True)
     ]
+    assert list(lists.items()) == expected
     assert list(lists.references.values()) == REFERENCES * holds_references
     outcome = cli("rescore", folder, path, "--lm-weight", 0, "--with-ids")
     assert outcome.out == f"{ids[0]} a b\n{ids[1]} c café\n"
     assert ("before 25.00%" in outcome.err) == holds_references
-    assert (
-        "before 0.00%" in cli("rescore", folder, path, "--references", write("r", outcome.out)).err
-    )
-    assert (
-        read_nbest(write("again", cli("rescore", folder, path, "--lm-weight", 0, "--all").out))
-        == lists
-    )
+    flags = "--lm-weight", 1, "--references", write("r", outcome.out)
+    assert "before 0.00%" in cli("rescore", folder, path, *flags).err
+    again = read_nbest(write("again", cli("rescore", folder, path, "--lm-weight", 0, "--all").out))
+    assert list(again.items()) == expected
 
 
 @pytest.mark.parametrize(
@@ -103,8 +104,11 @@ def test_each_tools_files_are_recognised(form, tmp_path, folder, cli, write):
         ("espnet", "logdir/output.2/1best_recog/score", "-2.0", "tensor(nan)", "score, line 1"),
         ("fairseq", "out", "D-0\t-3\n", "", "line 7: an H- or D- line of sentence 0"),
         ("fairseq", "out", "D-1\t-2\t", "D-1 -2 ", "line 5: write"),
+        ("fairseq", "out", f"P-0\t{BITS[-3]}\n", "", "line 14: .* no P- line.*--first-pass score"),
+        ("mlm-scoring", "out", '"hyp_10"', '"hyp_2"', "list 1 .*hyp_2. comes twice"),
+        ("mlm-scoring", "out", '"u-2"', '"u-1"', "list 2 .*id 'u-1' is also at .*list 1"),
         ("marian", "out", "||| -3\n", "\n", "line 2: the score"),
-        ("mlm-scoring", "out", '"score": -2,', "", "line 13, list 'u-2': .score. is missing"),
+        ("mlm-scoring", "out", '"score": -2,', "", "list 2 .'u-2'.: .score. is missing"),
         ("mlm-scoring", "out", '"ref": "c d"', '"ref": c d', "broken JSON .* line 18"),
         ("array", "out", "-2.0", "-2, -4", "line 21, record 2: .* of one length"),
         ("array", "out", "-2.0", "-2.0.0", "line 19: broken JSON"),
@@ -127,30 +131,63 @@ def test_kaldis_costs_may_be_named_and_scaled(tmp_path):
         read_nbest({0: [("a", 0)]}, options)
 
 
-def test_kaldis_references_go_by_id_and_strays_are_named(write, caplog):
-    ids = ["utt7", "utt8", "utt9"]
-    assert read_references(write("r", "utt9 c\nutt7\ta  b\nutt8\n"), ids) == {
-        "utt7": "a b",
-        "utt8": "",
-        "utt9": "c",
+@pytest.mark.parametrize(
+    "names", [("lm_cost", "ac_cost"), ("ac_cost", "lm_cost"), ("lmwt", "am"), ("graph", "1.acwt")]
+)
+def test_kaldis_costs_are_told_apart_by_name(names, tmp_path):
+    costs = {name: "u-1 30" if name in ("ac_cost", "am", "1.acwt") else "u-1 2" for name in names}
+    written(tmp_path, {"text": "u-1 a", **costs})
+    options = ListOptions(costs=[tmp_path / name for name in names])
+    assert read_nbest(tmp_path / "text", options)["u"][0].score == -5
+
+
+def test_no_cost_of_kaldis_is_dropped_unasked(tmp_path):
+    written(tmp_path, {"text": "u-1 a", "ac_cost": "u-1 30", "lmwt.nolm": "u-1 2"})
+    with pytest.raises(LmbucketError, match=r"no lm_cost beside.*--costs .*ac_cost"):
+        read_nbest(tmp_path)
+    assert read_nbest(tmp_path, ListOptions(costs=[tmp_path / "ac_cost"]))["u"][0].score == -3
+    with pytest.raises(LmbucketError, match="one file of acoustic costs"):
+        read_nbest(tmp_path, ListOptions(costs=[tmp_path / "lmwt.nolm"]))
+
+
+def test_a_decode_folder_of_kaldis_gives_every_job(tmp_path):
+    files = {"log/lat2nbest.1.log": "# lattice-to-nbest", "lat.1.gz": b"\0B", "num_jobs": "3"}
+    for job in (1, 2, 10):
+        archives = {"words": 7, "words_text": "a", "acwt": 30, "lmwt.withlm": 2, "lmwt.nolm": 1}
+        files |= {f"archives.{job}/{name}": f"u{job}-1 {rest}" for name, rest in archives.items()}
+    lists = read_nbest(written(tmp_path, files))
+    assert list(lists.items()) == [(f"u{job}", [Hypothesis("a", -5)]) for job in (1, 2, 10)]
+    (tmp_path / "archives.2/words_text").unlink()
+    with pytest.raises(LmbucketError, match="int2sym"):
+        read_nbest(tmp_path)
+    (tmp_path / "archives.2/words").unlink()
+    with pytest.raises(LmbucketError, match=r"archives\.2/acwt has no text"):
+        read_nbest(tmp_path)
+
+
+def test_espnets_gathered_lists_count_once_and_hide_nothing(tmp_path):
+    gathered = {
+        "1best_recog/text": "u-1 a b\nu-2 c café\n",
+        "1best_recog/score": "u-1 -1.5\nu-2 -2\n",
     }
-    assert (
-        read_references(write("r", "utt9 c\n"), ids) == {"utt9": "c"}
-        and "utt7, utt8" in caplog.text
-    )
-    for content in ("utt7 a\nutt1 b\nutt2 c\n", "x1 a\nutt1 b\nutt2 c\n"):
-        with pytest.raises(LmbucketError, match=r"no n-best list.*utt2.*no reference for .*utt8"):
-            read_references(write("r", content), ids)
-    assert read_references(write("r", "1 apple\ntwo pears\n"), [0, 1]) == {
-        0: "1 apple",
-        1: "two pears",
-    }
+    alone = read_nbest(written(tmp_path, ESPNET))
+    assert read_nbest(written(tmp_path, gathered)) == alone
+    written(tmp_path / "other_decode", gathered)
+    with pytest.raises(LmbucketError, match="is also at"):
+        read_nbest(tmp_path)
+
+
+def test_a_repeated_feature_keeps_both_values(write):
+    (hypothesis,) = read_nbest(write("n", "0 ||| a ||| lm: -1 tm: -inf -3 lm: -2 ||| -4"))[0]
+    assert hypothesis.features == {"lm": -1, "tm": -math.inf, "tm.2": -3, "lm.2": -2}
 
 
 def test_all_keeps_the_features_and_any_text_reads_back(folder, cli, write):
-    line = cli("rescore", folder, write("n", MARIAN), "--all").out.splitlines()[-1]
+    line = cli("rescore", folder, write("n", MARIAN), "--all", "--lm-weight", 1).out.splitlines()[
+        -1
+    ]
     assert line.startswith(
-        "1 ||| c café ||| 0.5,0.5 1,0 ||| WordScores= -1 -1 ||| F0= -4 F1= -2 first_pass= -2 "
+        "1 ||| c café ||| 0.5,0.5 1,0 ||| WordScores= -1 -1 ||| F0= -1.5 F1= -0.5 first_pass= -2 "
     )
     text = 'a ||| "b" \x1b[2J |||| &#124;'
     record = {"id": "x|y", "text": text, "score": -1, "features": {"tm": 2.5}}

@@ -18,8 +18,8 @@ from tests.inference.models import logprob
 SAMPLES = Path(__file__).parents[3] / "data" / "samples"
 MOSES = (
     "0 ||| a café ||| LM0= -1 TM0= -2 -3 ||| -1.5\n"
-    "1 ||| c d e ||| LM0= -1 ||| -2 ||| 0-0 1-1\n"
     "0 |||  ||| LM0= -1 ||| -3e0\n"
+    "1 ||| c d e ||| LM0= -1 ||| -2 ||| 0-0 1-1\n"
     "1 ||| c ||| -4\n"
 )
 LISTS = {
@@ -84,7 +84,8 @@ def test_the_samples_agree():
     ],
 )
 def test_a_malformed_line_is_named(line, cli, folder, write):
-    outcome = cli("rescore", folder, write("lists.txt", MOSES + line))
+    before = FLAT + "\n" if line.startswith("{") else MOSES
+    outcome = cli("rescore", folder, write("lists.txt", before + line))
     assert (outcome.code, outcome.out) == (2, "")
     assert "lists.txt, line 5" in outcome.err
 
@@ -104,34 +105,6 @@ def test_any_file_is_read_or_refused(tmp_path_factory, pieces):
             assert read(path)
         except LmbucketError as error:
             assert "fuzzed" in str(error)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "a\nb c\n",
-        "\na\n\nb  c",
-        "1 ||| b c\n0 ||| a",
-        '{"id":0,"text":"a"}\n{"id":"1","text":"b c"}',
-    ],
-)
-def test_references_find_their_lists(content, write):
-    assert read_references(write("references", content), [1, 0]) == {0: "a", 1: "b c"}
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("a\n", "1 references for 2"),
-        ("", "0 references for 2"),
-        ("7 ||| a", "line 1: id 7 has no n-best list"),
-        ("0 ||| a\n0 ||| b", "line 2: id 0 has a second"),
-        (MOSES, "line 1 is not a reference"),
-    ],
-)
-def test_references_that_do_not_fit_are_refused(content, message, write):
-    with pytest.raises(LmbucketError, match=message):
-        read_references(write("references", content), [0, 1])
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1, 1e4])
@@ -187,8 +160,17 @@ def test_weights_tuned_on_some_lists_mend_others(cli, folder, model, loaded, wri
 
 @pytest.mark.parametrize(
     "options",
-    [{"lm_weight": float("inf")}, {"lm_weight": 1, "tune_on": {0: "a"}}, {"tune_nbest": {}}],
+    [
+        {"lm_weight": float("inf")},
+        {"lm_weight": 1, "tune_on": {0: "a"}},
+        {"tune_nbest": {}},
+        {"format": "moses"},
+        {"references_by": "line"},
+        {"references_by": "line", "references": {0: "a"}},
+        {"bleu_tokenizer": "zh"},
+        {"shared_ids": "merge"},
+    ],
 )
 def test_bad_settings_are_named(options, loaded):
-    with pytest.raises(LmbucketError, match=next(iter(options))):
+    with pytest.raises(LmbucketError, match=next(iter(options)).replace("_", ".")):
         loaded.rescore({0: [("a", 0)]}, **options)

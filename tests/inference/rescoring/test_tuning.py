@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from lmbucket import LmbucketError, LoadedModel, load_model
-from lmbucket.inference.rescoring.metrics import Judge
+from lmbucket.inference.rescoring.judging import judges_of
 from lmbucket.inference.rescoring.nbest import read_nbest
+from lmbucket.inference.rescoring.options import RescoreOptions
 from tests.inference.models import KINDS, logprob, random_model
 from tests.training.support import ROOT
 
@@ -42,7 +43,10 @@ def test_a_second_model_and_a_feature_are_found(loaded):
     other = LoadedModel(random_model("gpt"))
     features = RNG.normal(size=(60, 4))
     lists = {
-        n: [(t, RNG.normal(), {"tm": f, "idle": 1}) for t, f in zip(own, features[n], strict=True)]
+        n: [
+            (t, RNG.normal() - 10, {"tm": f, "idle": 1})
+            for t, f in zip(own, features[n], strict=True)
+        ]
         for n, own in enumerate(TEXTS)
     }
     right = {
@@ -81,14 +85,43 @@ def test_each_metric_is_that_of_its_library(metric, loaded, model):
 def test_the_interval_is_that_of_a_paired_difference():
     lists = read_nbest({n: [("a", 0), ("b", 0)] for n in range(400)})
     right = {n: "b" if n < 210 else "a" for n in range(400)}
-    found = Judge(lists, right, "wer").comparison(np.tile([1.0, 0], 400), np.tile([0.0, 1], 400))
+    judge = judges_of(lists, right, RescoreOptions()).chosen
+    found = judge.comparison(np.tile([1.0, 0], 400), np.tile([0.0, 1], 400))
     assert found["gain"] == pytest.approx(0.05)
     assert found["gain_interval"] == pytest.approx((0.05 - 0.098, 0.05 + 0.098), abs=0.012)
 
 
-def test_the_model_may_see_another_case(loaded, model):
-    (best,) = loaded.rescore({0: [("A B", 0)]}, case="lower").best
-    assert best.text == "A B" and best.logprob == pytest.approx(logprob(model, "a b"), 1e-5)
+def test_a_gain_from_the_length_bonus_is_not_the_models(loaded, cli, folder, write):
+    lists = {n: [(own[0][:-2], -1.0), (own[0], -1.1)] for n, own in enumerate(TEXTS)}
+    right = {n: own[0] for n, own in enumerate(TEXTS)}
+    deletions = len(TEXTS) / sum(len(text.split()) for text in right.values())
+    tuned = loaded.rescore(lists, tune_on=right).tuned
+    assert (tuned["before"], tuned["no_model"], tuned["after"]) == (deletions, 0, 0)
+    for bonus, expected in ((0, deletions), (0.2, 0)):
+        result = loaded.rescore(lists, references=right, lm_weight=1, length_bonus=bonus)
+        assert result.measured["no_model"] == expected
+    nbest = write("n", "0 ||| a ||| -1\n0 ||| a b ||| -1.1\n")
+    assert (
+        "with no model 0.00%" in cli("rescore", folder, nbest, "--tune-on", write("r", "a b")).err
+    )
+
+
+def test_weights_that_suit_only_their_own_lists_fail_held_out(loaded):
+    # The longer text is right in the first half, and the shorter in the second.
+    lists = {n: [("a", -1.0), ("a b c", -1.0)] for n in range(4)}
+    tuned = loaded.rescore(lists, tune_on={0: "a b c", 1: "a b c", 2: "a", 3: "a"}).tuned
+    assert (tuned["after"], tuned["held_out"]) == (4 / 8, 8 / 8)
+
+
+@pytest.mark.parametrize("metric", ["bleu", "chrf"])
+def test_short_and_empty_texts_count_as_in_sacrebleu(metric):
+    sacrebleu = pytest.importorskip("sacrebleu")
+    texts = ["", "a", "The sun, it's warm.", "b c d e f g", "a long text for nothing"]
+    right = ["a b", "a b c", "The sun is warm.", "b c d e", "ab"]
+    lists = read_nbest({n: [(text, 0)] for n, text in enumerate(texts)})
+    judge = judges_of(lists, dict(enumerate(right)), RescoreOptions(metric=metric)).chosen
+    expected = getattr(sacrebleu, f"corpus_{metric}")(texts, [right]).score
+    assert 0 < judge.figure(np.zeros(5)) == pytest.approx(expected)
 
 
 def test_nonsense_does_not_win_by_being_unknown():

@@ -1,0 +1,44 @@
+"""How texts are written: in capitals or not, and with or without spaces between words."""
+
+from collections.abc import Collection, Iterable
+
+import regex
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_LONGEST_MEAN_WORD = 4  # in characters, of Chinese or Japanese that was split into words
+
+
+def count_words(text: str) -> int:
+    """In a script without spaces, each character counts as one."""
+    return len(_WORD.findall(text))
+
+
+def _count(pattern: str, texts: Iterable[str]) -> int:
+    return sum(len(regex.findall(pattern, text)) for text in texts)
+
+
+def in_unspaced_script(texts: Collection[str]) -> bool:
+    return 2 * _count(f"[{_UNSPACED}]", texts) > sum(map(count_words, texts))
+
+
+def is_chinese(texts: Collection[str]) -> bool:
+    """Japanese has Chinese characters too, among about as many kana."""
+    han = _count(r"\p{Han}", texts)
+    return in_unspaced_script(texts) and han > 0.9 * _count(f"[{_UNSPACED}]", texts)
+
+
+def lacks_word_breaks(texts: Collection[str]) -> bool:
+    words = [word for text in texts for word in text.split()]
+    return in_unspaced_script(texts) and len("".join(words)) > _LONGEST_MEAN_WORD * len(words)
+
+
+def in_capitals(texts: Collection[str]) -> bool:
+    """As many recognisers write everything. Tags such as <unk> may still be in lower case."""
+    return sum(map(str.isupper, texts)) > sum(text != text.upper() for text in texts)
+
+
+def knows_lower_case(tokens: Collection[str]) -> bool:
+    """Of a vocabulary. A token's first character may only mark a word's start."""
+    ends = [token[-1:] for token in tokens]
+    return 2 * sum(map(str.islower, ends)) > sum(map(str.isupper, ends))
