@@ -8,7 +8,7 @@ import tyro
 
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.batching.language.sentences import BucketOptions
-from lmbucket.errors import LmbucketError, log, refuse_settings, require_fractions, require_integers
+from lmbucket.errors import LmbucketError, refuse_settings, require_fractions, require_integers
 from lmbucket.kernels.native import Precision
 from lmbucket.training.language import example_flags
 from lmbucket.training.settings import RunSettings
@@ -125,8 +125,8 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
         rule = self.context or trained_by
         how = "--batch-size and --window" if rule == "stream" else "buckets"
         refuse_settings(self, _UNUSED_IN[rule], f"with --context {rule}, batches go by {how}")
-        if self.batch_tokens and self.batch_size != BucketOptions.batch_size:
-            log.warning("warning: batch_tokens sizes the batches, in place of batch_size")
+        if self.batch_tokens:
+            refuse_settings(self, ["batch_size"], "--batch-tokens sizes the batches")
         return rule
 
     def within(self, positions: int, rule: ContextRule) -> "TrainSettings":

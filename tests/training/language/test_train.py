@@ -46,7 +46,7 @@ def targets(path):
         {"samples": 40, "embed": 16},
         {"context": "stream", "window": 6, "batch_size": 16},
         {"tokenizer": "bpe", "max_vocab": 120},
-        {"batch_tokens": 100, "max_length": 6},
+        {"batch_tokens": 100, "batch_size": None, "max_length": 6},
     ],
     ids=str,
 )
@@ -262,6 +262,7 @@ def test_a_bad_settings_file_is_named(tmp_path, text, message):
         ({"hiden": 3}, "--hiden"),
         ({"epochs": "two"}, "--epochs"),
         ({"context": "stream", "batch_tokens": 50}, "--window"),
+        ({"batch_size": 8, "batch_tokens": 500}, "leave out --batch-size"),
         ({"init": "m0", "tokenizer": "char"}, "leave out --tokenizer"),
         ({"weight_drop": 0.5}, "add --model awd"),
         ({"model": "awd", "drop_e": 1}, "drop_e must be"),
