@@ -144,7 +144,9 @@ def test_the_relevance_command_takes_one_pair_or_a_file(cli):
 )
 def test_the_relevance_command_reads_a_training_file_with_or_without_header(cli, tmp_path, content):
     (tmp_path / "pairs").write_text(content)
-    lines = cli("relevance", FIXTURE, tmp_path / "pairs").out.splitlines()
+    flags = [] if content.startswith("query") else ["--no-header"]
+    flags += ["--format", "semicolon-csv"] if ";" in content else []  # the commas could divide too
+    lines = cli("relevance", FIXTURE, tmp_path / "pairs", *flags).out.splitlines()
     assert [line.split("\t")[1:] for line in lines] == [
         ["who", "she, alone"],
         ["what", "bread, salt"],
@@ -231,7 +233,8 @@ def test_each_scoring_command_heeds_pll_and_another_model_refuses_it(cli, tmp_pa
 
 def test_an_empty_hypothesis_does_not_win_for_want_of_tokens(model):
     lists = {"a": [("", -1.0), ("w0 w1 w2 w3", -1.0)], "b": [("", 0.0), ("w0", -50.0)]}
-    assert [best.text for best in LoadedModel(model).rescore(lists).best] == ["w0 w1 w2 w3", ""]
+    rescoring = LoadedModel(model).rescore(lists, lm_weight=1)
+    assert [best.text for best in rescoring.best] == ["w0 w1 w2 w3", ""]
 
 
 @pytest.mark.gpu
