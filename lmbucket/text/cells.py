@@ -1,6 +1,7 @@
 """From the lines of a TSV or CSV file to the cells of its rows, with or without quoting."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Literal
@@ -32,8 +33,15 @@ def fits(cells: list[str], widths: range) -> bool:
     return len(cells) >= widths[0] and used_width(cells) <= widths[-1]
 
 
+def _has_spaced_quote(text: str, delimiter: str) -> bool:
+    """People type spaces before a quoted cell. In other rows, spaces belong to the text."""
+    return ' "' in text and re.search(f'(^|{delimiter}) +"', text) is not None
+
+
 def _opens_a_quote(text: str, delimiter: str) -> bool:
-    return '"' in text and any(cell.lstrip(" ")[:1] == '"' for cell in text.split(delimiter))
+    if '"' not in text:
+        return False
+    return text[0] == '"' or f'{delimiter}"' in text or _has_spaced_quote(text, delimiter)
 
 
 def unquoted_row(first: str, following: Iterable[str], delimiter: str) -> list[str]:
@@ -42,10 +50,7 @@ def unquoted_row(first: str, following: Iterable[str], delimiter: str) -> list[s
         return first.split(delimiter)
     if csv.field_size_limit() < limits.MAX_LINE_CHARACTERS:
         csv.field_size_limit(limits.MAX_LINE_CHARACTERS)
-    # People type spaces round a quoted cell. In other rows, spaces belong to the text.
-    is_spaced = any(
-        cell[:1] == " " and cell.lstrip(" ")[:1] == '"' for cell in first.split(delimiter)
-    )
+    is_spaced = _has_spaced_quote(first, delimiter)
     if first.rstrip(" ").endswith('"') and first.count('"') % 2 == 0:
         first = first.rstrip(" ")
     lines = (text + "\n" for text in chain([first], following))

@@ -37,7 +37,6 @@ TABLE_FORMATS = {
     "semicolon-csv": ";",
 }
 _QUOTING: dict[str | None, Quoting] = {"plain-tsv": "plain", "quoted-tsv": "quoted"}
-_LONGEST_NAME = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,12 +129,13 @@ class _RepeatedHeaders:
     def __init__(self, layout: _Layout) -> None:
         self._layout = layout
         self._names = list(map(column_name, layout.names))
+        self._longest = max(map(len, layout.names), default=0)
 
     def skips(self, line: Line, cells: list[str]) -> bool:
         if len(self._names) < 2 or len(cells) != len(self._names):
             return False
         first = cells[self._layout.positions[0]]  # one cell tells most rows from a header
-        if len(first) > _LONGEST_NAME or column_name(first) not in self._names:
+        if len(first.strip()) > self._longest or column_name(first) not in self._names:
             return False
         if list(map(column_name, cells)) == self._names:
             log.info("%s: skipped, the header again", line.place)
