@@ -6,7 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from xopen import xopen
 
@@ -159,6 +159,7 @@ def in_pieces(text, size):
 
 
 @given(st.lists(VALUES, max_size=4), st.sampled_from([None, 1]), st.integers(1, 30))
+@example([1234.5e100, -float("inf")], None, 1)
 def test_an_array_cut_anywhere_has_the_values_that_json_gives(values, indent, size):
     text, path = json.dumps(values, indent=indent), Path("a.json")
     expected = json.dumps(json.loads(text))  # as text, since NaN equals nothing
