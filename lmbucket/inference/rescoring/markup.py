@@ -40,6 +40,15 @@ MARKS = (
 )
 
 
+# Moses' tokenizer also splits `it's` and `l'eau`. The metrics leave that, as other scorers do.
+_SPLIT_AT_APOSTROPHE = re.compile(r"(?<=\w) (?=&apos;\w)|(?<=\w&apos;) (?=\w)")
+MODEL_MARKS = (
+    *MARKS[:-1],
+    Mark(r"(?:&apos;|')s|l(?:&apos;|')", lambda text: _SPLIT_AT_APOSTROPHE.sub("", text)),
+    MARKS[-1],
+)
+
+
 def undone(text: str, marks: Sequence[Mark] = MARKS) -> str:
     for mark in marks:
         text = mark.undo(text)
@@ -49,4 +58,4 @@ def undone(text: str, marks: Sequence[Mark] = MARKS) -> str:
 def marks_unknown_to(tokenizer: Tokenizer) -> list[Mark]:
     """A model that was trained on a mark has words with it. Subwords can spell anything."""
     words = tokenizer.vocabulary.tokens if tokenizer.unit == "word" else []
-    return [mark for mark in MARKS if not any(map(re.compile(mark.word).fullmatch, words))]
+    return [mark for mark in MODEL_MARKS if not any(map(re.compile(mark.word).fullmatch, words))]

@@ -32,8 +32,7 @@ def _error_rate(name: str, units: Callable[[str], Sequence[str]]) -> CorpusMetri
 
 
 def _bleu(tokenizer: str) -> CorpusMetric:
-    # Lists are often tokenized, and without `force` sacrebleu warns of that at each call.
-    bleu = require_extra("sacrebleu", "--metric bleu").BLEU(tokenize=tokenizer, force=True)
+    bleu = require_extra("sacrebleu", "--metric bleu").BLEU(tokenize=tokenizer)
 
     def statistics(text: str, reference: str) -> list[int]:
         score = bleu.corpus_score([text], [[reference]])

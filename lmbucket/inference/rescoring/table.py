@@ -9,7 +9,7 @@ import numpy as np
 
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.rescoring.lists import NbestLists
-from lmbucket.inference.rescoring.markup import MARKS, marks_unknown_to, undone
+from lmbucket.inference.rescoring.markup import MODEL_MARKS, marks_unknown_to, undone
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.writing import count_words, in_capitals, knows_lower_case
 from lmbucket.inference.scoring import TextScorer
@@ -31,7 +31,7 @@ def _as_the_model_reads(
     texts: list[str], tokenizer: Tokenizer, options: RescoreOptions
 ) -> list[str]:
     if options.markup != "keep":
-        marks = MARKS if options.markup == "undo" else marks_unknown_to(tokenizer)
+        marks = MODEL_MARKS if options.markup == "undo" else marks_unknown_to(tokenizer)
         texts = [undone(text, marks) for text in texts]
     lowers = in_capitals(texts) and knows_lower_case(tokenizer.vocabulary.tokens)
     return list(map(_CASES[options.case or ("lower" if lowers else "keep")], texts))

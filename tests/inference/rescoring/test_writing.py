@@ -49,7 +49,15 @@ def test_a_model_sees_the_markup_that_it_was_trained_on(model):
     lists = {0: [("it &apos;s shin@@ ing", 0)]}
     assert escaped.rescore(lists).best[0].logprob == pytest.approx(logprob(model, "a b c"), 1e-5)
     (best,) = escaped.rescore(lists, markup="undo").best
-    assert best.logprob == pytest.approx(logprob(model, "a <unk> c"), 1e-5)
+    assert best.logprob == pytest.approx(logprob(model, "<unk> c"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "read"), [(["it", "'s", *"cdefg"], "a b"), (["it", "it's", *"cdefg"], "b")]
+)
+def test_a_split_apostrophe_is_joined_unless_the_model_splits_it_too(words, read, model):
+    (best,) = respelled(model, words).rescore({0: [("it &apos;s", 0)]}).best
+    assert best.logprob == pytest.approx(logprob(model, read), 1e-5)
 
 
 def test_capitals_are_lowered_only_for_a_model_that_knows_lower_case(loaded, model):
