@@ -1,5 +1,6 @@
 """Any DataIter's batch as the bucketing module needs it: masked and split."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -104,6 +105,12 @@ def batch_axes(descriptions: Any) -> list[int]:
     return [mx.io.DataDesc.get_batch_axis(getattr(d, "layout", None)) for d in descriptions]
 
 
+def row_axes(batch: Any, iterator: Any) -> list[int]:
+    """Of its data. What nobody describes has its rows first, as everywhere in MXNet."""
+    described = batch.provide_data or getattr(iterator, "provide_data", None)
+    return batch_axes(described or [None] * len(batch.data))
+
+
 @dataclass(frozen=True)
 class Splitter:
     """`invalid_label` stands in for the iterator's own; an `ignore_label` counts nowhere."""
@@ -115,7 +122,7 @@ class Splitter:
     def __call__(self, batch: Any, task: str, iterator: Any) -> list[Part]:
         """A batch without labels gets its first array in their place."""
         data = [as_classic(array) for array in batch.data]
-        axes = batch_axes(batch.provide_data or iterator.provide_data)
+        axes = row_axes(batch, iterator)
         labels = (batch.label or data)[0].asnumpy()
         axis = _label_axis(batch, labels, data[0].ndim, axes[0])
         if labels.shape[axis] != data[0].shape[axes[0]]:
@@ -127,7 +134,7 @@ class Splitter:
         if self.ignore_label is not None:
             real = real & (labels != self.ignore_label)
         bucket = _bucket(task, getattr(batch, "bucket_key", None), iterator, len(data))
-        padding = tuple(v for v in (self._padding(iterator), self.ignore_label) if v is not None)
+        padding = tuple(v for v in (self.padding_of(iterator), self.ignore_label) if v is not None)
         continues = bool(np.any(batch.continues)) if hasattr(batch, "continues") else None
         parts = []
         shares = np.array_split(np.arange(labels.shape[axis]), len(self.contexts))
@@ -156,7 +163,7 @@ class Splitter:
             )
         return parts
 
-    def _padding(self, iterator: Any) -> Any:
+    def padding_of(self, iterator: Any) -> Any:
         if self.invalid_label is None:
             return getattr(iterator, "invalid_label", None)
         return self.invalid_label
@@ -166,8 +173,11 @@ class Splitter:
         if hasattr(batch, "lengths"):
             places = np.arange(labels[0].size)
             return (places < batch.lengths[:, None]).reshape(labels.shape)
-        padding, real = self._padding(iterator), np.ones(labels.shape, bool)
-        one_a_row = labels.size == len(labels) and labels.size != batch.data[0].size
+        padding, real = self.padding_of(iterator), np.ones(labels.shape, bool)
+        if labels.ndim == 1:
+            one_a_row = any(array.ndim > 1 for array in batch.data)
+        else:
+            one_a_row = labels.size == len(labels) != math.prod(batch.data[0].shape)
         # A sentence's class is never padded, so class 0 counts even if the ids are padded with 0.
         if padding is not None and not (one_a_row and padding >= 0):
             real = labels != padding

@@ -50,7 +50,7 @@ class BucketedBlock:
             self.parameters = parameters
             self._compiler = Compiler(parameters, self.kernels is not False)
             self.forget_checks()
-            self.tracer.traces.clear()
+        self.tracer.traces.clear()  # its code may read what it does not hold, such as a global
 
     def forget_checks(self) -> None:
         self._checked.clear()

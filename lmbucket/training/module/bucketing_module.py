@@ -24,7 +24,7 @@ from lmbucket.training.module.job import digests, fit_job
 from lmbucket.training.module.places import settings_of
 from lmbucket.training.module.settings import FitSettings
 from lmbucket.training.module.task import dropout_seed, require_tasks
-from lmbucket.training.module.update import new_trainer
+from lmbucket.training.module.update import is_outdated, new_trainer
 from lmbucket.training.module.windows import states_lent
 from lmbucket.training.parallel.group import WorkerGroup
 from lmbucket.training.run import new_loop, run_training
@@ -165,7 +165,8 @@ class BucketingModule:
         return self.history
 
     def _choose_trainer(self, optimizer: Any, settings: Mapping[str, Any] | None) -> None:
-        if (chosen := (optimizer, dict(settings or {}))) not in self._made_from:
+        chosen = optimizer, dict(settings or {})
+        if chosen not in self._made_from or is_outdated(self._trainer, self.block):
             self.trainer = new_trainer(self.block, self.contexts, *chosen)
             self._made_from = [chosen]
         self._optimizer_settings = self._optimizer_settings or settings_of(self.trainer.optimizer)

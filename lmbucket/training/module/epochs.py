@@ -1,12 +1,15 @@
 """The data of a fit, a step's batches at a time, and its place in them."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 from more_itertools import chunked, consume
 
+from lmbucket.backend import NDArray
 from lmbucket.batching.state import State
+from lmbucket.devices import is_host
 from lmbucket.training.module.batches import (
     Part,
     Splitter,
@@ -31,6 +34,14 @@ def whole_epochs(data: Any, limit: int | None) -> Iterator[tuple[Any, str, Any]]
             yield batch, task, iterator
         if place is not None:
             iterator.load_state_dict(place)
+
+
+def _copies(arrays: Sequence[NDArray]) -> list[NDArray]:
+    copies = [array.copy() for array in arrays]
+    for array in copies:
+        if is_host(array.context):  # its source may be NumPy's memory, which waits for nobody
+            array.wait_to_read()
+    return copies
 
 
 class Served(NamedTuple):
@@ -59,14 +70,18 @@ class Epochs:
 
     def rest_of_epoch(self, accumulate: int) -> Generator[list[Served], None, None]:
         if not self._ran_out:
-            for batches in chunked(epoch_batches(self.train, self.limit, self.served), accumulate):
-                self._ran_out = len(batches) < accumulate
-                yield [self._serve(batch) for batch in batches]
+            batches = epoch_batches(self.train, self.limit, self.served)
+            for group in chunked((self._serve(b, accumulate > 1) for b in batches), accumulate):
+                self._ran_out = len(group) < accumulate
+                yield group
         self.train.reset()
         self.served, self._ran_out = 0, False
 
-    def _serve(self, batch: Any) -> Served:
+    def _serve(self, batch: Any, waits_for_others: bool) -> Served:
         require_one_label(batch)
+        if waits_for_others:  # an iterator may fill the same arrays again for its next batch
+            batch = copy(batch)
+            batch.data, batch.label = _copies(batch.data), _copies(batch.label)
         task = "" if "" in self.tasks else getattr(batch, "task", "")
         self.served += 1
         if self._replay:

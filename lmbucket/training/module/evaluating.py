@@ -1,6 +1,8 @@
 """Scores and predictions, from a whole epoch of any data."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +30,8 @@ class Prediction:
     outputs: NDArray  # without filler rows
     axis: int  # of their rows
     batch: Any
-    lengths: np.ndarray | None  # of each row, if there is an output for each step
+    # Each row's length, by the number of each input (or the labels) whose steps the outputs fit.
+    lengths: dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -61,17 +64,21 @@ class Evaluator:
                     run = self.bucketed.route(part, Purpose(training=False)).start(part, Mode())
                     whole = run.whole().as_in_context(parts[0].ctx)
                 carried.keep(part, run.states)
-                unflattened, axis, by_step = _arranged(whole, part, bool(batch.label))
+                unflattened, axis, followed = _arranged(whole, part, bool(batch.label))
                 outputs.append(unflattened)
             if rows := sum(part.rows for part in parts) - (batch.pad or 0):
                 joined = mx.nd.concat(*outputs, dim=axis).slice_axis(axis, 0, rows)
-                lengths = self._lengths(batch, iterator, axis) if by_step else None
+                lengths = {n: self._lengths(batch, iterator, n, axis) for n in followed}
                 yield Prediction(joined, axis, batch, lengths)
 
-    def _lengths(self, batch: Any, iterator: Any, axis: int) -> np.ndarray:
-        labels = (batch.label or batch.data)[0].asnumpy().swapaxes(0, axis)
-        real = self.split.unpadded(batch, iterator, labels).reshape(*labels.shape[:2], -1)
-        return (real.any(axis=2) * np.arange(1, labels.shape[1] + 1)).max(axis=1)
+    def _lengths(self, batch: Any, iterator: Any, number: int, axis: int) -> np.ndarray:
+        ids = (batch.label or batch.data)[number].asnumpy().swapaxes(0, axis)
+        if number:  # the batch's own lengths are those of its first array
+            real = ids != np.array(self.split.padding_of(iterator))
+        else:
+            real = self.split.unpadded(batch, iterator, ids)
+        real = real.reshape(*ids.shape[:2], -1).any(axis=2)
+        return (real * np.arange(1, ids.shape[1] + 1)).max(axis=1)
 
     def in_order(self, data: Any) -> list[NDArray]:
         """An answer for each example, without its padding."""
@@ -82,12 +89,15 @@ class Evaluator:
             )
         numbers: list[int] = []
         answers: list[NDArray] = []
-        for prediction in self.predictions(data, None):
+        predictions = deque(self.predictions(data, None))
+        followed = _followed_input(predictions)
+        while predictions:
+            prediction = predictions.popleft()  # so that its memory goes as the answers come
             rows = prediction.outputs.asnumpy().swapaxes(0, prediction.axis)
             numbers += _numbers(prediction.batch, data, len(numbers), len(rows))
             for row, answer in enumerate(rows):
-                if prediction.lengths is not None:
-                    answer = answer[: prediction.lengths[row]]
+                if followed in prediction.lengths:
+                    answer = answer[: prediction.lengths[followed][row]]
                 if not answer.size:
                     raise LmbucketError(
                         f"example {numbers[len(answers)]} has no label, and so no answer; to "
@@ -104,30 +114,52 @@ class Evaluator:
         return [answers[place] for place in np.argsort(numbers)]
 
 
-def _arranged(outputs: NDArray, part: Part, is_labelled: bool) -> tuple[NDArray, int, bool]:
-    """With their axes, that of their rows, and whether there is one for each step.
-
-    Without labels, the first input stands in their place.
-    """
-    labels = part.labels
-    has_steps = labels.ndim > 1 and labels.shape[1 - part.axis] > 1
-    if outputs.shape[:-1] == (labels.size,) and (has_steps or labels.ndim == 1):
-        return outputs.reshape((*labels.shape, -1)), part.axis, labels.ndim > 1
-    fits_rows = len(outputs) == part.width and outputs.ndim == labels.ndim and not is_labelled
-    if outputs.shape[: labels.ndim] == labels.shape and not fits_rows:
-        return outputs, part.axis, labels.ndim > 1
+def _arranged(outputs: NDArray, part: Part, is_labelled: bool) -> tuple[NDArray, int, list[int]]:
+    """With their axes, that of their rows, and the arrays whose steps they fit: the labels, or
+    without those any of the inputs."""
+    shapes = {0: part.labels.shape}
+    if not is_labelled:
+        inputs = enumerate(part.data[: len(part.data) - part.bucket.states])
+        shapes |= {n: a.shape for n, a in inputs if a.ndim == 2 and part.axes[n] == part.axis}
+    for shape in shapes.values():
+        followed = [n for n, other in shapes.items() if other == shape and len(shape) > 1]
+        has_steps = len(shape) > 1 and shape[1 - part.axis] > 1
+        if outputs.shape[:-1] == (math.prod(shape),) and (has_steps or len(shape) == 1):
+            return outputs.reshape((*shape, -1)), part.axis, followed
+        fits_rows = len(outputs) == part.width and outputs.ndim == len(shape) and not is_labelled
+        if outputs.shape[: len(shape)] == shape and not fits_rows:
+            return outputs, part.axis, followed
     if len(outputs) != part.width:
         raise LmbucketError(
             f"the block returned shape {outputs.shape} for data of shape {part.data[0].shape}; "
             "give an answer for each row, or for each id in the data's layout"
         )
-    return outputs, 0, False
+    return outputs, 0, []
+
+
+def _followed_input(predictions: Iterable[Prediction]) -> int | None:
+    """The one whose steps the outputs fit in every batch, if they have steps."""
+    by_step = [prediction.lengths for prediction in predictions if prediction.lengths]
+    fitting = [n for n in (by_step[0] if by_step else ()) if all(n in each for each in by_step)]
+    for other in fitting[1:]:
+        if any((lengths[other] != lengths[fitting[0]]).any() for lengths in by_step):
+            raise LmbucketError(
+                f"the outputs may have a step for each of input {fitting[0] + 1} or of input "
+                f"{other + 1}, whose lengths differ; serve labels as long as the answers, or leave "
+                "out in_order"
+            )
+    return fitting[0] if fitting else None
 
 
 def _numbers(batch: Any, data: Any, served: int, rows: int) -> list[int]:
     if batch.index is not None:
         return np.asarray(batch.index)[:rows].tolist()
-    if isinstance(data, IterableIter) or getattr(data, "shuffle", None) is False:
+    if isinstance(data, IterableIter):  # a loader has an order of its own, and a list has none
+        is_in_order, data = data.examples() is None, data.source
+    else:
+        rolls_over = getattr(data, "last_batch_handle", None) == "roll_over"
+        is_in_order = getattr(data, "shuffle", None) is False and not rolls_over
+    if is_in_order:
         return list(range(served, served + rows))
     raise LmbucketError(
         f"a {type(data).__name__} does not say which examples a batch holds; give its batches an "
@@ -139,4 +171,6 @@ def _examples(data: Any) -> int:
     """How many there are, or 0 if that is not known."""
     if isinstance(data, IterableIter):
         return data.examples() or 0
+    if isinstance(data, mx.io.NDArrayIter):
+        return len(data.data[0][1])
     return len(getattr(getattr(data, "stream", None), "store", ()))

@@ -11,6 +11,7 @@ from lmbucket.batching.state import State, as_json, describe_changes
 from lmbucket.errors import LmbucketError, log
 from lmbucket.models.scorer import perplexity
 from lmbucket.models.weights import Arrays, get_weights
+from lmbucket.numpy_mode import as_classic
 from lmbucket.reports.progress import Metrics
 from lmbucket.training.learner import StepResult
 from lmbucket.training.loop import Loop, Turn
@@ -117,6 +118,7 @@ class Fit:
         self.module.steps = self.loop.progress.step
         if turn.ends_epoch:
             self._end_epoch(turn.epoch)
+            self.task.bucketed.tracer.traces.clear()  # a callback may have changed a global
             return
         if result:
             self._norm = result.norm
@@ -139,7 +141,8 @@ class Fit:
         trace = bucketed.trial_trace(self.examples[""]) if "" in self.examples else "several tasks"
         symbol = None if isinstance(trace, str) else trace.symbol
         statistics = [] if symbol is None else symbol.list_auxiliary_states()
-        arrays = {p.name: p.list_data()[0] for p in bucketed.parameters.values() if p._data}
+        placed = [parameter for parameter in bucketed.parameters.values() if parameter._data]
+        arrays = {parameter.name: as_classic(parameter.list_data()[0]) for parameter in placed}
         arguments = {name: array for name, array in arrays.items() if name not in statistics}
         for callback in self._callbacks.epoch_end:
             callback(epoch, symbol, arguments, {name: arrays[name] for name in statistics})

@@ -50,12 +50,12 @@ class IterableIter:
     """Batch-major. While it reads, the global generators of Python and NumPy are ones of its own,
     seeded for each epoch, so that a loader shuffles alike in a resumed run."""
 
-    init_states = ()
-
     def __init__(self, source: Any, seed: int) -> None:
         self.source, self._seed = source, seed
         self._has_labels = True
-        self.serves_once = isinstance(source, Iterator)
+        self.serves_once = isinstance(source, Iterator) and not hasattr(source, "reset")
+        self.init_states = getattr(source, "init_states", ())
+        self.invalid_label = getattr(source, "invalid_label", None)
         self.fingerprint = getattr(source, "fingerprint", None)
         if isinstance(source, DataLoader) and source.collate_fn is None:
             padding = source._padding.value
@@ -102,6 +102,8 @@ class IterableIter:
     def reset(self) -> None:
         """Go to the next epoch, unless the current one has not begun."""
         if self._served:
+            if hasattr(self.source, "reset"):
+                self.source.reset()
             self._epoch, self._served = self._epoch + 1, 0
             self._batches = self._held = self._generators = None
 
@@ -132,7 +134,7 @@ class IterableIter:
         source = self.source
         if isinstance(source, DataLoader):
             return ((source.index, item) for item in source)
-        if isinstance(source, mx.gluon.data.DataLoader):
+        if hasattr(source, "_batch_sampler"):  # Gluon's loader, or GluonNLP's sharded one
             return _numbered(source)
         return ((None, item) for item in source)
 
@@ -164,11 +166,6 @@ class IterableIter:
 class _ResumableIter(IterableIter):
     """Over a loader that keeps its own place."""
 
-    def reset(self) -> None:
-        if self._served and hasattr(self.source, "reset"):
-            self.source.reset()
-        super().reset()
-
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "served": self._served, "loader": self.source.state_dict()}
 
@@ -178,7 +175,7 @@ class _ResumableIter(IterableIter):
         self._epoch, self._served = state["epoch"], state["served"]
 
 
-def _numbered(loader: mx.gluon.data.DataLoader) -> Iterator[tuple[np.ndarray, Any]]:
+def _numbered(loader: Any) -> Iterator[tuple[np.ndarray, Any]]:
     """Gluon's loader keeps its sampler's numbers to itself, so it is handed a copy of them."""
     sampler, numbers = loader._batch_sampler, []
 
@@ -189,7 +186,8 @@ def _numbered(loader: mx.gluon.data.DataLoader) -> Iterator[tuple[np.ndarray, An
 
     loader._batch_sampler = noted()
     try:
-        loader.refresh()  # also drops what it has read ahead, in an order that we did not seed
+        if hasattr(loader, "refresh"):  # which drops what it read ahead, in an unseeded order
+            loader.refresh()
         items = iter(loader)
         first = next(items, None)
     finally:

@@ -1,6 +1,7 @@
 """The loss of each real label, and the checks that MXNet leaves out."""
 
-from copy import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,6 @@ class LabelLoss:
     def __init__(self, loss: Any) -> None:
         if loss is not None and (isinstance(loss, type) or not callable(loss)):
             raise LmbucketError(f"loss must be a Gluon loss, such as L2Loss(), not {loss!r}")
-        self._given = loss
         self._loss: Any = loss
         self._by_class = loss is None or (isinstance(loss, _Softmax) and loss._sparse_label)
         self.is_softmax = loss is None or (
@@ -36,16 +36,26 @@ class LabelLoss:
             and (loss._sparse_label, loss._from_logits, loss._weight or 1) == (True, False, 1)
         )
         self._reads_logits: dict[int, bool] = {}  # by width
-        if isinstance(loss, mx.gluon.loss.Loss):  # whatever the layout was, rows now come first
-            self._loss = copy(loss)
-            self._loss._clear_cached_op()
-            self._loss._active = False  # Gluon's cached graph could lose some of its gradient
-            vars(self._loss).update({"_batch_axis": 0} | ({"_axis": -1} if self._by_class else {}))
+
+    @contextmanager
+    def _rows_first(self) -> Iterator[None]:
+        """Whatever the layout was. And without Gluon's cached graph, which can lose gradients."""
+        if not isinstance(self._loss, mx.gluon.loss.Loss):
+            yield
+            return
+        changes = {"_active": False, "_batch_axis": 0} | ({"_axis": -1} if self._by_class else {})
+        before = {name: getattr(self._loss, name) for name in changes}
+        vars(self._loss).update(changes)
+        try:
+            yield
+        finally:
+            vars(self._loss).update(before)
 
     def describe(self) -> Any:
         if self.is_softmax:
             return "softmax"
-        own = getattr(self._loss, "__dict__", {}).items()
+        with self._rows_first():
+            own = list(getattr(self._loss, "__dict__", {}).items())
         settings = {n: v for n, v in own if type(v) in (int, float, bool) and n != "_active"}
         return {"name": getattr(self._loss, "__name__", type(self._loss).__name__), **settings}
 
@@ -109,7 +119,8 @@ class LabelLoss:
             return softmax_losses(outputs, labels)
         try:
             targets = to_ndarray(labels.astype(outputs.dtype), outputs.context)
-            losses = as_classic(self._loss(in_current_mode(outputs), in_current_mode(targets)))
+            with self._rows_first():
+                losses = as_classic(self._loss(in_current_mode(outputs), in_current_mode(targets)))
             found = f"shape {losses.shape}" if losses.size != len(labels) else ""
         except mx.MXNetError as error:
             found = cause_of(error)
@@ -129,4 +140,4 @@ class LabelLoss:
             nll = total
         if nll is not None:
             results |= {"nll": nll, "perplexity": perplexity(nll, int(count))}
-        return results if self._given is None else results | {"loss": total / count}
+        return results if self._loss is None else results | {"loss": total / count}

@@ -24,6 +24,12 @@ def stored(parameter: mx.gluon.Parameter, ctx: mx.Context) -> NDArray:
     return as_classic(parameter._check_and_get(parameter._data, ctx))
 
 
+def zero_gradient(parameter: mx.gluon.Parameter) -> None:
+    """Gluon's `zero_grad` fails on `mx.np` arrays."""
+    for gradient in as_classic(parameter._grad or []):
+        mx.nd.zeros_like(gradient, out=gradient)
+
+
 def graph_inputs(part: Part, parameters: Parameters) -> dict[str, NDArray]:
     """For each of a graph's variables."""
     given = {name: stored(parameter, part.ctx) for name, parameter in parameters.items()}

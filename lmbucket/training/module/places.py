@@ -9,6 +9,7 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 
+_ARRAY = "array values"
 _COUNTERS = ("num_update", "m_schedule", "count", "cur_step_ind", "base_lr")
 _HOLDERS = (
     mx.lr_scheduler.LRScheduler,
@@ -21,18 +22,22 @@ def numbers_of(holder: Any) -> Any:
     """The numbers in the attributes of an optimizer, a scheduler or a metric, and of its parts."""
     if isinstance(holder, Real):
         return np.asarray(holder).item()
+    if isinstance(holder, np.ndarray):
+        return {_ARRAY: holder.tolist(), "dtype": holder.dtype.name}
     if isinstance(holder, list):
         return [
             numbers_of(each) if isinstance(each, (Real, *_HOLDERS)) else None for each in holder
         ]
-    own = vars(holder).items()
-    return {name: numbers_of(v) for name, v in own if isinstance(v, (Real, list, *_HOLDERS))}
+    kept = (Real, list, np.ndarray, *_HOLDERS)
+    return {name: numbers_of(v) for name, v in vars(holder).items() if isinstance(v, kept)}
 
 
 def restored(holder: Any, saved: Any) -> Any:
     if isinstance(saved, list):
         holder = holder if len(holder) == len(saved) else [None] * len(saved)
         return list(map(restored, holder, saved))
+    if isinstance(saved, dict) and _ARRAY in saved:
+        return np.array(saved[_ARRAY], saved["dtype"])
     if isinstance(saved, dict):
         for name, value in saved.items():
             vars(holder)[name] = restored(vars(holder).get(name, []), value)

@@ -1,19 +1,27 @@
 """What a block's own Python can change as it is called, so that a trial call can be undone."""
 
 import random
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import is_dataclass
+from inspect import isfunction
+from types import SimpleNamespace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.numpy_mode import as_classic
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_STATISTIC = 1 << 16  # values; a larger array without a gradient is a frozen weight
+_MOST_ITEMS = 1000  # a longer list or dict, such as a vocabulary, is not looked into
 _CELL_COUNTERS = ("_counter", "_init_counter")  # Gluon's cells number their symbols with these
+_GLUONS_OWN = ("_children", "_forward_hooks", "_forward_pre_hooks", "_scope", "_params")
 
 
 def layers(block: mx.gluon.Block, name: str = "") -> Iterator[tuple[str, mx.gluon.Block]]:
@@ -39,30 +47,83 @@ class Generators:
         return not numpy_stands or self._python != random.getstate()
 
 
+def _holders(block: mx.gluon.Block) -> list[Any]:
+    """All that can change in a block's layers and in what they hold: containers, small NumPy
+    arrays, generators, and the attributes of objects of the user's own classes."""
+    all_layers = [layer for _, layer in layers(block)]
+    packages = {type(layer).__module__.partition(".")[0] for layer in all_layers} - {"mxnet"}
+    holders: dict[int, Any] = {id(vars(layer)): vars(layer) for layer in all_layers}
+    waiting = [
+        value
+        for layer in all_layers
+        for name, value in vars(layer).items()
+        if not isinstance(value, _PLAIN) and name not in _GLUONS_OWN
+    ]
+    while waiting:
+        value = waiting.pop()
+        if _is_users_object(value, packages):
+            value = vars(value)
+        if id(value) in holders:
+            continue
+        if isinstance(value, list | tuple | dict | set):
+            holders[id(value)] = value
+            if len(value) <= _MOST_ITEMS:
+                waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, _GENERATORS) or _is_small_array(value):
+            holders[id(value)] = value
+    return list(holders.values())
+
+
+def _is_users_object(value: Any, packages: set[str]) -> bool:
+    if isinstance(value, type | mx.gluon.Block | mx.gluon.Parameter | mx.io.DataIter):
+        return False
+    is_users = is_dataclass(value) or type(value).__module__.partition(".")[0] in packages
+    is_container = isinstance(value, (list, tuple, dict, set, *_GENERATORS))
+    is_record = is_users or isinstance(value, Namespace | SimpleNamespace)
+    return is_record and hasattr(value, "__dict__") and not is_container
+
+
+def _is_small_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size <= _LARGEST_STATISTIC
+
+
+def _contents(holder: Any) -> Any:
+    if isinstance(holder, random.Random):
+        return None if isinstance(holder, random.SystemRandom) else holder.getstate()
+    if isinstance(holder, np.random.RandomState):
+        return holder.get_state()
+    if isinstance(holder, np.random.Generator):
+        return holder.bit_generator.state
+    return holder if isinstance(holder, tuple) else copy(holder)
+
+
+def _refill(holder: Any, contents: Any) -> None:
+    if isinstance(holder, random.Random) and contents is not None:
+        holder.setstate(contents)
+    elif isinstance(holder, np.random.RandomState):
+        holder.set_state(contents)
+    elif isinstance(holder, np.random.Generator):
+        holder.bit_generator.state = contents
+    elif isinstance(holder, np.ndarray) and holder.flags.writeable:
+        holder[...] = contents
+    elif isinstance(holder, list):
+        holder[:] = contents
+    elif isinstance(holder, dict | set):
+        holder.clear()
+        holder.update(contents)
+
+
 class PythonState:
-    """The attributes of a block's layers, and the global generators, as they are now."""
+    """What a block holds, and the global generators, as they are now."""
 
     def __init__(self, block: mx.gluon.Block) -> None:
         self.generators = Generators()
-        self._attributes = [(vars(layer), dict(vars(layer))) for _, layer in layers(block)]
-        self._containers = [
-            (value, copy(value))
-            for _, saved in self._attributes
-            for value in saved.values()
-            if type(value) in (list, dict)
-        ]
+        self._saved = [(holder, _contents(holder)) for holder in _holders(block)]
 
     def restore(self) -> None:
         self.generators.restore()
-        for attributes, saved in self._attributes:
-            attributes.clear()
-            attributes.update(saved)
-        for container, contents in self._containers:
-            container.clear()
-            if isinstance(container, list):
-                container.extend(contents)
-            else:
-                container.update(contents)
+        for holder, contents in self._saved:
+            _refill(holder, contents)
 
 
 @contextmanager
@@ -104,14 +165,20 @@ def arrays_kept(block: mx.gluon.Block) -> Iterator[list[str]]:
 
 
 def plain_attributes(block: mx.gluon.Block) -> tuple[Any, ...]:
-    """The numbers, flags and words in a block's layers, which a trace would freeze."""
-    values: list[Any] = []
-    for _, layer in layers(block):
-        values.append(id(layer))
-        for name, value in vars(layer).items():
-            if isinstance(value, _PLAIN) and name not in _CELL_COUNTERS:
-                values.append(value)
-            elif type(value) in (list, tuple, dict):
-                items = value.values() if isinstance(value, dict) else value
-                values.append(tuple(item if isinstance(item, _PLAIN) else None for item in items))
-    return tuple(values)
+    """The numbers, flags and words in a block and its classes, which a trace would freeze."""
+    kinds = dict.fromkeys(type(layer) for _, layer in layers(block))
+    of_classes = [vars(kind) for kind in kinds if not kind.__module__.startswith("mxnet.")]
+    identities = tuple(id(layer) for _, layer in layers(block))
+    return identities, *map(_summary, [*_holders(block), *map(dict, of_classes)])
+
+
+def _summary(holder: Any) -> Any:
+    if isinstance(holder, _GENERATORS):
+        return msgspec.json.encode(_contents(holder), enc_hook=np.ndarray.tolist)
+    if isinstance(holder, np.ndarray):
+        return holder.tobytes()
+    if len(holder) > _MOST_ITEMS:
+        return len(holder)
+    if isinstance(holder, dict):
+        holder = [value for name, value in holder.items() if name not in _CELL_COUNTERS]
+    return tuple(item if isinstance(item, _PLAIN) or isfunction(item) else None for item in holder)

@@ -16,12 +16,13 @@ from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.task import Task
 from lmbucket.models.weights import Arrays
+from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_seed
 from lmbucket.training.module.agreement import Purpose
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
 from lmbucket.training.module.losses import LabelLoss, softmax_losses
-from lmbucket.training.module.passes import BlockPass
+from lmbucket.training.module.passes import BlockPass, zero_gradient
 from lmbucket.training.module.windows import CarriedStates
 from lmbucket.training.optimizer import as_float
 
@@ -84,14 +85,21 @@ class ModuleTask(Task):
         return dropout_seed(seed, step, shard)
 
     def _clear_gradients(self) -> None:
-        for parameter in self.bucketed.parameters.values():
+        for name, parameter in self.bucketed.parameters.items():
             if self.accumulates and parameter.grad_req == "write":
+                if parameter._grad_stype != "default":
+                    raise LmbucketError(
+                        f"MXNet cannot add up the sparse gradients of {name}; leave out "
+                        "accumulate, or sparse_grad"
+                    )
                 parameter.grad_req = "add"
                 self.made_to_add.add(parameter)
             if parameter.grad_req == "add":
-                parameter.zero_grad()
+                zero_gradient(parameter)
             if parameter.grad_req != "null":
                 for array in parameter._data or ():
+                    if array._fresh_grad:  # a callback's backward pass wrote to rows of its own
+                        self._touched.pop(name, None)
                     array._fresh_grad = False
 
     def stop_accumulating(self) -> None:
@@ -164,10 +172,23 @@ class ModuleTask(Task):
         return self._touched
 
     def get_state(self) -> dict[str, dict[str, np.ndarray]]:
-        return {"windows": self.carried.get_state()}
+        statistics = {name: array.asnumpy() for name, array in self._further_statistics().items()}
+        return {"windows": self.carried.get_state(), "statistics": statistics}
 
     def set_state(self, state: Mapping[str, Arrays]) -> None:
         self.carried.set_state(state.get("windows", {}))
+        arrays = self._further_statistics()
+        for name, values in state.get("statistics", {}).items():
+            arrays[name][:] = values
+
+    def _further_statistics(self) -> dict[str, NDArray]:
+        """Each context has running statistics of its own, and the weights hold only the first's."""
+        return {
+            f"{name}:{number}": array
+            for name, parameter in self.bucketed.parameters.items()
+            if not parameter._differentiable
+            for number, array in enumerate(as_classic(parameter._data or [])[1:], 1)
+        }
 
     def results(self, sums: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
         """From each task's summed loss and count: the totals, and under "tasks" each one's own."""

@@ -72,7 +72,7 @@ def graph_of(block: Block, outputs: Sequence[mx.sym.Symbol], inputs: int) -> Sym
 
 
 class Tracer:
-    """A HybridBlock is traced again only when a plain attribute of it has changed. Any other
+    """A HybridBlock is traced again when something that it holds has changed. Any other
     block is traced for every batch, so that its Python runs as often as it would have."""
 
     def __init__(self, caller: Caller, hybridize: bool) -> None:
@@ -97,7 +97,8 @@ class Tracer:
         if not isinstance(head, mx.gluon.HybridBlock):
             return self._traced(bucket, inputs, training)
         attributes = plain_attributes(head)
-        key = bucket._replace(key=None), inputs, training, attributes
+        heeded_key = repr(bucket.key) if hasattr(head, "bucket_key") else None
+        key = bucket._replace(key=heeded_key), inputs, training, attributes
         if key in self.traces:
             return self.traces[key]
         trace = self._traced(bucket, inputs, training)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
-from lmbucket.errors import unknown_choice
+from lmbucket.errors import LmbucketError, unknown_choice
 from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
 from lmbucket.numpy_mode import as_classic
 from lmbucket.training.optimizer import Optimizer, Step, Updates
@@ -67,8 +67,20 @@ def new_trainer(
         known = {"adamw": AdamW} | mx.optimizer.Optimizer.opt_registry
         if optimizer.lower() not in known:
             raise unknown_choice("optimizer", optimizer, sorted(known))
-        optimizer, settings = known[optimizer.lower()](**settings), {}
+        try:
+            optimizer, settings = known[optimizer.lower()](**settings), {}
+        except TypeError as error:
+            raise LmbucketError(
+                f"optimizer_params do not suit {optimizer!r} ({error}); use MXNet's names, such "
+                "as learning_rate and wd"
+            ) from error
     return _Trainer(contexts, block.collect_params(), optimizer, settings)
+
+
+def is_outdated(trainer: mx.gluon.Trainer | None, block: mx.gluon.Block) -> bool:
+    """Whether we made it before the block got a parameter. A user's may leave some out."""
+    parameters = set(block.collect_params().values())
+    return isinstance(trainer, _Trainer) and not parameters <= set(trainer._params)
 
 
 def _arrays(state: Any) -> Iterator[NDArray]:
@@ -167,6 +179,8 @@ class TrainerOptimizer(Optimizer):
 
     def set_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         optimizer = self._trainer.optimizer
+        # On its first use the Trainer copies the first context's arrays over the others'.
+        self._trainer.allreduce_grads()
         for copy, ctx in enumerate(self._trainer._contexts):
             optimizer._set_current_context(ctx.device_id)
             optimizer._index_update_count.clear()

@@ -132,7 +132,7 @@ def test_the_seed_decides_weights_and_dropout():
     assert trained(1) == trained(1) != trained(2)
 
 
-def test_a_hybrid_block_is_traced_and_checked_once_for_all_its_buckets():
+def test_a_hybrid_block_is_checked_once_and_traced_once_an_epoch():
     calls = []
 
     class Counted(Model):
@@ -145,7 +145,7 @@ def test_a_hybrid_block_is_traced_and_checked_once_for_all_its_buckets():
     block.initialize()
     block(mx.nd.ones((1, 1)))
     BucketingModule(block).fit(data, num_epoch=3)
-    assert calls == [1, "symbols", 3, "symbols"]  # the last is Gluon's own, for export
+    assert calls == [1, "symbols", 3, *["symbols"] * 3]  # one an epoch, and Gluon's own for export
 
 
 def test_predictions_leave_out_filler_rows():

@@ -244,16 +244,10 @@ def test_symbol_export_and_the_parameters_file_give_the_blocks_logits(tmp_path):
         np.testing.assert_allclose(other(ids).asnumpy(), block(ids).asnumpy(), atol=1e-5)
 
 
-def test_a_block_that_looks_ahead_is_scored_without_padding_and_writes_nothing(tmp_path, caplog):
-    block = Hybrid(plain, WORDS, rnn=rnn.LSTM(4, bidirectional=True))
-    stored(tmp_path, block, text())
+def test_a_block_that_looks_ahead_is_refused(tmp_path):
+    stored(tmp_path, Hybrid(plain, WORDS, rnn=rnn.LSTM(4, bidirectional=True)), text())
     model = load_model(tmp_path)
-    eos, ids = model.tokenizer.vocabulary.eos_id, model.tokenizer.encode("the sun")
-    alone = block(mx.nd.array([eos, *ids]).reshape((-1, 1))).log_softmax().asnumpy()[:, 0]
-    found = model.score(["the sun", "the " * 9])[0].logprob
-    assert found == pytest.approx(alone[range(3), [*ids, eos]].sum(), rel=1e-5)
-    assert "looks ahead" in caplog.text
-    for use in (model.generate, lambda: model.rescore({"a": [("the", 0.0)]})):
+    for use in (model.generate, lambda: model.score("the sun"), lambda: model.evaluate(SAMPLE)):
         with pytest.raises(LmbucketError, match="looks ahead"):
             use()
 
