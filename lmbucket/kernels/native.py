@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from lmbucket.errors import LmbucketError, log, require_choice
+from lmbucket.errors import LmbucketError, require_choice
 
 COUNT, FLOAT, POINTER = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
 VARIANTS = ("portable", "avx2", "avx512")  # slowest first
@@ -21,6 +21,8 @@ _ALIGNMENT = 16  # floats in a cache line
 # The result, then the arguments.
 _SIGNATURES: dict[str, list[Any]] = {
     **{f"runs_{name}": [COUNT] for name in (*VARIANTS, "bf16")},
+    "cpu_has_bf16": [COUNT],
+    "compiler": [ctypes.c_char_p],
     "packed_size": [COUNT, POINTER],
     "pack": [None, COUNT, POINTER, POINTER, COUNT, POINTER],
     "unpack_columns": [None, POINTER, COUNT, POINTER, POINTER],
@@ -84,12 +86,20 @@ def library() -> ctypes.CDLL:
 
 
 def usable_precision(wanted: Precision) -> Precision:
-    """`wanted`, or float32 with a notice where the CPU cannot give it."""
+    """`wanted`, or an error that says whether the CPU, the build or a setting lacks it."""
     require_choice("precision", wanted, get_args(Precision))
-    if wanted == "bf16" and not library().runs_bf16():
-        log.warning("warning: the %s kernels have no bf16 on this CPU; using float32", variant())
-        return "float32"
-    return wanted
+    if wanted == "float32" or library().runs_bf16():
+        return wanted
+    if not library().cpu_has_bf16():
+        problem = "this CPU has no AVX-512 BF16; leave it out"
+    elif variant() != "avx512":
+        problem = f"LMBUCKET_KERNELS={variant()} chooses kernels without it; unset that"
+    else:
+        problem = (
+            f"the kernels were built by {library().compiler().decode().strip()}, which leaves it "
+            "out; install lmbucket again with CC set to gcc 10 or later"
+        )
+    raise LmbucketError(f"cannot run in precision bf16: {problem}")
 
 
 def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:

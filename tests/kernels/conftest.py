@@ -18,6 +18,6 @@ def variant(request, monkeypatch):
 
 @pytest.fixture(params=["float32", "bf16"])
 def precision(request, variant):
-    if request.param == "bf16" and native.usable_precision("bf16") != "bf16":
+    if request.param == "bf16" and not native.library().runs_bf16():
         pytest.skip("no bf16 in this build on this CPU")
     return request.param
