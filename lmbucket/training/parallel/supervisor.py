@@ -63,6 +63,16 @@ def cluster_environment(workers: int) -> dict[str, str]:
     }
 
 
+def inherited_environment() -> dict[str, str]:
+    """Ours, without what would make KVStore listen elsewhere: it binds `PORT`, which hosting
+    services set for web servers, and every address under `DMLC_USE_KUBERNETES`."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name != "PORT" and not name.startswith("DMLC_")
+    }
+
+
 def _start(name: str, call: list[str], environment: dict[str, str], stack: ExitStack) -> _Member:
     """Run code with arguments, on our own import path; `-m` would search the current folder."""
     code, *arguments = call
@@ -74,7 +84,7 @@ def _start(name: str, call: list[str], environment: dict[str, str], stack: ExitS
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {code}",
             *arguments,
         ],
-        env={**os.environ, **environment, "DMLC_ROLE": name.split()[0]},
+        env={**inherited_environment(), **environment, "DMLC_ROLE": name.split()[0]},
         stdin=subprocess.DEVNULL,
         stdout=output,
         start_new_session=True,  # Ctrl-C is for the supervisor, which tells the workers alone

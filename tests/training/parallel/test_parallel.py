@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lmbucket import LmbucketError, train
-from lmbucket.training.parallel.supervisor import cluster_environment
+from lmbucket.training.parallel.supervisor import cluster_environment, inherited_environment
 from tests.training.support import TINY, assert_same_run, running, wait_for_checkpoint, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -40,6 +41,13 @@ def test_two_contexts_train_the_same_model_as_one(tmp_path, options):
     assert_same_run(tmp_path / "one", tmp_path / "two", 1e-4)
 
 
+def test_workers_inherit_nothing_that_says_where_to_listen(monkeypatch):
+    names = {"PORT", "DMLC_USE_KUBERNETES", "DMLC_LOCAL"}
+    for name in [*names, "PS_VERBOSE"]:
+        monkeypatch.setenv(name, "1")
+    assert os.environ.keys() - inherited_environment().keys() == names
+
+
 def test_a_run_moves_between_three_two_and_one_workers(tmp_path):
     settings = {**UNEVEN, "context": "stream", "window": 20}
     whole = train(out=tmp_path / "whole", **settings)
@@ -52,9 +60,11 @@ def test_a_run_moves_between_three_two_and_one_workers(tmp_path):
 
 
 def test_a_dead_worker_ends_the_job_which_then_resumes(tmp_path):
-    with running(out=tmp_path / "a", workers=2, **LONG) as process:
+    hosted = {**os.environ, "PORT": cluster_environment(2)["DMLC_PS_ROOT_PORT"]}
+    with running(hosted, out=tmp_path / "a", workers=2, **LONG) as process:
         wait_for_checkpoint(tmp_path / "a")
         members = children(process)
+        socket.create_server(("127.0.0.1", int(hosted["PORT"]))).close()  # none of them took it
         os.kill(members[-1], signal.SIGKILL)
         complaint = process.communicate(timeout=30)[1]
     assert process.returncode == 2 and "worker 1" in complaint and "SIGKILL" in complaint
