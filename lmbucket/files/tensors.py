@@ -1,6 +1,7 @@
 """Named arrays with a JSON header and a checksum, in one safetensors file."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from lmbucket.errors import LmbucketError
-from lmbucket.files.atomic import write_atomically
+from lmbucket.files.atomic import atomic_path
+
+_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,16 @@ def _checksum(arrays: Mapping[str, Any], header: str) -> str:
 def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], header: str = "{}") -> None:
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"header": header, "sha256": _checksum(dense, header)}
-    write_atomically(path, safetensors.numpy.save(dense, metadata))
+    content = memoryview(safetensors.numpy.save(dense, metadata))
+    # The library writes the metadata's keys in a random order, and equal weights should make equal
+    # files. So the index at the file's start, after its length, is written again in a fixed order.
+    data_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    fields = json.loads(content[_LENGTH_BYTES:data_start].tobytes())
+    index = json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+    index += b" " * (-len(index) % _LENGTH_BYTES)  # which keeps the arrays aligned
+    with atomic_path(path) as written, written.open("wb") as file:
+        file.write(len(index).to_bytes(_LENGTH_BYTES, "little") + index)
+        file.write(content[data_start:])
 
 
 @contextmanager
