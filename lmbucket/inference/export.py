@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -17,26 +16,26 @@ from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.weights import value_of
-from lmbucket.models.zoo.loading import EXPORT_VERSION, Description, beside
+from lmbucket.models.zoo.exports import (
+    DESCRIPTION,
+    EXPORT_VERSION,
+    HEADS,
+    TOKENIZER,
+    VOCABULARY,
+    Description,
+    beside,
+    checksum_of,
+)
 from lmbucket.models.zoo.params import write_params
 from lmbucket.tokenization.standalone import standalone_document
 from lmbucket.tokenization.tokenizer import SUBWORD_FILE
 
-_DESCRIPTION = ".export.json"
 Details = dict[str, Any]  # what the loader of a format needs to know
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _require_replaceable(path: Path, names: list[str]) -> None:
     """Each of these files is new, or is what an earlier export to `path` wrote."""
-    place, earlier = beside(path, _DESCRIPTION), None
+    place, earlier = beside(path, DESCRIPTION), None
     with suppress(LmbucketError):
         earlier = read_manifest(place, "export", EXPORT_VERSION, Description)
     for name in names:
@@ -49,7 +48,7 @@ def _require_replaceable(path: Path, names: list[str]) -> None:
             and (
                 file == place
                 or not earlier.checksums
-                or earlier.checksums.get(name) == _checksum(file)
+                or earlier.checksums.get(name) == checksum_of(file)
             )
         )
         if not is_ours:
@@ -68,19 +67,18 @@ def export(
     write, default_name, endings = _FORMATS[format]
     if path.is_dir() or os.fspath(out).endswith("/"):
         path /= default_name
-    own = [beside(path, ending) for ending in (*endings, ".vocab", ".tokenizer", _DESCRIPTION)]
+    main_files = [beside(path, ending) for ending in endings]
+    vocabulary, folder, place = (beside(path, end) for end in (VOCABULARY, TOKENIZER, DESCRIPTION))
     if not force:
-        _require_replaceable(path, [each.name for each in own if each.suffix != ".tokenizer"])
+        _require_replaceable(path, [file.name for file in (*main_files, vocabulary, place)])
 
     # All is made aside, so that a failure leaves an earlier export whole.
-    with atomic_path(own[-1]) as described, ExitStack() as stack:
-        (aside := partial_path(own[-1], "files")).mkdir()
+    with atomic_path(place) as described, ExitStack() as stack:
+        (aside := partial_path(place, "files")).mkdir()
         stack.callback(shutil.rmtree, aside, ignore_errors=True)
-        made, tokenizer = aside / path.name, model.tokenizer
+        made = aside / path.name
         details = write(model.block, made)
-        write_atomically(beside(made, ".vocab"), tokenizer.vocabulary.to_gluonnlp().to_json())
-        tokenizer.save(beside(made, ".tokenizer"), subword_file="subwords.json")
-        write_atomically(beside(made, ".tokenizer") / SUBWORD_FILE, standalone_document(tokenizer))
+        _write_tokenizer(model, made)
         files = {
             str(file.relative_to(aside)): file
             for file in sorted(aside.rglob("*"))
@@ -88,16 +86,24 @@ def export(
         }
         if not force:
             _require_replaceable(path, list(files))
-        config, checksums = (
-            msgspec.to_builtins(model.block.config),
-            {n: _checksum(f) for n, f in files.items()},
-        )
+        config = msgspec.to_builtins(model.block.config)
+        checksums = {name: checksum_of(file) for name, file in files.items()}
         description = Description(model.block.kind, config, model.context, details, checksums)
         described.write_bytes(encode_manifest("export", EXPORT_VERSION, description))
-        own[-2].mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
         for name, file in files.items():
             file.replace(path.parent / name)
-    return own
+    if path.name + HEADS in files:
+        main_files.append(beside(path, HEADS))
+    return [*main_files, vocabulary, folder, place]
+
+
+def _write_tokenizer(model: Model, path: Path) -> None:
+    tokenizer, folder = model.tokenizer, beside(path, TOKENIZER)
+    write_atomically(beside(path, VOCABULARY), tokenizer.vocabulary.to_gluonnlp().to_json())
+    tokenizer.save(folder, subword_file="subwords.json")
+    is_encoder = model.block.command == "pretrain"
+    write_atomically(folder / SUBWORD_FILE, standalone_document(tokenizer, framed=is_encoder))
 
 
 def _write_gluonnlp(block: Architecture, path: Path) -> Details:
@@ -105,6 +111,8 @@ def _write_gluonnlp(block: Architecture, path: Path) -> Details:
         raise LmbucketError(f"GluonNLP has no model of kind {block.kind}; choose another format")
     name, arguments = form.arguments(block)
     write_params(path, form.arrays(block))
+    if heads := form.head_parameters(block):
+        write_params(beside(path, HEADS), {n: value_of(p) for n, p in heads.items()})
     return {"name": name, "arguments": arguments}
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from lmbucket.tokenization.documents import Part, document, in_turn, replacing
-from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK
+from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK, SpecialTokens
 from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer
 
@@ -61,7 +61,7 @@ def _normalizers(rules: TextRules) -> list[Part]:
     return steps
 
 
-def _of_words_or_characters(tokenizer: Tokenizer) -> str:
+def _of_words_or_characters(tokenizer: Tokenizer, frame: Part | None) -> str:
     vocabulary, steps = tokenizer.vocabulary, _normalizers(tokenizer.rules)
     parts: dict[str, Part] = {"pre_tokenizer": {"type": "WhitespaceSplit"}}
     if tokenizer.unit == "char":
@@ -70,10 +70,11 @@ def _of_words_or_characters(tokenizer: Tokenizer) -> str:
     elif vocabulary.unk and vocabulary.pad and vocabulary.pad != vocabulary.eos:
         steps.append(replacing(rf"(?<!\S){re.escape(vocabulary.pad)}(?!\S)", vocabulary.unk))
     model = {"type": "WordLevel", "unk_token": vocabulary.unk or UNK}
-    return document(vocabulary.ids, (), model, normalizer=in_turn("normalizers", steps), **parts)
+    normalizer = in_turn("normalizers", steps)
+    return document(vocabulary.ids, (), model, normalizer=normalizer, post_processor=frame, **parts)
 
 
-def _of_subwords(tokenizer: Tokenizer) -> str:
+def _of_subwords(tokenizer: Tokenizer, frame: Part | None) -> str:
     fields, vocabulary = json.loads(str(tokenizer.document)), tokenizer.vocabulary
     steps, added = _normalizers(tokenizer.rules), fields.get("added_tokens") or []
     whole = {token["content"] for token in added}
@@ -91,15 +92,36 @@ def _of_subwords(tokenizer: Tokenizer) -> str:
         fields["normalizer"] = in_turn("normalizers", [*steps, fields.get("normalizer")])
     if fields["model"].get("dropout"):
         fields["model"]["dropout"] = None
-    return json.dumps(
-        fields | {"added_tokens": added, "padding": None, "truncation": None}, ensure_ascii=False
-    )
+    fields |= {"added_tokens": added, "post_processor": frame, "padding": None, "truncation": None}
+    return json.dumps(fields, ensure_ascii=False)
 
 
-def standalone_document(tokenizer: Tokenizer) -> str:
-    """It gives the ids of `tokenizer.encode`, which takes one sentence."""
-    return (
-        _of_subwords(tokenizer)
-        if tokenizer.unit == "subword"
-        else _of_words_or_characters(tokenizer)
-    )
+def _encoder_frame(tokenizer: Tokenizer) -> Part:
+    """`[CLS] A [SEP] B [SEP]`, with one separator between the two also for RoBERTa's tokens."""
+    special, tokens = SpecialTokens.of(tokenizer, ("cls", "sep")), tokenizer.vocabulary.tokens
+
+    def token(number: int, segment: int) -> Part:
+        return {"SpecialToken": {"id": tokens[number], "type_id": segment}}
+
+    def text(name: str, segment: int) -> Part:
+        return {"Sequence": {"id": name, "type_id": segment}}
+
+    single = [token(special.cls, 0), text("A", 0), token(special.sep, 0)]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, text("B", 1), token(special.sep, 1)],
+        "special_tokens": {
+            tokens[number]: {"id": tokens[number], "ids": [number], "tokens": [tokens[number]]}
+            for number in (special.cls, special.sep)
+        },
+    }
+
+
+def standalone_document(tokenizer: Tokenizer, *, framed: bool = False) -> str:
+    """It gives the ids of `tokenizer.encode`, which takes one sentence. If `framed`, it adds the
+    special tokens that an encoder reads round a text or a pair; otherwise it adds none."""
+    frame = _encoder_frame(tokenizer) if framed else None
+    if tokenizer.unit == "subword":
+        return _of_subwords(tokenizer, frame)
+    return _of_words_or_characters(tokenizer, frame)

@@ -3,14 +3,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 from lmbucket.backend import gluonnlp, mx
 from lmbucket.batching.pairs.framing import encode_sequence
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.loaded import LoadedModel, load_model
-from lmbucket.models.folder import Model, save_model
+from lmbucket.models.folder import Model
+from lmbucket.models.sources import open_model
 from lmbucket.tokenization.splitting import TextRules
 from tests.bert_support import TOKENIZER, tiny_network
+from tests.hub_variants import FIXTURES
 from tests.inference.models import KINDS, RECURRENT, random_model
 
 
@@ -112,11 +115,22 @@ def test_a_transformers_graph_fails_past_its_positions(kind, form, message, tmp_
             attempt(inputs(25))
 
 
-def test_what_gluonnlps_form_cannot_hold_is_said(tmp_path, cli):
-    save_model(tmp_path / "model", Model(tiny_network(), TOKENIZER))
-    assert (
-        "no relevance head" in cli("export", tmp_path / "model", "--out", tmp_path / "a.params").err
-    )
+@pytest.mark.parametrize("name", ["bert-hub", "xlm-roberta-hub", "words"])
+def test_an_encoders_tokenizer_frames_pairs_as_the_model_does(name, tmp_path):
+    model = Model(tiny_network(), TOKENIZER) if name == "words" else open_model(FIXTURES / name, [])
+    folder = LoadedModel(model).export(tmp_path / "model", "symbol")[-2]
+    alone = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    alone = alone.compile() if hasattr(alone, "compile") else alone
+    for texts in [("bees w1", "make honey w2"), ("bees w1", None)]:
+        ids, real, segments = encode_sequence(*texts, 30, model.tokenizer)
+        (encoded,) = alone.encode_batch([texts if texts[1] else texts[0]])
+        assert list(encoded.ids) == ids[: sum(real)]
+        assert list(encoded.type_ids) == segments[: sum(real)]
+
+
+def test_what_a_format_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(LmbucketError, match="no trained head"):
+        LoadedModel(Model(tiny_network(trained_heads=()), TOKENIZER)).export(tmp_path, "symbol")
     with pytest.raises(LmbucketError, match="always uses gelu"):
         LoadedModel(Model(tiny_network(head_activation="relu"), TOKENIZER)).export(
             tmp_path / "b.params"

@@ -15,6 +15,7 @@ from lmbucket.backend import gluonnlp, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.files import downloads
 from lmbucket.inference.loaded import load_model
+from lmbucket.models.bert.gluonnlp import BertForm
 from lmbucket.models.sources import open_model
 from lmbucket.models.zoo import store
 from lmbucket.models.zoo.loading import get_model, zoo
@@ -185,13 +186,52 @@ def test_a_closed_or_silent_host_is_given_up(listens, cause, monkeypatch):
         ("awd_lstm_lm_600", {"tie_weights": False}),
         ("big_rnn_lm_2048_512", {"num_layers": 2}),
         ("big_rnn_lm_2048_512", {"num_layers": 2, "encode_dropout": 0}),
-        ("bert_24_1024_16", {"units": 128, "embed_size": 128, "num_heads": 2}),
     ],
 )
 def test_local_files_need_no_name(name, sizes, tmp_path):
     _, expected = their_model(name, tmp_path, **sizes)
     block = open_model(tmp_path / f"{name}.params", CPU).block
     np.testing.assert_allclose(logits(block, name), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "prefix", "message"),
+    [
+        (LSTM, {"mode": "rnn_relu"}, "rnn_relu", "tanh or relu.*rnn_relu:"),
+        (LSTM, {"mode": "rnn_tanh"}, "rnn", "tanh or relu.*rnn: "),
+        ("bert_24_1024_16", {"num_heads": 4}, "heads=4", "attention heads.*heads=N:"),
+        (
+            "bert_24_1024_16",
+            {"num_heads": 2, "activation": "relu"},
+            "heads=2,activation=relu",
+            "attention heads",
+        ),
+    ],
+)
+def test_what_a_file_does_not_show_must_be_named(name, sizes, prefix, message, tmp_path):
+    expected, path = their_model(name, tmp_path, **sizes)[1], tmp_path / f"{name}.params"
+    for unnamed in [path] + [f"{LSTM}:{path}"] * (name == LSTM):
+        with pytest.raises(LmbucketError, match=message):
+            open_model(unnamed, CPU)
+    block = open_model(f"{prefix}:{path}", CPU).block
+    np.testing.assert_allclose(logits(block, name), expected, atol=1e-3)
+
+
+def test_a_bert_with_a_zoo_models_sizes_has_its_heads():
+    form = BertForm()
+    for zoo_name in ("bert_12_768_12", "bert_24_1024_16"):
+        theirs = getattr(gluonnlp().model.bert, f"{zoo_name}_hparams")
+        shown = {"layers": theirs["num_layers"], "hidden": theirs["hidden_size"]}
+        shown |= {"units": theirs["units"], "trained_heads": []}
+        assert form.settle(shown, {}, None, "a.params")["heads"] == theirs["num_heads"]
+
+
+def test_another_byte_level_vocabulary_is_not_split_by_robertas_merges(publish, tmp_path):
+    publish(name := "roberta_24_1024_16")
+    vocabulary = tmp_path / f"{name}.vocab"
+    vocabulary.write_text(vocabulary.read_text().replace("0at", "0ta"))
+    with pytest.raises(LmbucketError, match="RoBERTa's merges never make"):
+        open_model(f"{name}:{tmp_path}/{name}.params", CPU)
 
 
 def test_a_file_from_the_old_save_params_loads_under_its_zoo_name(tmp_path):
@@ -209,11 +249,14 @@ def test_a_file_from_the_old_save_params_loads_under_its_zoo_name(tmp_path):
         ("standard_lstm", "no model folder.*choose from: standard_lstm_lm_200, "),
         (f"{LSTM}:ptb", "choose from: wikitext-2"),
         ("missing.params", "missing.params does not exist"),
-        ("cut.params", "no vocabulary beside it"),
+        ("other.params", "no vocabulary beside it"),
         (f"cut.params:{LSTM}.vocab", "cut.params is damaged"),
         (f"other.params:{LSTM}.vocab", "does not hold a whole model"),
         (f"{LSTM}.params:short.txt", "short.txt has 4 tokens.*has 6"),
         (f"awd_lstm_lm_600:{LSTM}.params", "kind recurrent"),
+        (f"gru:{LSTM}.params", "cells are lstm, not gru"),
+        (f"layers=3:{LSTM}.params", "has layers=2, not 3"),
+        (f"heads=3:{LSTM}.params", "unknown setting"),
         ("short.txt", "a file, not a model"),
         (".", "model.json"),
     ],

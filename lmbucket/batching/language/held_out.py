@@ -19,16 +19,18 @@ STREAM_WINDOW = 4096  # part of a run's fingerprint
 _SLOTS_A_ROW = 256
 
 
-def held_out_stream(store: Store, rule: str, batch_size: int = BATCH_SIZE) -> Stream[Batch]:
+def held_out_stream(
+    store: Store, rule: str, batch_size: int = BATCH_SIZE, *, start_id: int | None = None
+) -> Stream[Batch]:
     """Whole sentences, shortest first, in fewer rows where they are long, and without filler.
 
     A stream is one row, since each further row would begin without its context.
     """
+    delimiters = Delimiters.of(store, start=start_id)
     if rule == "stream":
-        return WindowStream(store, 1, STREAM_WINDOW)
+        return WindowStream(store, 1, STREAM_WINDOW, delimiters=delimiters)
     if not len(store):
         raise LmbucketError("there are no sentences to score; check that the text is not empty")
-    delimiters = Delimiters.of(store)
     rows = SentenceRows(store, delimiters)
     plan = bounded_plan(rows.lengths, batch_size, min(batch_size * _SLOTS_A_ROW, MAX_BATCH_SLOTS))
     known = {**delimiters.fingerprint(store), "batch_size": batch_size}
@@ -49,7 +51,7 @@ def rows_of(batch: Batch) -> Iterator[Row]:
     )
 
 
-def sentence_rows(store: Store) -> Iterator[Row]:
+def sentence_rows(store: Store, start_id: int | None = None) -> Iterator[Row]:
     """Those that have a target, shortest first."""
-    batches = held_out_stream(store, "sentence", 1024).epoch()
+    batches = held_out_stream(store, "sentence", 1024, start_id=start_id).epoch()
     return (row for batch in batches for row in rows_of(batch) if len(row.labels))

@@ -20,36 +20,43 @@ class Delimiters:
 
     With `eos`, the inputs are eos and the words, and the labels are the words and eos. Without,
     the inputs are the words as they stand, and the last word's label is padding. `unopened` leaves
-    out the first eos alone.
+    out the first eos alone, and `start` stands in for it where a model has a start token.
     """
 
     eos: int | None
     pad: int = 0
     unopened: bool = False
+    start: int | None = None
 
     @classmethod
-    def of(cls, store: Store, pad: int = 0) -> "Delimiters":
+    def of(cls, store: Store, pad: int = 0, start: int | None = None) -> "Delimiters":
         """Those that training uses. A store without a tokenizer ends its sentences with 0."""
         if store.tokenizer is None:
-            return cls(0, pad)
+            return cls(0, pad, start=start)
         vocabulary = store.tokenizer.vocabulary
         if vocabulary.eos_id is None and vocabulary.opens:
             raise LmbucketError(
                 "the vocabulary has no end-of-sentence token, which a language model needs; "
                 "add <eos> to it"
             )
-        return cls(vocabulary.eos_id, pad, not vocabulary.opens)
+        return cls(vocabulary.eos_id, pad, not vocabulary.opens, start)
 
     @property
     def opens(self) -> bool:
         return self.eos is not None and not self.unopened
+
+    @property
+    def opener(self) -> int | None:
+        """The input from which a sentence's first word is predicted."""
+        return self.eos if self.start is None else self.start
 
     def lengths(self, store: Store) -> np.ndarray:
         """The inputs of each sentence."""
         return store.short_lengths(self.opens)
 
     def fingerprint(self, store: Store) -> dict[str, Any]:
-        return {"data": store.fingerprint, "eos": self.eos, "pad": self.pad}
+        start = {} if self.start is None else {"start": self.start}
+        return {"data": store.fingerprint, "eos": self.eos, "pad": self.pad, **start}
 
 
 class SentenceRows:
@@ -135,7 +142,7 @@ class SentenceRows:
         if eos is None:
             lengths -= closes
         elif self._delimiters.opens:
-            ids[:, 0][before == 0] = eos
+            ids[:, 0][before == 0] = self._delimiters.opener
         inputs, labels = ids[:, :-1] & real, ids[:, 1:] & real
         if pad:
             padding = ~real & np.int32(pad)

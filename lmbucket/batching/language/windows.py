@@ -17,7 +17,8 @@ class WindowStream(Stream[Batch]):
     The text is eos, then each sentence with its eos, so its targets are those of the sentence
     streams; without an eos it is the ids as they stand. Each target is served once: the
     last window is padded. The arrays are those of `SentenceRows`, and "continues", which is 1
-    where a row goes on from the batch before. `index` is the stretch.
+    where a row goes on from the batch before. `index` is the stretch. A start token
+    takes each eos's place among the inputs.
     """
 
     def __init__(
@@ -45,23 +46,27 @@ class WindowStream(Stream[Batch]):
         done = position % len(self) * self.window
         lengths = np.clip(self._sizes - done, 0, self.window).astype(np.int32)
         steps = np.arange(self.window + 1)
-        ids = self._ids_at((self._starts + done)[:, None] + steps)  # (rows, window + 1)
+        places = (self._starts + done)[:, None] + steps  # (rows, window + 1)
+        ids = inputs = self._ids_at(places, self.delimiters.eos)
+        if self.delimiters.start is not None:
+            inputs = self._ids_at(places, self.delimiters.start)
         real, pad = steps[:-1] < lengths[:, None], np.int32(self.delimiters.pad)
         arrays = {
-            "inputs": np.where(real, ids[:, :-1], pad),
+            "inputs": np.where(real, inputs[:, :-1], pad),
             "labels": np.where(real, ids[:, 1:], pad),
             "lengths": lengths,
             "continues": ((lengths > 0) & (done > 0)).astype(np.int32),
         }
         return Batch(arrays, np.where(lengths > 0, np.arange(self.batch_size), FILLER), self.window)
 
-    def _ids_at(self, places: np.ndarray) -> np.ndarray:
-        if self.delimiters.eos is None:
+    def _ids_at(self, places: np.ndarray, between: int | None) -> np.ndarray:
+        """With the id `between` before, between and after the sentences."""
+        if between is None:
             return self._tokens.take(places, mode="clip").astype(np.int32)
         places = places.astype(self._eos_places.dtype)  # or the search would widen all of those
         ends_so_far = np.searchsorted(self._eos_places, places, side="right")
         ids = self._tokens.take(places - ends_so_far, mode="clip").astype(np.int32)
-        ids[self._eos_places[ends_so_far - 1] == places] = self.delimiters.eos
+        ids[self._eos_places[ends_so_far - 1] == places] = between
         return ids
 
     @property

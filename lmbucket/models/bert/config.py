@@ -7,7 +7,8 @@ from lmbucket.errors import LmbucketError, require_choice, require_fractions, re
 from lmbucket.models.architecture import Preset, Settings
 from lmbucket.models.transformer_graph import ACTIVATIONS
 
-HEADS = ("masked_words", "next_sentence", "relevance", "ranking")
+PAIR_HEADS = ("relevance", "ranking")  # ours, which GluonNLP lacks
+HEADS = ("masked_words", "next_sentence", *PAIR_HEADS)
 ROBERTA: dict[str, Any] = {
     "roberta": True,
     "layer_norm_eps": 1e-5,
@@ -31,6 +32,7 @@ class BertConfig:
     trained_heads: tuple[str, ...] = ("masked_words", "next_sentence")
     attention_dropout: float | None = None  # if it is not `dropout`
     head_activation: str | None = None  # in the masked-word head, if it is not gelu
+    untied: bool | None = None  # True if that head has other weights than the embedding
 
     def __post_init__(self) -> None:
         require_integers(self, "vocab_size", "layers", "units", "hidden", "heads", "max_length")
@@ -41,7 +43,12 @@ class BertConfig:
         require_choice("activation", self.activation, ACTIVATIONS)
         require_choice("head_activation", self.head_activation or "gelu", ACTIVATIONS)
         # One spelling for each meaning; and an equal rate then follows a later --dropout.
-        for name, implied in (("attention_dropout", self.dropout), ("head_activation", "gelu")):
+        implied_values = {
+            "attention_dropout": self.dropout,
+            "head_activation": "gelu",
+            "untied": False,
+        }
+        for name, implied in implied_values.items():
             if getattr(self, name) == implied:
                 object.__setattr__(self, name, None)
         if self.attention_dropout is not None:
@@ -55,9 +62,14 @@ class BertConfig:
 
     @property
     def exported_heads(self) -> list[str]:
-        """A graph's outputs. It has the words' logits unless those alone are untrained."""
-        pairs = [head for head in ("relevance", "ranking") if head in self.trained_heads]
-        return ["masked_words"] * ("masked_words" in self.trained_heads or not pairs) + pairs
+        """A graph's outputs."""
+        heads = [head for head in ("masked_words", *PAIR_HEADS) if head in self.trained_heads]
+        if not heads:
+            raise LmbucketError(
+                "this model has no trained head for a graph to give, so its outputs would be "
+                "noise; train one with `lmbucket pretrain --init MODEL`, or export as gluonnlp"
+            )
+        return heads
 
     @property
     def offered_heads(self) -> tuple[str, ...]:

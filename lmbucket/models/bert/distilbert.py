@@ -10,6 +10,8 @@ from lmbucket.models.bert.hub import EMBEDDINGS, EncoderForm
 from lmbucket.models.bert.network import BertNetwork
 from lmbucket.models.hub.form import activation_of, read_json
 
+_ALIASES = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
+
 
 @dataclass(frozen=True)
 class _Settings:
@@ -25,17 +27,17 @@ class _Settings:
 
 
 def _config(path: Path) -> BertConfig:
-    found = read_json(path, _Settings)
-    activation = activation_of(found.activation, "activation", path)
+    settings = read_json(path, _Settings, _ALIASES)
+    activation = activation_of(settings.activation, "activation", path)
     return BertConfig(
-        vocab_size=found.vocab_size,
-        layers=found.n_layers,
-        units=found.dim,
-        hidden=found.hidden_dim,
-        heads=found.n_heads,
-        max_length=found.max_position_embeddings,
-        dropout=found.dropout,
-        attention_dropout=found.attention_dropout,
+        vocab_size=settings.vocab_size,
+        layers=settings.n_layers,
+        units=settings.dim,
+        hidden=settings.hidden_dim,
+        heads=settings.n_heads,
+        max_length=settings.max_position_embeddings,
+        dropout=settings.dropout,
+        attention_dropout=settings.attention_dropout,
         roberta=True,
         activation=activation,
         head_activation=activation,
@@ -59,8 +61,8 @@ _FORM = EncoderForm(
         **EMBEDDINGS,
         "bert.decoder.0.": "vocab_transform.",
         "bert.decoder.2.": "vocab_layer_norm.",
-        "bert.decoder.3.": "vocab_projector.",
     },
+    "vocab_projector.",
 )
 
 

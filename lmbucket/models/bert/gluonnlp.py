@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.errors import LmbucketError, log
+from lmbucket.errors import LmbucketError
 from lmbucket.models.architecture import Settings
-from lmbucket.models.bert.config import ROBERTA
+from lmbucket.models.bert.config import PAIR_HEADS, PRESETS, ROBERTA, BertConfig
 from lmbucket.models.weights import Arrays, named_parameters
 from lmbucket.models.zoo.params import GluonNlpForm
 from lmbucket.models.zoo.store import fetch_merges
@@ -21,14 +21,27 @@ from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer, bert_tokenizer, subword_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 
-_HEAD_WIDTH = 64  # in every BERT of the zoo
-_HEADS = {"masked_words": "decoder.", "next_sentence": "classifier."}
+_HEADS = {"masked_words": "decoder.", "next_sentence": "classifier."}  # where each one's arrays are
+_ALL_HEADS = _HEADS | {head: f"{head}." for head in PAIR_HEADS}
+_SIZES = ("layers", "units", "hidden")
 _SPECIAL = re.compile(r"\[\w+\]|</?\w+>")
 _BYTE_LEVEL_SPACE = "Ġ"
 
 
+def _require_merges(ids: Mapping[str, int], merges: list[str], vocabulary: Path) -> None:
+    """The store has RoBERTa's merges alone, and they would split another vocabulary wrongly."""
+    merged = {_BYTE_LEVEL_SPACE, *(merge.replace(" ", "") for merge in merges)}
+    for token in ids:
+        if token.startswith(_BYTE_LEVEL_SPACE) and token not in merged:
+            raise LmbucketError(
+                f"{vocabulary} holds {token!r:.60}, which RoBERTa's merges never make; name the "
+                "model as FILE.params:tokenizer.json, with the tokenizer that it was trained with"
+            )
+
+
 class BertForm(GluonNlpForm):
     context, has_spare_rows = "sentence", True
+    unsure = ("layer_norm_eps", "trained_heads")
 
     def settings(self, arrays: Arrays) -> dict[str, Any]:
         words, units = arrays["word_embed.0.weight"].shape
@@ -37,27 +50,45 @@ class BertForm(GluonNlpForm):
         settings["max_length"] = len(arrays["encoder.position_weight"])
         segments = arrays.get("token_type_embed.0.weight")
         settings |= ROBERTA if segments is None else {"segments": len(segments)}
-        heads = [head for head, at in _HEADS.items() if any(n.startswith(at) for n in arrays)]
+        heads = [head for head, at in _ALL_HEADS.items() if any(n.startswith(at) for n in arrays)]
         return settings | {"trained_heads": heads}
 
-    def guesses(self, settings: Settings, place: Path) -> dict[str, Any]:
-        heads = max(1, settings["units"] // _HEAD_WIDTH)
-        log.warning("%s does not say how many attention heads it has; taking %d", place, heads)
-        return {"heads": heads}
+    def settle(
+        self, shown: Settings, stated: Settings, zoo_name: str | None, place: Path
+    ) -> dict[str, Any]:
+        # An export holds the arrays of untrained heads too, since GluonNLP's model needs them.
+        trained = stated.get("trained_heads", shown["trained_heads"])
+        settings: dict[str, Any] = {
+            "trained_heads": [head for head in shown["trained_heads"] if head in trained]
+        }
+        if zoo_name or "heads" in stated:
+            return settings
+        for preset in (preset for preset in PRESETS.values() if preset.dataset):
+            known = BertConfig(vocab_size=1, **preset.settings)
+            if all(getattr(known, size) == shown[size] for size in _SIZES):
+                return settings | {"heads": known.heads}
+        raise LmbucketError(
+            f"{place} does not say how many attention heads it has, and its sizes are not a zoo "
+            f"model's; name it as heads=N:{place}"
+        )
 
     def tokenizer(self, vocabulary: Path) -> Tokenizer:
         ids = Vocabulary.load(vocabulary).ids
         if ROBERTA_SPECIALS[0] in ids and any(token.startswith(_BYTE_LEVEL_SPACE) for token in ids):
             pairs = [line.text.split(" ") for line in read_lines(fetch_merges()) if line.number > 1]
             merges = [" ".join(pair) for pair in pairs if {*pair, "".join(pair)} <= ids.keys()]
-            return subword_tokenizer(
-                byte_level_document(ids, merges, ROBERTA_SPECIALS), vocabulary, TextRules()
-            )
+            _require_merges(ids, merges, vocabulary)
+            document = byte_level_document(ids, merges, ROBERTA_SPECIALS)
+            return subword_tokenizer(document, vocabulary, TextRules()).reading_whole()
         cased = any(re.search("[A-Z]", token) and not _SPECIAL.fullmatch(token) for token in ids)
         return bert_tokenizer(list(ids), vocabulary, lowercase=not cased)
 
     def parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
         return block.bert._collect_params_with_prefix()
+
+    def head_parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
+        trained = tuple(f"{head}." for head in PAIR_HEADS if head in block.config.trained_heads)
+        return {n: p for n, p in named_parameters(block).items() if n.startswith(trained)}
 
     def unsaved(self, block: Any) -> dict[str, np.ndarray]:
         untrained = [
@@ -75,8 +106,11 @@ class BertForm(GluonNlpForm):
                 f"GluonNLP's masked-word head always uses gelu, and this one uses "
                 f"{config.head_activation}; export as onnx or symbol"
             )
-        for head in sorted({"relevance", "ranking"} & set(config.trained_heads)):
-            log.warning("GluonNLP has no %s head, so it is left out; onnx and symbol keep it", head)
+        if config.untied:
+            raise LmbucketError(
+                "GluonNLP's masked-word head always shares the embedding, and this one has its own "
+                "weights; export as onnx or symbol"
+            )
         same = ("units", "max_length", "dropout", "activation", "layer_norm_eps")
         own = {"hidden_size": config.hidden, "num_layers": config.layers}
         own |= {"embed_size": config.units, "num_heads": config.heads}

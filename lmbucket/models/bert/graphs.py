@@ -41,7 +41,8 @@ def build_bert(graph: Graph, config: Any, weights: Arrays) -> None:
             inner = graph.dense(flow, weights, "decoder.0.")
             inner = activate(graph, inner, config.head_activation or "gelu")
             words = norm(inner, "decoder.2.")
-            logits = graph.decode(words, embedding, weights["decoder.3.bias"])
+            to_words = weights["decoder.3.weight"] if config.untied else embedding
+            logits = graph.decode(words, to_words, weights["decoder.3.bias"])
             graph.output("logits", logits, ["batch", "time", config.vocab_size])
         else:
             summary = graph.op("Gather", flow, 0, axis=1)

@@ -13,6 +13,7 @@ from lmbucket.models.bert.config import HEADS, BertConfig
 from lmbucket.models.hub.form import (
     HubForm,
     activation_of,
+    both_differ,
     read_json,
     require_no_more_layers,
     require_settings,
@@ -28,8 +29,9 @@ _OPTIONAL = {
     "relevance": "relevance.",
     "ranking": "ranking.",
 }
-_ONLY = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
+_ONLY = {"position_embedding_type": "absolute", "is_decoder": False}
 _CELL = re.compile(r"bert\.encoder\.transformer_cells\.(\d+)\.(.+)")
+_WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
 _SEGMENTS = "embeddings.token_type_embeddings.weight"
 
@@ -41,6 +43,11 @@ def _common_spelling(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class _Tying:
+    tie_word_embeddings: bool = True
+
+
+@dataclass(frozen=True)
 class EncoderForm(HubForm):
     """The two tables lead from the beginnings of our parameters' names to those of theirs."""
 
@@ -48,19 +55,42 @@ class EncoderForm(HubForm):
     layers: str  # what stands before a layer's number
     in_a_layer: Mapping[str, str]
     outside: Mapping[str, str]
+    decoder: str  # the beginning of their names for the projection to the vocabulary
     folds_segments: bool = False
 
     def config(self, path: Path) -> BertConfig:
         require_settings(path, _ONLY)
-        return self.read_config(path)
+        return replace(
+            self.read_config(path), untied=not read_json(path, _Tying).tie_word_embeddings
+        )
+
+    def fitted(self, config: BertConfig, tensors: Mapping[str, Any]) -> BertConfig:
+        tensors = {_common_spelling(name): array for name, array in tensors.items()}
+        weight = f"{self.decoder}weight"
+        if config.untied and not any(name.startswith(self._head) for name in tensors):
+            return replace(config, untied=False)  # it has no head to untie
+        return replace(config, untied=True) if both_differ(tensors, _WORDS, weight) else config
+
+    @property
+    def _head(self) -> str:
+        """The beginning of their names in the masked-word head."""
+        return self.decoder.removesuffix("decoder.")
 
     def _source(self, parameter: str) -> str:
         cell = _CELL.fullmatch(parameter)
         start, rest = (f"{self.layers}{cell[1]}.", cell[2]) if cell else ("", parameter)
-        for ours, theirs in (self.in_a_layer if cell else self.outside).items():
+        outside = {**self.outside, "bert.decoder.3.": self.decoder}
+        for ours, theirs in (self.in_a_layer if cell else outside).items():
             if rest.startswith(ours):
                 return _common_spelling(start + theirs + rest.removeprefix(ours))
         return ""
+
+    def _share_tied(self, tensors: dict[str, Any], config: BertConfig) -> None:
+        """A tensor with two names may be stored under either."""
+        if (bias := tensors.get(f"{self._head}bias")) is not None:
+            tensors.setdefault(f"{self.decoder}bias", bias)
+        if not config.untied and (weight := tensors.get(f"{self.decoder}weight")) is not None:
+            tensors.setdefault(_WORDS, weight)
 
     def load(
         self,
@@ -74,6 +104,9 @@ class EncoderForm(HubForm):
         require_no_more_layers(tensors, self.layers, config.layers, folder)
         if self.folds_segments:
             _fold_segments(tensors, config)
+        elif len(tensors.get(_SEGMENTS, ())) == 1:  # both texts of a pair then get that one
+            tensors[_SEGMENTS] = np.repeat(np.asarray(tensors[_SEGMENTS]), 2, axis=0)
+        self._share_tied(tensors, config)
         if len(tensors.get("classifier.bias", ())) != 1:  # only one score is a relevance head
             tensors = {name: t for name, t in tensors.items() if not name.startswith("classifier.")}
 
@@ -113,24 +146,24 @@ class _Settings:
 
 
 def _bert_config(path: Path, roberta: bool = False) -> BertConfig:
-    found = read_json(path, _Settings)
-    activation = activation_of(found.hidden_act, "hidden_act", path)
+    settings = read_json(path, _Settings)
+    activation = activation_of(settings.hidden_act, "hidden_act", path)
     # RoBERTa counts its positions from one past the padding id, and its head always uses gelu.
-    unused = 1 + (1 if found.pad_token_id is None else found.pad_token_id) if roberta else 0
+    unused = 1 + (1 if settings.pad_token_id is None else settings.pad_token_id) if roberta else 0
     return BertConfig(
-        vocab_size=found.vocab_size,
-        layers=found.num_hidden_layers,
-        units=found.hidden_size,
-        hidden=found.intermediate_size,
-        heads=found.num_attention_heads,
-        max_length=found.max_position_embeddings - unused,
-        dropout=found.hidden_dropout_prob,
-        attention_dropout=found.attention_probs_dropout_prob,
+        vocab_size=settings.vocab_size,
+        layers=settings.num_hidden_layers,
+        units=settings.hidden_size,
+        hidden=settings.intermediate_size,
+        heads=settings.num_attention_heads,
+        max_length=settings.max_position_embeddings - unused,
+        dropout=settings.hidden_dropout_prob,
+        attention_dropout=settings.attention_probs_dropout_prob,
         roberta=roberta,
-        segments=found.type_vocab_size,
+        segments=settings.type_vocab_size if roberta else max(2, settings.type_vocab_size),
         activation=activation,
         head_activation=None if roberta else activation,
-        layer_norm_eps=found.layer_norm_eps,
+        layer_norm_eps=settings.layer_norm_eps,
     )
 
 
@@ -159,10 +192,10 @@ BERT_FORM = EncoderForm(
         "bert.classifier.": "cls.seq_relationship.",
         "bert.decoder.0.": "cls.predictions.transform.dense.",
         "bert.decoder.2.": "cls.predictions.transform.LayerNorm.",
-        "bert.decoder.3.": "cls.predictions.",
         "relevance.": "classifier.",
         "ranking.": "ranking.",
     },
+    "cls.predictions.decoder.",
 )
 ROBERTA_FORM = replace(
     BERT_FORM,
@@ -171,7 +204,7 @@ ROBERTA_FORM = replace(
         **EMBEDDINGS,
         "bert.decoder.0.": "lm_head.dense.",
         "bert.decoder.2.": "lm_head.layer_norm.",
-        "bert.decoder.3.": "lm_head.",
     },
+    decoder="lm_head.decoder.",
     folds_segments=True,
 )

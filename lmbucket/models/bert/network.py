@@ -47,11 +47,14 @@ def _gluonnlp_model(config: BertConfig) -> mx.gluon.HybridBlock:
         model = models.RoBERTaModel(encoder, **sizes)
     else:
         model = models.BERTModel(encoder, token_type_vocab_size=config.segments, **sizes)
-    # GluonNLP has no arguments for these two.
+    # GluonNLP has no arguments for these three.
     for cell in encoder.transformer_cells:
         cell.attention_cell.dropout_layer = mx.gluon.nn.Dropout(config.attention_rate)
     if config.head_activation:
         model.decoder.register_child(cell.ffn._get_activation(config.head_activation), "1")
+    if config.untied:
+        to_words = mx.gluon.nn.Dense(config.vocab_size, flatten=False, in_units=config.units)
+        model.decoder.register_child(to_words, "3")
     return model
 
 
@@ -83,7 +86,8 @@ class BertNetwork(Architecture):
                 parameter.shape = (parameter.shape[0], width)
 
     def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
-        return runs_kernels(ctx, tuned)
+        # The packed encoder looks words up in the decoder's weights.
+        return runs_kernels(ctx, tuned) and not self.config.untied
 
     def runner(
         self, ctx: mx.Context, tuned: bool, precision: Precision, *, trains: bool = False
@@ -116,7 +120,7 @@ class BertNetwork(Architecture):
 
     @property
     def decoder(self) -> mx.gluon.nn.Dense:
-        """The projection from `word_features` to the vocabulary, tied to the embedding."""
+        """The projection from `word_features` to the vocabulary, usually tied to the embedding."""
         return self.bert.decoder[3]
 
     def forward(self, ids: NDArray, segments: NDArray, lengths: NDArray) -> NDArray:

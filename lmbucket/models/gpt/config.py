@@ -21,9 +21,11 @@ class GptConfig:
     activation: str = "approx_gelu"
     layer_norm_eps: float = 1e-5
     tie: bool = True
+    start_id: int | None = None  # the token that a text is read after, if not the end token
 
     def __post_init__(self) -> None:
         require_integers(self, "vocab_size", "layers", "hidden", "heads", "inner", "max_length")
+        require_integers(self, "start_id", minimum=0)
         require_fractions(self, "dropout", "attention_rate", "embedding_rate")
         require_choice("activation", self.activation, ACTIVATIONS)
         if self.hidden % self.heads:

@@ -1,7 +1,7 @@
 """GPT-2 in transformers' form."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.files.tensors import StoredArray
 from lmbucket.models.gpt.config import GptConfig
+from lmbucket.models.hub.delimiters import END_OF_TEXT_ID, StatedIds
 from lmbucket.models.hub.form import (
+    CONFIG,
     HubForm,
     activation_of,
+    both_differ,
     read_json,
     require_no_more_layers,
     require_shapes,
@@ -26,6 +29,12 @@ _THEIRS = {
 }
 _JOINED = ("query", "key", "value")  # side by side in one tensor
 _THEIRS |= dict.fromkeys(_JOINED, "attn.c_attn")
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ class _Settings:
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
-    eos_token_id: int = 50256
+    bos_token_id: int | None = END_OF_TEXT_ID
+    eos_token_id: int | tuple[int, ...] | None = END_OF_TEXT_ID
 
     def query_factor(self, depth: int) -> float:
         """The other ways to scale attention are folded into the queries' weights."""
@@ -62,25 +72,35 @@ def _in_a_layer(name: str, tensor: StoredArray, settings: _Settings) -> StoredAr
     return StoredArray(third.shape, lambda: np.multiply(third.read(), factor, dtype=np.float32))
 
 
+def _by_bare_names(tensors: Mapping[str, StoredArray]) -> dict[str, StoredArray]:
+    return {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+
+
 class Gpt2Form(HubForm):
-    def end_of_text(self, path: Path) -> int:
-        return read_json(path, _Settings).eos_token_id
+    def stated_ids(self, path: Path) -> StatedIds:
+        settings = read_json(path, _Settings)
+        ends = settings.eos_token_id
+        return StatedIds(settings.bos_token_id, (ends,) if isinstance(ends, int) else ends or ())
+
+    def fitted(self, config: GptConfig, tensors: Mapping[str, StoredArray]) -> GptConfig:
+        is_untied = both_differ(_by_bare_names(tensors), "wte.weight", "lm_head.weight")
+        return replace(config, tie=False) if is_untied else config
 
     def config(self, path: Path) -> GptConfig:
-        found = read_json(path, _Settings)
+        settings = read_json(path, _Settings, _ALIASES)
         return GptConfig(
-            vocab_size=found.vocab_size,
-            layers=found.n_layer,
-            hidden=found.n_embd,
-            heads=found.n_head,
-            inner=found.n_inner,
-            max_length=found.n_positions,
-            dropout=found.resid_pdrop,
-            attention_dropout=found.attn_pdrop,
-            embedding_dropout=found.embd_pdrop,
-            activation=activation_of(found.activation_function, "activation_function", path),
-            layer_norm_eps=found.layer_norm_epsilon,
-            tie=found.tie_word_embeddings,
+            vocab_size=settings.vocab_size,
+            layers=settings.n_layer,
+            hidden=settings.n_embd,
+            heads=settings.n_head,
+            inner=settings.n_inner,
+            max_length=settings.n_positions,
+            dropout=settings.resid_pdrop,
+            attention_dropout=settings.attn_pdrop,
+            embedding_dropout=settings.embd_pdrop,
+            activation=activation_of(settings.activation_function, "activation_function", path),
+            layer_norm_eps=settings.layer_norm_epsilon,
+            tie=settings.tie_word_embeddings,
         )
 
     def load(
@@ -90,8 +110,8 @@ class Gpt2Form(HubForm):
         folder: Path,
         contexts: Sequence[mx.Context],
     ) -> None:
-        config, settings = block.config, read_json(folder / "config.json", _Settings)
-        tensors = {name.removeprefix("transformer."): own for name, own in tensors.items()}
+        config, settings = block.config, read_json(folder / CONFIG, _Settings, _ALIASES)
+        tensors = _by_bare_names(tensors)
         if config.tie and "lm_head.weight" in tensors:  # some keep a tied matrix under this name
             tensors.setdefault("wte.weight", tensors["lm_head.weight"])
         require_no_more_layers(tensors, "h.", config.layers, folder)

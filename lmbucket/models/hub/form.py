@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.files.tensors import StoredArray
+from lmbucket.models.hub.delimiters import StatedIds
 from lmbucket.models.weights import named_parameters
 
 T = TypeVar("T")
@@ -22,9 +24,14 @@ _ACTIVATIONS = {
 
 
 class HubForm(ABC):
-    def end_of_text(self, path: Path) -> int | None:
-        """The id, for a model that reads text as it stands; else its tokenizer's usual one ends."""
+    def stated_ids(self, path: Path) -> StatedIds | None:
+        """Those round a text in a config.json, for a left-to-right model. Its config needs a
+        `start_id`."""
         return None
+
+    def fitted(self, config: Any, tensors: Mapping[str, StoredArray]) -> Any:
+        """The config with what only the weights show."""
+        return config
 
     @abstractmethod
     def config(self, path: Path) -> Any:
@@ -41,11 +48,19 @@ class HubForm(ABC):
         """Give a new block its weights."""
 
 
-def read_json(path: Path, shape: type[T]) -> T:
+def read_json(path: Path, shape: type[T], aliases: Mapping[str, str] | None = None) -> T:
+    """`aliases` lead from other names for a key to the key. As in transformers, they beat it."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=shape)
+        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        fields |= {key: fields[alias] for alias, key in (aliases or {}).items() if alias in fields}
+        return msgspec.convert(fields, shape, str_keys=True)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise LmbucketError(f"cannot use {path} ({error}); restore it") from error
+
+
+def both_differ(tensors: Mapping[str, StoredArray], first: str, second: str) -> bool:
+    """transformers unties two tensors whose stored values differ, whatever the config says."""
+    return {first, second} <= tensors.keys() and not np.array_equal(tensors[first], tensors[second])
 
 
 def require_settings(path: Path, only: Mapping[str, Any]) -> None:

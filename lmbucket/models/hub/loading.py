@@ -1,7 +1,7 @@
 """A model from a checkpoint. All that can be refused is, before the weights are fetched."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,15 @@ def _described(
     require_choice(f"model_type in {path}:", model_type, forms)
     require_settings(path, _ONLY)
     architecture, form = forms[model_type]
-    config, tokenizer = form.config(path), read_tokenizer(checkpoint, form.end_of_text(path))
+    config, stated = form.config(path), form.stated_ids(path)
+    tokenizer, start_id = read_tokenizer(checkpoint, model_type, config.vocab_size, stated)
     if len(tokenizer.vocabulary) > config.vocab_size:
         raise LmbucketError(
             f"{folder}: the tokenizer has {len(tokenizer.vocabulary):,} tokens and the model "
             f"{config.vocab_size:,}; check that they belong together"
         )
+    if start_id is not None:
+        config = replace(config, start_id=start_id)
     return checkpoint, architecture, form, config, tokenizer
 
 
@@ -60,8 +63,10 @@ def load_hf(
 ) -> Model:
     """From a folder in transformers' form, or from the hub as `[hf:]OWNER/NAME[@REVISION]`."""
     checkpoint, architecture, form, config, tokenizer = _described(name_or_folder)
+    tensors = checkpoint.tensors()
+    config = form.fitted(config, tensors)
     if overrides:
         config = make_config(architecture, {**asdict(config), **overrides}, name_or_folder)
-    tensors, block = checkpoint.tensors(), architecture(config)
+    block = architecture(config)
     form.load(block, tensors, checkpoint.folder, contexts)
     return Model(block, tokenizer)

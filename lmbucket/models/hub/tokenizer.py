@@ -1,23 +1,27 @@
 """A checkpoint's tokenizer, as transformers would set it up."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from lmbucket.errors import LmbucketError, require_choice
+from lmbucket.models.hub.delimiters import END_OF_TEXT, StatedIds, TokenTable, end_id, start_id
 from lmbucket.models.hub.files import Checkpoint
 from lmbucket.models.hub.form import CONFIG, read_json, require_settings
 from lmbucket.text.json_lines import decode_json
 from lmbucket.text.lines import read_text
 from lmbucket.tokenization.documents import byte_level_document
-from lmbucket.tokenization.special_tokens import find_specials
+from lmbucket.tokenization.special_tokens import ROBERTA_SPECIALS, find_specials
 from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer, load_tokenizer, subword_tokenizer
 
 _SETTINGS, _ADDED = "tokenizer_config.json", "added_tokens.json"
+_OLDER_NAMES = "special_tokens_map.json"
 # Those that do nothing but what a tokenizer.json says. Any may end in "Fast".
 _FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "GPT2", "PreTrained")
 _CLASSES = (*(f"{name}Tokenizer" for name in _FAMILIES), "TokenizersBackend")
+_BYTE_LEVEL = {"gpt2": (END_OF_TEXT,), "roberta": ROBERTA_SPECIALS}  # with their special tokens
 _ONLY = {"do_basic_tokenize": True, "never_split": [], "split_special_tokens": False}
 _ROLES = ("unk", "cls", "sep", "mask")
 
@@ -25,6 +29,8 @@ _ROLES = ("unk", "cls", "sep", "mask")
 @dataclass(frozen=True)
 class _Added:
     content: str
+    lstrip: bool = False  # whether it takes in the white space before it
+    rstrip: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,16 @@ class _Settings:
     cls_token: str | _Added | None = None
     sep_token: str | _Added | None = None
     mask_token: str | _Added | None = None
+    bos_token: str | _Added | None = None
+    eos_token: str | _Added | None = None
+    pad_token: str | _Added | None = None
+
+    @property
+    def declared(self) -> dict[str, str]:
+        """The special tokens that it names, by role."""
+        names = (setting.name for setting in fields(self) if setting.name.endswith("_token"))
+        tokens = {name.removesuffix("_token"): getattr(self, name) for name in names}
+        return {role: getattr(token, "content", token) for role, token in tokens.items() if token}
 
 
 def _overrides(settings: _Settings) -> list[tuple[str, str, bool]]:
@@ -52,56 +68,92 @@ def _overrides(settings: _Settings) -> list[tuple[str, str, bool]]:
     return [(kind, name, value) for kind, name, value in possible if value is not None]
 
 
-def read_tokenizer(checkpoint: Checkpoint, end_of_text: int | None) -> Tokenizer:
+def read_tokenizer(
+    checkpoint: Checkpoint, model_type: str, rows: int, stated: StatedIds | None
+) -> tuple[Tokenizer, int | None]:
+    """For a model with so many `rows` in its embedding. A left-to-right one has `stated` ids, and
+    also gets the id that a text is read after, if that is not the end token's."""
     files = checkpoint.fetch("tokenizer.json", _SETTINGS, _ADDED)
-    folder, settings = checkpoint.folder, _Settings()
-    if folder / _SETTINGS in files:
-        require_settings(folder / _SETTINGS, _ONLY)
-        settings = read_json(folder / _SETTINGS, _Settings)
+    folder, settings = checkpoint.folder, _read_settings(checkpoint, files, stated is not None)
     named = settings.tokenizer_class or read_json(folder / CONFIG, _Settings).tokenizer_class
     if named:
         require_choice(f"tokenizer_class in {folder}:", named.removesuffix("Fast"), _CLASSES)
     added = {token.content: number for number, token in settings.added_tokens_decoder.items()}
     if folder / _ADDED in files:
         added |= read_json(folder / _ADDED, dict[str, int])
-    place, document, lowercase = _find_document(checkpoint, settings, added, end_of_text)
-    rules = TextRules(lowercase, verbatim=end_of_text is not None)
-    tokenizer = subword_tokenizer(_overruled(document, settings, place), place, rules, end_of_text)
+    # A token that was added without a row, often [PAD], is unknown to the model: text spells it.
+    added = {token: number for token, number in added.items() if number < rows}
+    family = named.partition("Tokenizer")[0].lower() if named else model_type
+    place, text, lowercase = _find_document(checkpoint, settings, added, family)
+    document = decode_json(text, place)
+    try:
+        is_changed = _overrule(document, settings) | _drop_added_tokens(document, rows)
+        table = TokenTable.of(document) if stated else None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise LmbucketError(f"{place} is not a usable tokenizer.json; check the file") from error
+    start = end = None
+    if stated and table:
+        end = end_id(stated, settings.declared.get("eos"), table, place)
+        start = start_id(stated, settings.declared.get("bos"), table, end)
+    rules = TextRules(lowercase, verbatim=stated is not None)
+    tokenizer = subword_tokenizer(json.dumps(document) if is_changed else text, place, rules, end)
     _require_tokens(tokenizer, settings, added, place)
-    return tokenizer.reading_whole()
+    return tokenizer.reading_whole(), None if start == end else start
+
+
+def _read_settings(checkpoint: Checkpoint, files: list[Path], needs_names: bool) -> _Settings:
+    settings = _Settings()
+    if (place := checkpoint.folder / _SETTINGS) in files:
+        require_settings(place, _ONLY)
+        settings = read_json(place, _Settings)
+    if needs_names and not settings.added_tokens_decoder:  # which took that file's place
+        for file in checkpoint.fetch(_OLDER_NAMES):
+            declared = read_json(file, _Settings).declared
+            names: dict[str, Any] = {f"{role}_token": token for role, token in declared.items()}
+            settings = replace(settings, **names)
+    return settings
 
 
 def _find_document(
-    checkpoint: Checkpoint, settings: _Settings, added: dict[str, int], end_of_text: int | None
+    checkpoint: Checkpoint, settings: _Settings, added: dict[str, int], family: str
 ) -> tuple[Path, str, bool]:
     """The file, it as a tokenizer.json, and whether text is to be lowercased first."""
     if (place := checkpoint.folder / "tokenizer.json").is_file():
         return place, read_text(place), False
-    older = ["vocab.txt"] if end_of_text is None else ["vocab.json", "merges.txt"]
+    older = ["vocab.json", "merges.txt"] if family in _BYTE_LEVEL else ["vocab.txt"]
     if len(files := checkpoint.fetch(*older)) < len(older):
         raise LmbucketError(
-            f"{checkpoint.folder} has neither tokenizer.json nor {' and '.join(older)}; add the "
-            "model's"
+            f"{checkpoint.folder} has neither tokenizer.json nor {' and '.join(older)}; save the "
+            "model's tokenizer there with transformers' save_pretrained"
         )
-    if end_of_text is None:
+    if family not in _BYTE_LEVEL:
         lowercase = settings.do_lower_case is not False
         return files[0], str(load_tokenizer(files[0], lowercase).document), lowercase
     ids = read_json(files[0], dict[str, int]) | added
     merges = [m for m in read_text(files[1]).split("\n") if m and not m.startswith("#version")]
-    whole = [token for token, number in ids.items() if token in added or number == end_of_text]
-    return files[0], byte_level_document(ids, merges, whole), False
+    whole = {*added, *settings.declared.values(), *_BYTE_LEVEL[family]}
+    document = json.loads(byte_level_document(ids, merges, [t for t in ids if t in whole]))
+    for token in document["added_tokens"]:
+        token |= vars(settings.added_tokens_decoder.get(token["id"], _Added(token["content"])))
+    return files[0], json.dumps(document), False
 
 
-def _overruled(text: str, settings: _Settings, place: Path) -> str:
-    if not (overrides := _overrides(settings)):  # which spares parsing megabytes again
-        return text
-    document, is_changed = decode_json(text, place), False
-    for name in ("normalizer", "pre_tokenizer") if isinstance(document, dict) else ():
+def _overrule(document: dict[str, Any], settings: _Settings) -> bool:
+    """Returns whether that changed it."""
+    is_changed = False
+    for name in ("normalizer", "pre_tokenizer"):
         part = document.get(name) or {}
-        for kind, setting, value in overrides:
+        for kind, setting, value in _overrides(settings):
             if part.get("type") == kind and part.get(setting) != value:
                 part[setting], is_changed = value, True
-    return json.dumps(document) if is_changed else text
+    return is_changed
+
+
+def _drop_added_tokens(document: dict[str, Any], rows: int) -> bool:
+    """Those past the rows. Returns whether there were any."""
+    added = document.get("added_tokens") or []
+    document["added_tokens"] = [token for token in added if token["id"] < rows]
+    return len(document["added_tokens"]) < len(added)
 
 
 def _require_tokens(
@@ -113,11 +165,9 @@ def _require_tokens(
                 f"{place} lacks the added token {token!r:.60} at id {number}; save the tokenizer "
                 "again with transformers, which writes a whole tokenizer.json"
             )
-    for role, ours in find_specials(
-        tokenizer.vocab, () if tokenizer.rules.verbatim else _ROLES
-    ).items():
-        given = getattr(settings, f"{role}_token")
-        theirs = getattr(given, "content", given)
+    roles = () if tokenizer.rules.verbatim else _ROLES
+    for role, ours in find_specials(tokenizer.vocab, roles).items():
+        theirs = settings.declared.get(role)
         if ours and theirs and theirs != ours:
             raise LmbucketError(
                 f"{place.with_name(_SETTINGS)}: {role}_token is {theirs!r:.60}, and lmbucket would "

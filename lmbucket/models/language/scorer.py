@@ -21,6 +21,11 @@ class _State(NamedTuple):
     states: Any
 
 
+def start_id_of(config: Any) -> int | None:
+    """The token that a model reads a text after, if that is not its end token."""
+    return getattr(config, "start_id", None)
+
+
 def _whole_numbers(given: Any, what: str, stop: int) -> np.ndarray:
     found = np.asarray(given)
     if found.ndim != 1 or (found.size and found.dtype.kind not in "iu"):
@@ -34,6 +39,7 @@ class SteppingScorer(Scorer):
     """Checks the ids and the states that a caller steps with."""
 
     scores_ending = True
+    _start_id: int | None = None
 
     def __init__(self, tokenizer: Tokenizer, precision: Precision, words: int) -> None:
         super().__init__(tokenizer, precision)
@@ -51,7 +57,8 @@ class SteppingScorer(Scorer):
 
     def read(self, prefixes: Sequence[Sequence[int]]) -> tuple[np.ndarray, Any]:
         vocabulary = self.tokenizer.vocabulary
-        first = [vocabulary.eos_id] * vocabulary.opens
+        opener = vocabulary.eos_id if self._start_id is None else self._start_id
+        first = [opener] * vocabulary.opens
         rows = [_whole_numbers([*first, *prefix], "ids", self._words) for prefix in prefixes]
         before = _State(self, len(rows), self._read([ids[:-1] for ids in rows]))
         logprobs, state = self.step(before, [ids[-1] if len(ids) else 0 for ids in rows])
@@ -84,14 +91,14 @@ class LanguageScorer(SteppingScorer):
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, precision: Precision) -> None:
         super().__init__(tokenizer, precision, runner.block.config.vocab_size)
-        self._runner = runner
+        self._runner, self._start_id = runner, start_id_of(runner.block.config)
 
     def weights_changed(self) -> None:
         self._runner.weights_changed(by_operators=True)
 
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         states = None
-        for batch in held_out_stream(store, rule, batch_size).epoch():
+        for batch in held_out_stream(store, rule, batch_size, start_id=self._start_id).epoch():
             labels, lengths = batch["labels"], batch["lengths"]
             first = states if rule == "stream" else None
             losses, states = self._runner.losses((batch["inputs"], labels, lengths), first)
@@ -100,7 +107,7 @@ class LanguageScorer(SteppingScorer):
 
     def traced(self, store: Store, rule: str) -> Iterator[Traced]:
         states = None
-        for batch in held_out_stream(store, "stream").epoch():
+        for batch in held_out_stream(store, "stream", start_id=self._start_id).epoch():
             for part in self._runner.encode(batch["inputs"], batch["lengths"], states):
                 labels, states = batch["labels"][part.places], part.states
                 losses, features = self._runner.score(part.features, labels), part.features
@@ -113,7 +120,7 @@ class LanguageScorer(SteppingScorer):
     def shared_losses(
         self, store: Store, given: Sequence[int], batch_size: int
     ) -> list[np.ndarray]:
-        rows = sorted(sentence_rows(store), key=lambda row: row.inputs.tobytes())
+        rows = sorted(sentence_rows(store, self._start_id), key=lambda row: row.inputs.tobytes())
         found = [np.zeros(0, np.float32)] * len(store)
         if rows:
             numbers, inputs, labels = zip(*rows, strict=True)

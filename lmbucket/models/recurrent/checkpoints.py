@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.batching.language.held_out import ContextRule
-from lmbucket.errors import LmbucketError, log
+from lmbucket.errors import LmbucketError
 from lmbucket.kernels.recurrent import GATES, PARAMETERS, by_layer, fused_shapes
 from lmbucket.models.graphs.graph import Node, SymbolGraph
 from lmbucket.models.weights import Arrays
@@ -21,6 +21,8 @@ from lmbucket.tokenization.vocabulary import Vocabulary
 Layer = dict[str, np.ndarray]
 _PIECE = re.compile(r"(.*)(i2h|h2h)(?:_([a-z]))?_(weight|bias)")
 _GATE_ORDER = "rzifco"  # a GRU's gates, and an LSTM's, both as Gluon stacks them
+_NAMED_CELL = re.compile("lstm|gru|tanh|relu", re.IGNORECASE)
+_PLAIN_CELLS = {"tanh": "rnn", "relu": "rnn_relu"}  # by their activation
 _BACKWARD = re.compile(r"(^|[_.])(r\d+_|r_cell)")
 
 
@@ -30,19 +32,26 @@ def _numbers(name: str) -> list[int]:
 
 def _unflattened(flat: np.ndarray, cell: str, below: int, hidden: int) -> list[Layer]:
     """A fused cell's one vector, whose length tells how many layers it holds."""
-    named = [gates for name, gates in GATES.items() if name in cell.lower()]
-    for rows in (gates * hidden for gates in named[:1] or (4, 3, 1)):
+    named = [name for name in GATES if name in cell.lower()][:1]
+    readings = {}
+    for name in named or ("lstm", "gru", "rnn"):
+        rows = GATES[name] * hidden
         more, rest = divmod(len(flat) - rows * (below + hidden + 2), rows * (2 * hidden + 2))
         if more >= 0 and not rest:
-            return by_layer([flat], fused_shapes(rows, hidden, [below, *[hidden] * more]))
-    raise KeyError(cell)
+            readings[name] = fused_shapes(rows, hidden, [below, *[hidden] * more])
+    if len(readings) > 1:
+        raise LmbucketError(
+            f"its fused vector fits the cells {' and '.join(readings)} alike; put the cell's name "
+            f"before the path, as in {next(iter(readings))}:FILE, or keep its symbol beside it"
+        )
+    return by_layer([flat], readings.popitem()[1])
 
 
 def _fused_operators(graph: SymbolGraph | None) -> list[Node]:
     return [node for node in graph.nodes if node.op == "RNN"] if graph else []
 
 
-def _fused_vectors(arrays: Arrays, graph: SymbolGraph | None) -> dict[str, str]:
+def _fused_vectors(arrays: Arrays, graph: SymbolGraph | None, asked: str | None) -> dict[str, str]:
     """From the bottom layer up, each one's name and a text that may name its cell.
 
     A symbol shows them by their place. The time-major example calls its own `LSTM_bias`, to get
@@ -52,8 +61,8 @@ def _fused_vectors(arrays: Arrays, graph: SymbolGraph | None) -> dict[str, str]:
         cells = {graph.nodes[node.inputs[1][0]].name: node.setting("mode") for node in operators}
         if cells.keys() <= arrays.keys():
             return {name: cell or name for name, cell in cells.items()}
-    names = (name for name in arrays if name.endswith("parameters"))
-    return {name: name for name in sorted(names, key=_numbers)}
+    names = sorted((name for name in arrays if name.endswith("parameters")), key=_numbers)
+    return {name: name if _NAMED_CELL.search(name) else asked or "" for name in names}
 
 
 def _first_states(graph: SymbolGraph | None) -> set[str]:
@@ -63,7 +72,11 @@ def _first_states(graph: SymbolGraph | None) -> set[str]:
 
 
 def _layers(
-    arrays: dict[str, np.ndarray], embed: int, hidden: int, graph: SymbolGraph | None
+    arrays: dict[str, np.ndarray],
+    embed: int,
+    hidden: int,
+    graph: SymbolGraph | None,
+    asked: str | None,
 ) -> list[Layer]:
     """Takes them out of `arrays`, whether they lie gate by gate, cell by cell or fused."""
     gates: Any = defaultdict(lambda: defaultdict(dict))
@@ -74,7 +87,7 @@ def _layers(
     for _, own in sorted(gates.items(), key=lambda item: _numbers(item[0])):
         ordered = {n: [own[n][g] for g in sorted(own[n], key=_GATE_ORDER.find)] for n in PARAMETERS}
         layers.append({name: np.concatenate(pieces) for name, pieces in ordered.items()})
-    for name, cell in _fused_vectors(arrays, graph).items():
+    for name, cell in _fused_vectors(arrays, graph, asked).items():
         layers += _unflattened(arrays.pop(name), cell, hidden if layers else embed, hidden)
     return layers
 
@@ -120,14 +133,43 @@ def _require_plain_stack(graph: SymbolGraph, place: Path) -> None:
         )
 
 
-def _cell(layers: list[Layer], names: str, graph: SymbolGraph | None, asked: str | None) -> str:
+def unnamed_activation(place: Path) -> str:
+    return (
+        "nothing says whether its cells use tanh or relu; write rnn: before the path for tanh, or "
+        f"rnn_relu: for relu, as in rnn_relu:{place}"
+    )
+
+
+def _activations(names: str, graph: SymbolGraph | None) -> set[str]:
+    """Those in its symbol, or else in the names of its arrays."""
+    if graph is None:
+        return {activation for activation in _PLAIN_CELLS if activation in names}
+    activations = {
+        str(node.setting("mode")).removeprefix("rnn_") for node in _fused_operators(graph)
+    }
+    for node in graph.nodes:
+        if node.op in ("Activation", "LeakyReLU"):
+            activations.add(node.setting("act_type", "leaky"))
+        elif node.op in ("tanh", "relu", "sigmoid"):
+            activations.add(node.op)
+    return activations
+
+
+def _cell(layers: list[Layer], activations: set[str], asked: str | None, place: Path) -> str:
     rows, width = layers[0]["h2h_weight"].shape
     cells = [cell for cell, gates in GATES.items() if gates * width == rows]
+    if rows == width and activations:
+        if len(activations) > 1 or not activations <= _PLAIN_CELLS.keys():
+            raise LmbucketError(
+                f"its cells use {' and '.join(sorted(activations))}, and lmbucket's use either "
+                "tanh or relu; load it with mx.mod, or as a block into BucketingModule"
+            )
+        cells = [_PLAIN_CELLS[activation] for activation in activations]
     if asked is not None and asked not in cells:
         raise LmbucketError(f"its cells are {cells[0]}, not {asked}; leave out the name")
-    if asked is None and cells[1:] and not (graph or "tanh" in names or "relu" in names):
-        log.warning("its cells may use tanh or relu; taking tanh. For relu, write rnn_relu:FILE")
-    return asked or cells[-("relu" in names + (graph.text if graph else ""))]
+    if asked is None and len(cells) > 1:
+        raise LmbucketError(unnamed_activation(place))
+    return asked or cells[0]
 
 
 def read_checkpoint(
@@ -152,14 +194,14 @@ def read_checkpoint(
     decoder = embedding if decoder is None else decoder
     try:
         (words, embed), (_, hidden) = embedding.shape, decoder.shape
-        layers = _layers(arrays, embed, hidden, graph)
+        layers = _layers(arrays, embed, hidden, graph, cell)
         vectors = [name for name, array in arrays.items() if len(array.shape) == 1]
         if by_sentence and vectors and not layers and not graph:
             raise LmbucketError(
                 f"only its symbol can tell whether {vectors[0]} holds the recurrent layers; keep "
                 "PREFIX-symbol.json beside PREFIX-0001.params, as MXNet saves them"
             )
-        cell = _cell(layers, names, graph, cell)
+        cell = _cell(layers, _activations(names, graph), cell, place)
     except LmbucketError as error:
         raise LmbucketError(f"{place}: {error}") from error
     except (LookupError, ValueError):

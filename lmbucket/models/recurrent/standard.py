@@ -9,11 +9,15 @@ import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.batching.language.held_out import ContextRule
-from lmbucket.errors import LmbucketError, log, require_choice, require_fractions, require_integers
+from lmbucket.errors import LmbucketError, require_choice, require_fractions, require_integers
 from lmbucket.kernels.recurrent import GATES
 from lmbucket.models.architecture import Preset, Settings
 from lmbucket.models.recurrent.base import RecurrentBlock, RecurrentForm
-from lmbucket.models.recurrent.checkpoints import read_checkpoint, read_vocabulary
+from lmbucket.models.recurrent.checkpoints import (
+    read_checkpoint,
+    read_vocabulary,
+    unnamed_activation,
+)
 from lmbucket.models.recurrent.packed_runner import Regularisers, Stack, fused_layers
 from lmbucket.models.weights import Arrays, set_weights, value_of
 from lmbucket.tokenization.tokenizer import Tokenizer, word_tokenizer
@@ -53,9 +57,16 @@ class _StandardRnnForm(RecurrentForm):
         cell = {gates: cell for cell, gates in reversed(GATES.items())}[rows // width]
         return super().settings(arrays) | {"cell": cell, "tie": self.is_tied(arrays)}
 
-    def guesses(self, settings: Settings, place: Path) -> dict[str, Any]:
-        if settings["cell"] == "rnn":
-            log.warning("%s does not say whether its cells use tanh or relu; taking tanh", place)
+    def settle(
+        self, shown: Settings, stated: Settings, zoo_name: str | None, place: Path
+    ) -> dict[str, Any]:
+        cell = stated.get("cell", shown["cell"])
+        if GATES.get(cell) != GATES[shown["cell"]]:
+            raise LmbucketError(
+                f"{place}: its cells are {shown['cell']}, not {cell}; leave out the name"
+            )
+        if cell == "rnn" and "cell" not in stated:
+            raise LmbucketError(f"{place}: {unnamed_activation(place)}")
         return {}
 
     def arrays(self, block: Any) -> dict[str, np.ndarray]:

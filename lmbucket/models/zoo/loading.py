@@ -1,44 +1,23 @@
-"""Zoo models with their weights: fresh, from GluonNLP's store, or from local files."""
+"""Zoo models with their weights: fresh, or from GluonNLP's store."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from lmbucket.backend import gluonnlp, mx, parse_contexts
-from lmbucket.batching.language.held_out import ContextRule
+from lmbucket.backend import mx, parse_contexts
 from lmbucket.errors import LmbucketError, require_choice
-from lmbucket.files.manifests import read_manifest
+from lmbucket.files.ndarrays import read_ndarrays
 from lmbucket.models import registry
 from lmbucket.models.architecture import Architecture, Preset
 from lmbucket.models.folder import Model
 from lmbucket.models.hub.loading import hub_tokenizer, load_hf
-from lmbucket.models.weights import Arrays, named_parameters
-from lmbucket.models.zoo.params import GluonNlpForm, read_params
+from lmbucket.models.weights import named_parameters
+from lmbucket.models.zoo.local import config_of, filled_block, recognise
 from lmbucket.models.zoo.store import fetch_vocabulary, fetch_weights, pretrained_datasets
 from lmbucket.numpy_mode import follow_mode, in_classic_mode
-from lmbucket.tokenization.tokenizer import load_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
-
-EXPORT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Description:
-    """What an export says of itself in FILE.export.json, since arrays cannot say it."""
-
-    kind: str
-    config: dict[str, Any]
-    context: ContextRule
-    details: dict[str, Any]  # what the format's own loader needs
-    checksums: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each of its files
-
-
-def beside(path: Path, ending: str) -> Path:
-    return path.with_name(path.name + ending)
 
 
 def zoo() -> dict[str, Preset]:
@@ -113,93 +92,13 @@ def pretrained_model(
     name: str, dataset: str | None, contexts: Sequence[mx.Context], **overrides: Any
 ) -> Model:
     dataset = _dataset(name, dataset)
+    stated = registry.own_settings(registry.find_preset(name)[0], overrides, name)
     if hub := zoo()[name].hub:
-        own = registry.own_settings(registry.find_preset(name)[0], overrides, name)
-        return load_hf(f"hf:{hub}", contexts, own)
+        return load_hf(f"hf:{hub}", contexts, stated)
     vocabulary, params = fetch_vocabulary(dataset), fetch_weights(name, dataset)
-    model = _from_files(params, vocabulary, name, contexts, overrides)
-    assert model.block.gluonnlp is not None
-    return replace(model, context=model.block.gluonnlp.context)
-
-
-def local_model(
-    params: Path, vocabulary: Path | None, name: str | None, contexts: Sequence[mx.Context]
-) -> Model:
-    """From GluonNLP's parameters or a checkpoint. `name` supplies what the shapes do not show."""
-    if vocabulary is None and params.is_file():
-        near = [
-            *(beside(params, e) for e in (".tokenizer", ".vocab")),
-            params.with_suffix(".vocab"),
-        ]
-        vocabulary = next((path for path in near if path.exists()), None)
-        if vocabulary is None:
-            raise LmbucketError(
-                f"{params} has no vocabulary beside it; put one at {near[-1]}, or name the model "
-                f"as {params}:VOCABULARY"
-            )
-    return _from_files(params, vocabulary or params, name, contexts, {})
-
-
-def _from_files(
-    params: Path,
-    vocabulary: Path,
-    name: str | None,
-    contexts: Sequence[mx.Context],
-    overrides: Mapping[str, Any],
-) -> Model:
-    arrays: Arrays = read_params(params)
-    for each in registry.architectures() if name not in zoo() else ():
-        if found := each.from_checkpoint(arrays, params, vocabulary, name, contexts):
-            return Model(*found)
-    if name is not None:
-        require_choice("zoo model", name, zoo())
-    if name and not any("." in key for key in arrays):
-        arrays = _read_legacy(params, name, len(Vocabulary.load(vocabulary)))
-    architecture, form, settings = _recognise(arrays, params)
-    context: ContextRule = "sentence"
-    if (place := beside(params, ".export.json")).is_file():
-        description = read_manifest(place, "export", EXPORT_VERSION, Description)
-        sure = {n: value for n, value in settings.items() if n not in form.unsure}
-        settings, context = settings | description.config | sure, description.context
-    elif name is None:
-        settings |= form.guesses(settings, params)
-    if name is None:
-        config = registry.make_config(architecture, settings, params)
-    elif registry.find_preset(name)[0] is architecture:
-        config = registry.preset_config(name, **{**settings, **overrides})
-    else:
-        raise LmbucketError(
-            f"{params} holds a model of kind {architecture.kind}, not {name}; check the name"
-        )
-    is_whole = vocabulary.is_dir() or vocabulary.name.endswith("tokenizer.json")
-    tokenizer = load_tokenizer(vocabulary) if is_whole else form.tokenizer(vocabulary)
-    size = len(tokenizer.vocabulary)
-    if size > config.vocab_size or (size < config.vocab_size and not form.has_spare_rows):
-        raise LmbucketError(
-            f"{vocabulary} has {size:,} tokens and {params} has {config.vocab_size:,}; give the "
-            "vocabulary that the model was trained with"
-        )
-    block = architecture(config)
-    form.load(block, arrays, params, contexts)
-    return Model(block, tokenizer, context)
-
-
-def _recognise(arrays: Arrays, place: Path) -> tuple[type[Architecture], GluonNlpForm, dict]:
-    for each in registry.architectures():
-        with suppress(LookupError, ZeroDivisionError, TypeError):
-            if each.gluonnlp:
-                return each, each.gluonnlp, each.gluonnlp.settings(arrays)
-    raise LmbucketError(
-        f"{place} does not hold a whole model of GluonNLP's zoo, as save_parameters writes it, "
-        "nor one of MXNet's language-model examples; check the file"
-    )
-
-
-def _read_legacy(params: Path, name: str, vocab_size: int) -> Arrays:
-    """Files from the old `save_params` use names that only GluonNLP's own class knows."""
-    theirs, _ = gluonnlp().model.get_model(name, vocab=range(vocab_size), pretrained=False)
-    try:
-        theirs.load_parameters(str(params))
-    except (AssertionError, ValueError) as error:
-        raise LmbucketError(f"{params} does not fit {name} with this vocabulary") from error
-    return {key: p.data().asnumpy() for key, p in theirs._collect_params_with_prefix().items()}
+    arrays = read_ndarrays(params)
+    architecture, form, shown = recognise(arrays, params, name)
+    block = architecture(config_of(architecture, shown, stated, name, params))
+    tokenizer = form.tokenizer(vocabulary)
+    block = filled_block(block, arrays, params, tokenizer, vocabulary, contexts)
+    return Model(block, tokenizer, form.context)

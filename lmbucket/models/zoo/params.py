@@ -26,8 +26,11 @@ class GluonNlpForm(ABC):
     def settings(self, arrays: Arrays) -> dict[str, Any]:
         """Those that the arrays' names and shapes give away; KeyError for another model's."""
 
-    def guesses(self, settings: Mapping[str, Any], place: Path) -> dict[str, Any]:
-        """For settings that nothing names, each with a warning."""
+    def settle(
+        self, shown: Mapping[str, Any], stated: Mapping[str, Any], zoo_name: str | None, place: Path
+    ) -> dict[str, Any]:
+        """Settings that follow from those `shown` by the arrays and those `stated` elsewhere. It
+        refuses a file that could still be either of two models."""
         return {}
 
     @abstractmethod
@@ -44,29 +47,21 @@ class GluonNlpForm(ABC):
     def arrays(self, block: Any) -> dict[str, np.ndarray]:
         return {name: value_of(own) for name, own in self.parameters(block).items()}
 
+    def head_parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
+        """Trained ones that GluonNLP's model has no place for. They get a file of their own."""
+        return {}
+
     def unsaved(self, block: Any) -> dict[str, np.ndarray]:
         """Fresh weights for what a file need not hold."""
         return {}
 
     def load(self, block: Any, arrays: Arrays, place: Path, contexts: Sequence[mx.Context]) -> None:
         ours = {parameter: name for name, parameter in named_parameters(block).items()}
-        theirs = self.parameters(block)
+        theirs = {**self.parameters(block), **self.head_parameters(block)}
         if extra := [name for name in arrays if name not in theirs]:
             raise LmbucketError(f"{place} holds {extra[0]}, which this model lacks; check the file")
         weights = {ours[own]: arrays[name] for name, own in theirs.items() if name in arrays}
         set_weights(block, self.unsaved(block) | weights, place, contexts)
-
-
-def read_params(path: Path) -> dict[str, np.ndarray]:
-    if not path.is_file():
-        raise LmbucketError(f"{path} does not exist; check the path")
-    try:
-        loaded = mx.nd.load(str(path))
-        return {name: array.asnumpy() for name, array in loaded.items()}
-    except (mx.MXNetError, AttributeError, UnicodeDecodeError) as error:
-        raise LmbucketError(
-            f"{path} is damaged, or is not what Gluon's save_parameters writes; restore it"
-        ) from error
 
 
 def write_params(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -132,7 +132,7 @@ def test_a_cross_encoders_score_is_the_relevance_head(edited):
     ("change", "config", "message"),
     [
         (without("bert.encoder.layer.1.output.dense.b"), {}, r"1\.output\.dense\.bias is missing"),
-        (without("cls.predictions.bias"), {}, r"cls\.predictions\.bias is missing"),
+        (without("cls.predictions.bias"), {}, r"predictions\.decoder\.bias is missing"),
         (dict, {"intermediate_size": 9}, r"has shape \(12, 8\).*\(9, 8\)"),
         (dict, {"num_hidden_layers": 1}, "more layers"),
         (dict, {"hidden_size": "wide"}, r"config\.json"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from lmbucket import LmbucketError, get_model, load_model, train
+from lmbucket import LmbucketError, load_model, train
 from lmbucket.backend import mx
 from lmbucket.models.weights import is_placed, named_parameters
 from tests import gpt_reference
@@ -86,7 +86,6 @@ def test_weights_that_were_overwritten_in_place_are_not_read(copy):
         ({"n_positions": 9}, "wpe.weight has shape"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"activation_function": "swish"}, "activation_function"),
-        ({"eos_token_id": 999}, "has no token 999"),
         ({"add_cross_attention": True}, "add_cross_attention"),
     ],
 )
@@ -125,20 +124,6 @@ def test_fine_tuning_resumes_exactly_and_keeps_the_tokenizer(tmp_path, no_report
     assert result["valid_perplexity"] < before.evaluate(VALID)["perplexity"] / 2
     assert after.tokenizer.vocabulary == before.tokenizer.vocabulary
     assert after.tokenizer.encode_batch(TEXTS) == before.tokenizer.encode_batch(TEXTS)
-
-
-def test_the_zoo_takes_gpt2_from_the_hub(monkeypatch, cli):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or TINY
-    )
-    block, vocabulary = get_model("gpt2_345m", dataset_name="openai_webtext", dropout=0)
-    assert set(asked) == {"openai-community/gpt2-medium"} and block.config.attention_rate == 0
-    assert block(mx.nd.array([[1], [2]]))[0].shape == (2, 1, len(vocabulary))
-    assert load_model("gpt2_117m").score("a") == load_model(TINY).score("a")
-    fresh, _ = get_model("gpt2_117m", pretrained=False, num_layers=1, hidden=24)
-    assert (fresh.config.vocab_size, fresh.config.max_length) == (len(vocabulary), 1024)
-    assert "gpt2_117m" in cli("zoo", "list").out
 
 
 @pytest.mark.hub

@@ -1,8 +1,5 @@
 import json
-import shutil
-from fnmatch import fnmatch
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,40 +12,12 @@ TINY, TEXT = ROOT / "tests" / "fixtures" / "bert-hub", "bees make honey"
 SETTINGS, INDEX = "tokenizer_config.json", "model.safetensors.index.json"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(TINY, tmp_path / "model")
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """Serves `folder` in place of the hub's client. Returns the cache, and the revisions asked."""
-    cache, revisions = tmp_path / "cache" / "c0ffee", []
-    cache.mkdir(parents=True)
-
-    def download(name, revision, allow_patterns, **_):
-        assert name == "owner/tiny"
-        revisions.append(revision)
-        for path in folder.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return cache, revisions
-
-
 def change(path, **settings):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
 
 
 def score(name):
     return load_model(name).score(TEXT).logprob
-
-
-def test_a_revision_is_asked_for_and_all_files_come_from_its_commit(hub):
-    assert score("hf:owner/tiny@v2") == score(TINY)
-    assert hub[1][0] == "v2" and set(hub[1][1:]) == {"c0ffee"}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +27,6 @@ def test_a_revision_is_asked_for_and_all_files_come_from_its_commit(hub):
         ("config.json", "position_embedding_type", "relative_key"),
         ("config.json", "hidden_act", "silu"),
         ("config.json", "is_decoder", True),
-        ("config.json", "tie_word_embeddings", False),
         ("config.json", "pruned_heads", {"0": [1]}),
         ("config.json", "quantization_config", {"bits": 4}),
         ("config.json", "auto_map", {"AutoModel": "own.Model"}),
@@ -75,11 +43,11 @@ def test_what_is_not_heeded_is_refused_by_name_before_the_weights(
     change(folder / file, **{setting: value})
     with pytest.raises(LmbucketError, match=setting):
         load_model("hf:owner/tiny")
-    assert not list(hub[0].glob("*.safetensors"))
+    assert not any(path.endswith(".safetensors") for path in hub.paths)
 
 
 def test_added_tokens_that_the_vocabulary_lacks_are_refused(folder):
-    change(folder / "added_tokens.json", covid=32)
+    change(folder / "added_tokens.json", covid=31)
     with pytest.raises(LmbucketError, match="added token 'covid'"):
         load_model(folder)
 
@@ -116,7 +84,7 @@ def test_only_the_one_file_or_the_indexed_shards_are_read(hub, folder):
     change(folder / INDEX, weight_map=shards)
     (folder / "model.safetensors").unlink()
     assert score(folder) == score("hf:owner/tiny") == score(TINY)
-    assert not (hub[0] / "model-old.safetensors").exists()
+    assert not any("model-old" in path for path in hub.paths)
     change(folder / INDEX, weight_map={"a": "../elsewhere.safetensors"})
     with pytest.raises(LmbucketError, match="outside its folder"):
         load_model(folder)

@@ -87,7 +87,7 @@ def test_text_is_framed_as_the_vocabulary_shows_that_it_was(words, ids, tmp_path
     model = load_model(name)
     found = [(score.logprob, score.tokens) for score in model.score(["c a a", "a d"])]
     assert found == [(pytest.approx(stock(own).sum(), abs=1e-4), len(own) - 1) for own in ids]
-    assert not any("\n" in text for text in model.generate(["a", ""], count=9, max_length=5))
+    assert not any("\n" in text for text in model.generate(["a", "c"], count=9, max_length=5))
 
 
 def test_every_command_and_init_take_it_and_keep_its_framing(tmp_path, cli):
@@ -106,6 +106,41 @@ def test_every_command_and_init_take_it_and_keep_its_framing(tmp_path, cli):
         found.append(logprobs[0, word])
         logprobs, state = scorer.step(state, [word])
     np.testing.assert_allclose(found, [0, *stock([4, 1, 0])], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"),
+    [
+        (lambda: cells.RNNCell(6, "relu", "rnn_l0_"), "rnn_relu"),
+        (lambda: cells.RNNCell(6, "tanh", "rnn_l0_"), "rnn"),
+        (lambda: cells.FusedRNNCell(6, 4, "rnn_relu", prefix="body_"), "rnn_relu"),
+    ],
+)
+def test_without_its_symbol_a_plain_cell_must_be_named(cell, name, tmp_path):
+    path, stock = checkpoint(tmp_path, cell(), unpacked=False)
+    with pytest.raises(LmbucketError, match=f"its cells are {name}, not"):
+        load_model(f"{'rnn' if name == 'rnn_relu' else 'rnn_relu'}:{path}")
+    (tmp_path / "lm-symbol.json").unlink()
+    with pytest.raises(LmbucketError, match="tanh or relu"):
+        load_model(path)
+    expected = stock([*map(WORDS.get, LINES[0].split()), 0]).sum()
+    assert load_model(f"{name}:{path}").score(LINES[0]).logprob == pytest.approx(expected, 1e-4)
+
+
+def test_a_fused_vector_that_fits_two_cells_must_be_named(tmp_path):
+    shapes = {"embed_weight": (5, 6), "pred_weight": (5, 6), "pred_bias": (5,)}
+    shapes["body_parameters"] = (12 * 6 * 14,)  # three layers of four gates, or four of three
+    mx.nd.save(str(tmp_path / "lm.params"), {n: mx.nd.ones(shape) for n, shape in shapes.items()})
+    (tmp_path / "words.json").write_text(json.dumps(["\n", *"abcd"]))
+    path = f"{tmp_path}/lm.params:{tmp_path}/words.json"
+    with pytest.raises(LmbucketError, match="fits the cells lstm and gru"):
+        load_model(path)
+    assert [load_model(f"{cell}:{path}").block.config.layers for cell in ("lstm", "gru")] == [3, 4]
+
+
+def test_a_plain_cell_with_another_activation_is_refused(tmp_path):
+    with pytest.raises(LmbucketError, match="its cells use softrelu"):
+        load_model(checkpoint(tmp_path, cells.RNNCell(6, "softrelu", "rnn_l0_"))[0])
 
 
 def time_major_checkpoint(folder, mode="lstm", saved_state=None, **settings):

@@ -1,0 +1,69 @@
+"""The tokens that begin and end a text for a left-to-right checkpoint.
+
+Its config.json gives ids, and its tokenizer gives names. The ids are often left over from another
+vocabulary, because transformers needs them only to generate.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmbucket.errors import LmbucketError
+
+END_OF_TEXT, END_OF_TEXT_ID = "<|endoftext|>", 50256  # GPT-2's, and transformers' default for both
+
+
+@dataclass(frozen=True)
+class StatedIds:
+    """What a config.json says."""
+
+    start: int | None
+    ends: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    ids: Mapping[str, int]
+    special: frozenset[int]  # those that are no piece of a word
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "TokenTable":
+        """From the fields of a tokenizer.json."""
+        model = fields["model"]
+        ids = model["vocab"]
+        if isinstance(ids, list):  # Unigram's pieces, each with a score
+            ids = {piece: number for number, (piece, _) in enumerate(ids)}
+        added = {token["content"]: token["id"] for token in fields.get("added_tokens") or []}
+        special = set(added.values())
+        if "merges" in model:
+            merged = {"".join(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]}
+            special |= {n for token, n in ids.items() if len(token) > 1 and token not in merged}
+        return cls(ids | added, frozenset(special))
+
+
+def end_id(stated: StatedIds, declared: str | None, table: TokenTable, place: Path) -> int:
+    """The token that the tokenizer declares; else the config's, if it is special; else GPT-2's."""
+    if declared and declared in table.ids:
+        return table.ids[declared]
+    ends = sorted(table.special.intersection(stated.ends))
+    if len(ends) == 1:
+        return ends[0]
+    if table.ids.get(END_OF_TEXT) in (ends or table.special):
+        return table.ids[END_OF_TEXT]
+    names = [token for token, number in table.ids.items() if number in ends]
+    cause = f"might be {' or '.join(names)}" if ends else "is not among its special tokens"
+    raise LmbucketError(
+        f"{place}: the token that ends a text {cause}; name it as eos_token in "
+        "tokenizer_config.json"
+    )
+
+
+def start_id(stated: StatedIds, declared: str | None, table: TokenTable, end: int) -> int:
+    """The config's, if it has one of its own; else the tokenizer's; else the end token."""
+    if stated.start is not None and stated.start not in stated.ends:
+        # A word piece is believed where it is no default, and the config is right about the end.
+        is_meant = stated.start != END_OF_TEXT_ID and end in stated.ends
+        if stated.start in table.special or (is_meant and stated.start in table.ids.values()):
+            return stated.start
+    return table.ids.get(declared, end) if declared else end
