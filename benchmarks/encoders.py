@@ -44,7 +44,9 @@ def fine_tuning(corpora: str, **options: Any) -> Iterator[int]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pairs.tsv")
         path.write_text("".join(f"{a}\t{b}\t{n % 2}\n" for n, (a, b) in pairs))
-        yield from _steps(tasks={"relevance": {"train": path}}, max_length=256, **options)
+        yield from _steps(
+            tasks={"relevance": {"train": path}}, header=False, max_length=256, **options
+        )
 
 
 def pseudo_likelihoods(corpora: str, scores: str, **options: Any) -> Iterator[int]:

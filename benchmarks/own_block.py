@@ -1,6 +1,6 @@
 """A user's own block through `BucketingModule.fit`: `lstm(e) + 0.5 * tanh(e)`, with a 2 x 200 LSTM.
 Penn Treebank, batch 32, SGD with clipping, the full softmax. It is timed in steady state, and
-`--epochs` also compares what is learned."""
+`--epochs` also compares what is learned, under Adam."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +40,7 @@ def learned(corpora: str, kernels: bool, epochs: int) -> dict[str, float]:
     module, data = _module_and_data(corpora, kernels)
     path = Path(corpora, "ptb.valid.txt")
     valid = BucketSentenceIter.from_corpus(path, BATCH_SIZE, tokenizer=data.tokenizer)
-    module.fit(data, num_epoch=epochs, **_UPDATE)
+    module.fit(data, num_epoch=epochs, optimizer_params={"learning_rate": 0.003}, clip=0.25)
     return module.score(valid)
 
 

@@ -103,15 +103,19 @@ def training(
     linear = OneDnnLinear if onednn else nn.Linear
     network = Model(words, hidden, model, linear) if hidden else Awd(words, linear)
     network.residual = residual
+    optimizer = torch.optim.SGD(network.parameters(), lr=1.0, fused=True)
     generator = np.random.default_rng(0)
     while True:
-        yield from _epoch(network, train, generator, precision)
+        yield from _epoch(network, optimizer, train, generator, precision)
 
 
 def _epoch(
-    network: nn.Module, train: Sentences, generator: np.random.Generator, precision: str = "float32"
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    train: Sentences,
+    generator: np.random.Generator,
+    precision: str = "float32",
 ) -> Iterator[int]:
-    optimizer = torch.optim.SGD(network.parameters(), lr=1.0, fused=True)
     for batch in sorted_batches(train, BATCH_SIZE, generator):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
@@ -131,9 +135,10 @@ def learned(corpora: str, hidden: int, epochs: int) -> dict[str, float]:
     for weight in network.parameters():
         initialise = nn.init.xavier_uniform_ if weight.ndim > 1 else nn.init.zeros_
         initialise(weight)
+    optimizer = torch.optim.Adam(network.parameters(), lr=0.003, fused=True)
     generator = np.random.default_rng(0)
     for _ in range(epochs):
-        sum(_epoch(network, train, generator))
+        sum(_epoch(network, optimizer, train, generator))
     return {"perplexity": perplexity(network, valid)}
 
 

@@ -20,6 +20,8 @@ class Flags(EndFlags, ScoringFlags):
     """A field to report by, such as BLiMP's UID or linguistics_term."""
     header: bool = True
     """With --no-header, a table's columns are the good sentence, the bad one, then any --group."""
+    format: str | None = None
+    """jsonl, json, parquet, tsv, csv, plain-tsv, quoted-tsv or semicolon-csv, if it is unclear."""
     batch_size: int = 128
     """Sentences at a time; the result does not depend on it."""
     encoding: str | None = None
@@ -29,7 +31,7 @@ class Flags(EndFlags, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    reading = "good", "bad", "group", "header", "encoding", "skip_bad_records"
+    reading = "good", "bad", "group", "header", "format", "encoding", "skip_bad_records"
     options = values_of(EndFlags, flags, *reading, "batch_size", "pll", "stride")
     report = flags.load().pairs(flags.input, **options)
     if flags.json:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
@@ -111,7 +111,7 @@ def _encode(
     rules = _rules_in_use(rules, options, bert_specials)
     texts = [Sentences(inputs, options, rules, without) for inputs in corpora]
     if tokenizer:
-        tokenizer = tokenizer.changed(**vars(rules))
+        tokenizer = tokenizer.changed(**asdict(rules))
         return tokenizer, [(encoded_blocks(text, tokenizer), text) for text in texts]
     split = {"char": rules.characters, "byte-bpe": rules.spaced_words}.get(options.tokenizer)
     words = WordNumbers(rules, split)

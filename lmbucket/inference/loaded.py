@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
@@ -19,6 +20,7 @@ from lmbucket.errors import (
     require_integer,
     require_keywords,
 )
+from lmbucket.inference.by_name import Ticket, name_from_anywhere, probe_answers
 from lmbucket.inference.cache import Cache
 from lmbucket.inference.cache_options import CacheOptions
 from lmbucket.inference.entries import Shard, listed_passages
@@ -38,6 +40,7 @@ from lmbucket.models.folder import Model
 from lmbucket.models.pll import Pll
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.sources import open_model
+from lmbucket.models.turns import new_lock
 from lmbucket.models.weights import named_parameters, place_weights, weight_bytes
 from lmbucket.numpy_mode import follow_mode, in_classic_mode
 from lmbucket.resources import require_memory
@@ -46,6 +49,7 @@ from lmbucket.text.sources import data_files, is_store, place
 from lmbucket.tokenization.tokenizer import TextOptions
 
 Source = str | os.PathLike[str]
+_MOST_REOPENED = 4
 _FOR_FILES = ("field", "encoding", "format", "unit")
 
 
@@ -63,12 +67,29 @@ def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32
             "choose a smaller model",
         )
     loaded = LoadedModel(model, contexts[0], precision=precision)
-    loaded._block_is_shared = False
+    loaded._block_is_shared, loaded._name = False, name_from_anywhere(name)
     return loaded
 
 
+_reopened: dict[Ticket, "LoadedModel"] = {}
+_reopening = new_lock()
+
+
+def _reopen(ticket: Ticket) -> "LoadedModel":
+    """Once in each process, however many of its tasks bring the model."""
+    with _reopening:
+        model = _reopened.pop(ticket, None)
+        if model is None or model._block_is_shared:
+            model = load_model(ticket.name, ticket.ctx, precision=ticket.precision)
+            ticket.require_same(model._scorer)
+        _reopened[ticket] = model
+        if len(_reopened) > _MOST_REOPENED:
+            del _reopened[next(iter(_reopened))]
+        return model
+
+
 class LoadedModel:
-    """Threads may share it, and a forked process may go on using it."""
+    """Threads may share it, and a forked process may go on using it. It is pickled as its name."""
 
     @in_classic_mode
     def __init__(self, model: Model, ctx: Any = None, *, precision: Precision = "float32") -> None:
@@ -77,7 +98,23 @@ class LoadedModel:
         if not (model.block.packs_from_file and model.block.runs_packed(self.ctx)):
             place_weights(model.block, [self.ctx])
         self._model, self._scorer = model, model.block.scorer(self.tokenizer, self.ctx, precision)
-        self._block_is_shared = True
+        self._block_is_shared, self._name = True, ""
+
+    @cached_property
+    def _ticket(self) -> Ticket:
+        ctx, digest = (
+            f"{self.ctx.device_type}:{self.ctx.device_id}",
+            self.tokenizer.vocabulary.digest,
+        )
+        return Ticket(self._name, ctx, self._scorer.precision, digest, probe_answers(self._scorer))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._block_is_shared:
+            raise LmbucketError(
+                "a model goes to another process by its name, and this one's weights may differ "
+                "from those stored, since its block was taken; call load_model again for that"
+            )
+        return _reopen, (self._ticket,)
 
     @property
     @in_classic_mode
@@ -272,8 +309,8 @@ class LoadedModel:
 
         `also` are further models, whose `weights` are named lm2, lm3 and so on; a first pass's
         feature can have one too. `tune_on` picks all weights on references for these lists, or for
-        `tune_nbest`; `references` only measures the result. `options` are lm_weight, length_bonus,
-        metric, tune_features, case, format, costs, acoustic_scale and encoding.
+        `tune_nbest`; `references` only measures the result. `options` are the command's
+        other flags, such as lm_weight (which is given or tuned), length_bonus, metric and format.
         """
         require_keywords(options, RescoreOptions)
         settings = RescoreOptions(**options)
@@ -318,13 +355,16 @@ class LoadedModel:
         encoding: str | None = None,
         skip_bad_records: bool = False,
         header: bool = True,
+        format: str | None = None,
         eos: bool = True,
     ) -> dict[str, Any]:
         """The accuracy on minimal pairs, from a file with these fields, or (good, bad, group)s."""
         (scorer,) = self._comparers((), batch_size, pll, stride, begin_alike=True, eos=eos)
         columns = [good, bad] if group is None else [good, bad, group]
         bad_records = BadRecords(skip_bad_records)
-        return judge_pairs(scorer, source, columns, encoding, bad_records, header=header)
+        return judge_pairs(
+            scorer, source, columns, encoding, bad_records, header=header, format=format
+        )
 
     @in_classic_mode
     def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
@@ -346,7 +386,7 @@ class LoadedModel:
 
     @in_classic_mode
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[dict[str, Any]]]:
-        """For each [MASK], a BERT model's likeliest tokens as {"token", "probability"}."""
+        """For each [MASK], a BERT's likeliest tokens as {"token", "text", "probability"}."""
         return self.scorer().fill_mask(text, top_k)
 
     @in_classic_mode

@@ -34,7 +34,7 @@ def json_object(text: str, read: Line | Record | None, reading: Reading) -> str:
     if not isinstance(read, Record) or isinstance(read, PlainRecord):
         return _json({name: text})
     if read.header is not None:
-        return _json(read.columns)
+        return _json(dict(read.columns))
     written = read.source.text.strip()
     return written if written.startswith("{") else _json({name: text})
 

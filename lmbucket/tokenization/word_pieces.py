@@ -39,8 +39,9 @@ def later_pieces(tokenizer: Any) -> np.ndarray:
     return np.array([] if mark == _BYTE_LEVEL or first in continuing else sorted(continuing), int)
 
 
-def _kind(character: str) -> tuple[bool, bool]:
-    return character.isalpha() or character == _PART_OF_A_CHARACTER, character.isnumeric()
+def _kind(character: str) -> tuple[bool, bool, bool]:
+    is_letter = character.isalpha() or character == _PART_OF_A_CHARACTER
+    return is_letter, character.isnumeric(), character.isspace()
 
 
 class WordFinder:
@@ -58,7 +59,7 @@ class WordFinder:
         mark, continuing = self._marks
         if number not in continuing or mark != _BYTE_LEVEL:
             return number in continuing
-        # It also splits between letters, digits and other signs, and marks nothing there.
+        # It also splits between letters, digits, white space and other signs, and marks nothing there.
         return _kind(self._text(before)[-1:]) == _kind(self._text(number)[:1])
 
     def ends(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:

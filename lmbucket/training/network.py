@@ -58,13 +58,13 @@ def trained_model(settings: RunSettings) -> Model:
         log.info("%s is out of reach, and the run's own folder stands in for it", name)
         model = _StandIn(**vars(read_model(settings.folder, [])))
     if earlier := resumed_tokenizer(settings):  # the run goes on reading its text as it began to
-        model = replace(model, tokenizer=model.tokenizer.changed(**vars(earlier.rules)))
+        model = replace(model, tokenizer=model.tokenizer.changed(**asdict(earlier.rules)))
     architecture, tokenizer = type(model.block), model.tokenizer
     _require_command(architecture, name, settings.COMMAND)
     wanted = own_settings(architecture, settings.sizes, name)
     free = (*architecture.drop_rates, *architecture.penalties)
     config = asdict(model.block.config)
-    own = {**config, **vars(tokenizer.rules), "tokenizer": tokenizer.unit}
+    own = {**config, **asdict(tokenizer.rules), "tokenizer": tokenizer.unit}
     asked = wanted | settings.given_of([*TEXT_RULES, "tokenizer"])
     if named := settings.given_of(["model"]).get("model"):
         other, preset = find_preset(named)

@@ -55,7 +55,7 @@ def write_files(folder):
             records += json.dumps({"id": n, "src": list(range(5, 8 + LENGTHS[n]))}) + "\n"
             pairs += f"w{n} w1\t{' '.join(words[n])}\t{n % 2}\n"
         (folder / f"{size}.jsonl").write_text(records)
-        (folder / "pairs" / f"{9 - size}.tsv").write_text(pairs)
+        (folder / "pairs" / f"{9 - size}.tsv").write_text("query\tpassage\tlabel\n" + pairs)
 
 
 @dataclass(frozen=True)

@@ -156,15 +156,15 @@ def test_every_command_gives_the_cpus_answers(kind, events, cli, tmp_path, monke
     commands = [
         "eval m t",
         "score m t --prefix b",
-        "rescore m n",
+        "rescore m n --lm-weight 1",
         "select m t --keep 1",
-        "pairs m p.tsv",
+        "pairs m p.tsv --no-header",
     ]
     if "bert" in kind:
-        commands += ["fill-mask m [MASK]", "relevance m p.tsv"]
+        commands += ["fill-mask m [MASK]", "relevance m p.tsv --no-header"]
     else:
         commands += [
-            "eval m t --cache 4",
+            "eval m t --cache 4 --cache-theta 0.5",
             "generate m --beam 3 --max-length 30",
             "generate m --count 2",
         ]

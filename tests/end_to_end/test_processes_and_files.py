@@ -152,7 +152,7 @@ def test_a_failed_update_leaves_the_last_good_model(fault, tmp_path, monkeypatch
 
 def test_mxnets_errors_are_one_line_in_any_command(folder, monkeypatch, cli):
     monkeypatch.setattr(
-        LoadedModel, "generate", lambda *_, **__: mx.nd.dot(mx.nd.ones(2), mx.nd.ones(3))
+        LoadedModel, "scorer", lambda *_, **__: mx.nd.dot(mx.nd.ones(2), mx.nd.ones(3))
     )
     outcome = cli("generate", folder)
     assert outcome.code == 2 and outcome.err.count("\n") == 1 and "shape" in outcome.err

@@ -39,7 +39,7 @@ def small(tmp_path_factory):
 
 
 @pytest.mark.parametrize("against", [False, True])
-def test_select_keeps_the_in_domain_lines_where_the_filter_keeps_junk(against, small, write, cli):
+def test_select_keeps_the_in_domain_lines_and_the_filter_drops_junk(against, small, write, cli):
     pool = write(
         "pool.txt", "\n".join([*FOREIGN[:3], *(f"  {n} " for n in OURS), "", *FOREIGN[3:]])
     )
@@ -47,8 +47,9 @@ def test_select_keeps_the_in_domain_lines_where_the_filter_keeps_junk(against, s
         "select", small / "own", pool, "--keep", "57%", *["--against", small / "general"] * against
     )
     assert outcome.out == "".join(f"  {n} \n" for n in OURS) and "kept 8 of 14" in outcome.err
-    filtered = cli("score", small / "own", pool, "--max-perplexity", 15)
-    assert "zzzz" in filtered.out and "only because an unknown word" in filtered.err
+    assert all(score.perplexity < 100 for score in load_model(small / "own").score(FOREIGN))
+    kept = cli("score", small / "own", pool, "--max-perplexity", 2000).out.splitlines()
+    assert kept and {line.strip() for line in kept} <= set(OURS)
 
 
 def test_it_ranks_by_cross_entropy_a_character(loaded, model):
@@ -100,7 +101,23 @@ def test_pairs_count_the_good_sentences_wins_by_group(folder, model, write, cli)
     for given in ([lines], [table, "--good", "ok", "--bad", "no"]):
         assert json.loads(cli("pairs", folder, *given, "--group", "UID", "--json").out) == expected
     assert load_model(folder).pairs(rows) == expected
-    assert "line 2 needs a good" in cli("pairs", folder, write("c.tsv", "a\tb\n\tb\n")).err
+    bare = write("c.tsv", "a\tb\n\tb\n")
+    assert "line 2 needs a good" in cli("pairs", folder, bare, "--no-header").err
+
+
+def test_pairs_are_never_read_backwards(folder, model, write, cli):
+    worse, better = sorted(["a b", "b a"], key=lambda text: logprob(model, text))
+    table = write("a.tsv", f"bad\tgood\n{worse}\t{better}\n")
+    for flags in ([], ["--good", "godo", "--bad", "bad"]):
+        outcome = cli("pairs", folder, table, *flags)
+        assert outcome.code == 2 and "--no-header" in outcome.err
+    bare = write("a.csv", f"{better};{worse}\n")
+    for given in (
+        [table, "--good", "good", "--bad", "bad"],
+        [bare, "--no-header", "--format", "semicolon-csv"],
+    ):
+        report = json.loads(cli("pairs", folder, *given, "--json").out)
+        assert (report["pairs"], report["accuracy"]) == (1, 1)
 
 
 @pytest.mark.parametrize("name", ["gpt2-hub", "bert-hub", "xlm-roberta-hub", "own-v1", "split"])
@@ -118,7 +135,7 @@ def test_words_have_their_offsets_and_add_up(name):
     assert all(text[word.start : word.end] == word.word for word in score.per_word)
     assert sum(word.surprisal for word in score.per_word) == pytest.approx(-score.logprob)
     assert sum(word.tokens for word in score.per_word) == score.tokens
-    first = len(model.tokenizer.encode("The"))
+    first = len(model.tokenizer.encode(" The"))
     assert words[0].surprisal == pytest.approx(sum(cost for _, cost in score.per_token[:first]))
 
 

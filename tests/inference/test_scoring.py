@@ -100,7 +100,10 @@ def test_the_filter_keeps_whole_lines(frame, cli, folder, loaded, write):
     limit = np.mean(sorted(perplexities)[1:3])
     path = write("lines", "\n".join(map(frame, texts)))
     kept = [frame(text) for text, own in zip(texts, perplexities, strict=True) if own < limit]
-    assert cli("score", folder, path, "--max-perplexity", limit).out.splitlines() == kept
+    lines = cli("score", folder, path, "--max-perplexity", limit).out.splitlines()
+    assert list(filter(None, lines)) == kept
+    lines = cli("score", folder, path, "--min-perplexity", limit).out.splitlines()
+    assert list(filter(None, lines)) == [frame(t) for t in texts if t and frame(t) not in kept]
 
 
 def test_lines_before_a_bad_one_are_answered(cli, folder, write):

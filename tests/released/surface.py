@@ -90,7 +90,7 @@ def json_keys(folder):
         "train": [*data, "--hidden", 4, "--out", lm],
         "eval": [lm, text],
         "score": [lm, text, "--per-token"],
-        "rescore": [lm, SAMPLES / "nbest.txt"],
+        "rescore": [lm, SAMPLES / "nbest.txt", "--lm-weight", 1],
         "generate": [lm],
         "speed": ["--train", text, "--hidden", 4, "--seconds", 0.01],
         "pretrain": ["--config", folder / "tasks.toml", *sizes, "--out", bert],

@@ -14,7 +14,7 @@ from lmbucket.batching.pairs.labelled_pairs import COLUMNS, LabelledPair, read_l
 from lmbucket.corpus.prepare import load_corpora
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
-from lmbucket.text.delimited import HEADER_WITHIN, header_delimiter
+from lmbucket.text.headers import HEADER_WITHIN, header_delimiter
 from lmbucket.text.lines import file_lines, peek
 from lmbucket.text.parquet import is_parquet
 from lmbucket.text.reader import named_format, read_texts
@@ -46,13 +46,21 @@ def pretraining_partition(folder: Path, index: int) -> Path:
     return stores[index % len(stores)] if stores else Path(get_random_partition(folder, index))
 
 
-def read_pairs(path: Path, encoding: str | None) -> Iterator[LabelledPair]:
-    """Also from five tab-separated columns without a header, of which 1, 3 and 5 count."""
+def _file_pairs(path: Path, encoding: str | None) -> Iterator[LabelledPair]:
     may_be_table = path.is_file() and named_format(path) != "json" and not is_parquet(path)
     sample = peek(file_lines(path, encoding), HEADER_WITHIN)[0] if may_be_table else []
-    wide = 2 * sum(line.text.rstrip().count("\t") == 4 for line in sample) > len(sample)
-    named = any(header_delimiter(line.text, COLUMNS) for line in sample)
-    return read_labelled_pairs(path, encoding, _FIVE_COLUMNS if wide and not named else COLUMNS)
+    header = any(header_delimiter(line.text, COLUMNS) for line in sample)
+    is_wide = sample and not header and sample[0].text.rstrip().count("\t") == 4
+    return read_labelled_pairs(path, encoding, _FIVE_COLUMNS if is_wide else COLUMNS, header=header)
+
+
+def read_pairs(path: Path, encoding: str | None) -> Iterator[LabelledPair]:
+    """DeepSpeed's files have no header, and may have five columns, of which 1, 3 and 5 count.
+
+    A header with other names cannot pass for a row, since its label is no number.
+    """
+    for file in data_files(path):
+        yield from _file_pairs(file, encoding)
 
 
 def read_documents(path: Path, tokenizer: Any, options: TextOptions) -> Store | Documents:

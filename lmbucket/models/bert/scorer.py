@@ -66,7 +66,9 @@ class BertScorer(Scorer):
         require_integer("top_k", top_k)
         self._require_head("masked_words")
         special = SpecialTokens.of(self.tokenizer)
-        first, *rest = _MASK.split(text)
+        *before, last = _MASK.split(text)
+        # The space before a mask is the missing token's own, where tokens begin with theirs.
+        first, *rest = *(piece.rstrip() for piece in before), last
         if not rest:
             raise LmbucketError(
                 "the text has no [MASK]; write one in place of each word to predict"

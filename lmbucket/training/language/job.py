@@ -77,6 +77,11 @@ def _longest_row(stream: SentenceStream | WindowStream) -> int:
     return min(stream.buckets[-1], int(stream.delimiters.lengths(stream.store).max()))
 
 
+def _samples(model: Model, ctx: mx.Context) -> list[str]:
+    needs_prompt = not model.tokenizer.vocabulary.opens
+    return [] if needs_prompt else LoadedModel(model, ctx).generate(count=5, seed=0)
+
+
 def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     corpora = settings.named_corpora()
     start = trained_model(settings) if settings.init else None
@@ -144,7 +149,7 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         {name: held_out_stream(store, rule) for name, store in valid.items()},
         {name: held_out_stream(store, rule) for name, store in test.items()},
         data,
-        lambda: LoadedModel(model, contexts[0]).generate(count=5, seed=0),
+        partial(_samples, model, contexts[0]),
         {"context": rule, "precision": precision, **texts},
         {"samples": settings.samples},
         first_weights(settings, start),

@@ -119,6 +119,12 @@ class BucketedBlock:
             if graph.samples and not purpose.training:
                 raise NoGraph("it draws random numbers in prediction too")
             used = self._compiler.used_by(graph)
+            learned = (name for name, parameter in used.items() if parameter.grad_req != "null")
+            if purpose.training and graph.reached_by_gradients.isdisjoint(learned):
+                raise LmbucketError(  # MXNet's backward pass would fail, or crash
+                    "no gradient reaches any parameter from the block's output; check grad_req, "
+                    "stop_gradient, and that it returns its logits first"
+                )
             if any(parameter._deferred_init for parameter in used.values()):
                 with undone(self.block, trace.start):
                     self.materialise(part, purpose.training)

@@ -23,7 +23,7 @@ def documents(folder, text=None, **options):
 
 def labelled(folder, **options):
     rows = (f"w{n // 3}\t{f'w{n} ' * (1 + n % 5)}\t{int(n % 3 == 1)}\n" for n in range(21))
-    (folder / "pairs.tsv").write_text("".join(rows))
+    (folder / "pairs.tsv").write_text("query\tpassage\tlabel\n" + "".join(rows))
     return LabelledPairStream(folder / "pairs.tsv", TOKENIZER, max_length=32, **options)
 
 

@@ -182,8 +182,9 @@ class Drawn(mx.gluon.HybridBlock):
             if lengths is None:
                 return self.decoder(x.mean(axis=self.time))
             return self.decoder(F.SequenceLast(x, lengths, True, axis=self.time))
+        may_be_cut_off = self.second_input == "features" or "draw_function" in self.story
         return {
-            "none": lambda: x,
+            "none": lambda: x + embedded if may_be_cut_off else x,
             "flat": lambda: self.decoder(x.reshape((-3, 0))),
             "scaled": lambda: self.decoder(x) / 2,
             "skip": lambda: self.decoder(x) + self.decoder(embedded),
@@ -248,10 +249,14 @@ def drawn(seed):
     """The block, its batches, and the parameters that are not to be frozen."""
     block, learned = Drawn(seed), []
     block.initialize()
+    # Something must be left to learn, also where the output comes from given features alone.
+    never_frozen = [block.embedding.weight]
+    if block.second_input == "features":
+        never_frozen.append(block.decoder.weight)
     for parameter in block.collect_params().values():
         if parameter.grad_req != "null":
             parameter.set_data(mx.nd.array(block.random.normal(0, 0.5, parameter.shape)))
-            if block.random.random() < 0.9 or parameter is block.embedding.weight:
+            if block.random.random() < 0.9 or parameter in never_frozen:
                 learned.append(parameter)
     return block, Batches(block), learned
 

@@ -247,6 +247,10 @@ def test_what_cannot_work_is_named():
     with pytest.raises(LmbucketError, match="optimizer_params do not suit 'adam'"):
         BucketingModule(Scaled()).fit(batches(1), optimizer_params={"lr": 0.1})
     block = nn.HybridSequential()
+    block.add(nn.Embedding(7, 4), mx.gluon.rnn.GRU(5, layout="NTC"), nn.HybridLambda("BlockGrad"))
+    with pytest.raises(LmbucketError, match="no gradient reaches any parameter"):
+        BucketingModule(block).fit(batches(1))
+    block = nn.HybridSequential()
     block.add(nn.Embedding(7, 5, sparse_grad=True))
     with pytest.raises(LmbucketError, match="leave out accumulate, or sparse_grad"):
         BucketingModule(block).fit(batches(2), accumulate=2)

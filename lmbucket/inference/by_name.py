@@ -1,0 +1,57 @@
+"""A loaded model on its way to another process: its name, and a way to know it again."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lmbucket.corpus.store import Store
+from lmbucket.errors import LmbucketError
+from lmbucket.kernels.native import Precision
+from lmbucket.models.scorer import Scorer
+
+_PROBE_TOKENS = 6
+_TOLERANCE = {"float32": 1e-3, "bf16": 0.1}  # in nats a token; another CPU rounds otherwise
+
+
+@dataclass(frozen=True)
+class Ticket:
+    name: str
+    ctx: str
+    precision: Precision
+    vocabulary: str  # its digest
+    answers: tuple[float, ...]
+
+    def require_same(self, scorer: Scorer) -> None:
+        """Training may have replaced the weights in a folder, and the hub's may have moved on."""
+        is_same = scorer.tokenizer.vocabulary.digest == self.vocabulary and np.allclose(
+            probe_answers(scorer), self.answers, rtol=0, atol=_TOLERANCE[self.precision]
+        )
+        if not is_same:
+            raise LmbucketError(
+                f"{self.name} is not the model that was loaded under that name; give every process "
+                "the same files, and a copy if training is still writing to them"
+            )
+
+
+def name_from_anywhere(name: str | os.PathLike[str]) -> str:
+    """With absolute paths, since another process has its own working folder."""
+    name = os.fspath(name)
+    if Path(name).is_dir():
+        return str(Path(name).absolute())
+    if name.startswith("hf:") or ".params" not in name:
+        return name
+    parts = name.split(":")
+    return ":".join(str(Path(part).absolute()) if Path(part).is_file() else part for part in parts)
+
+
+def probe_answers(scorer: Scorer) -> tuple[float, ...]:
+    """What it makes of one fixed text. Unlike a checksum, this needs no copy of the weights."""
+    tokenizer = scorer.tokenizer
+    ids = np.linspace(0, len(tokenizer.vocabulary) - 1, _PROBE_TOKENS).astype(int).tolist()
+    try:
+        return tuple(scorer.sentence_losses(Store.from_sentences([ids], tokenizer), 1)[0].tolist())
+    except LmbucketError:  # a cross-encoder has no head for words
+        text = tokenizer.decode(ids)
+        return tuple(scorer.relevance([(text, text)]))
