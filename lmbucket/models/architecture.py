@@ -109,7 +109,7 @@ class Architecture(mx.gluon.Block):
 def choose_precision(
     wanted: Precision, block: Architecture, contexts: list[mx.Context], tuned: bool = True
 ) -> Precision:
-    """What the products will run in. Only a CPU that lacks bf16 gets less than was asked for."""
+    """`wanted`, or an error if the products cannot run in it."""
     if wanted == "bf16" and not all(block.runs_packed(ctx, tuned) for ctx in contexts):
         raise LmbucketError(
             "precision bf16 is for models that run wholly on the C kernels of a CPU; leave it out"

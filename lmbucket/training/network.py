@@ -1,6 +1,7 @@
 """The model that a run starts from: a preset's, or the one that `--init` names."""
 
 import zlib
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -46,6 +47,21 @@ def fresh_config(settings: RunSettings, name: str) -> tuple[Any, Any]:
     return architecture, preset_config(name, 1, **settings.sizes)
 
 
+def _as_the_run_read_it(model: Model, settings: RunSettings) -> Model:
+    """An earlier release may have read the same checkpoint with other end tokens or weights."""
+
+    def reading(candidate: Model) -> tuple[Any, ...]:
+        block = candidate.block
+        free = dict.fromkeys((*block.drop_rates, *block.penalties))
+        return block.kind, asdict(block.config) | free, candidate.tokenizer.vocabulary
+
+    if resumed_record(settings, ["init"]):
+        with suppress(LmbucketError):  # a damaged model is restored from the checkpoint
+            if reading(stored := read_model(settings.folder, [])) != reading(model):
+                return _StandIn(**vars(stored))
+    return model
+
+
 def trained_model(settings: RunSettings) -> Model:
     """On no context yet. Its dropout rates and penalties follow the settings, and any other
     that is given must agree."""
@@ -57,6 +73,8 @@ def trained_model(settings: RunSettings) -> Model:
             raise
         log.info("%s is out of reach, and the run's own folder stands in for it", name)
         model = _StandIn(**vars(read_model(settings.folder, [])))
+    else:
+        model = _as_the_run_read_it(model, settings)
     if earlier := resumed_tokenizer(settings):  # the run goes on reading its text as it began to
         model = replace(model, tokenizer=model.tokenizer.changed(**asdict(earlier.rules)))
     architecture, tokenizer = type(model.block), model.tokenizer

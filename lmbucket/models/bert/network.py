@@ -86,8 +86,7 @@ class BertNetwork(Architecture):
                 parameter.shape = (parameter.shape[0], width)
 
     def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
-        # The packed encoder looks words up in the decoder's weights.
-        return runs_kernels(ctx, tuned) and not self.config.untied
+        return runs_kernels(ctx, tuned)
 
     def runner(
         self, ctx: mx.Context, tuned: bool, precision: Precision, *, trains: bool = False

@@ -64,8 +64,12 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         }
         if not config.roberta:
             self._looked_up[bert.token_type_embed[0].weight] = rows.segments[real].astype(np.int32)
-        (_, ids), *others = self._looked_up.items()
-        embedded = self._softmax.embeddings(ids, self._space("sum", len(ids), config.units))
+        (words, ids), *others = self._looked_up.items()
+        embedded = self._space("sum", len(ids), config.units)
+        if config.untied:
+            embedded = take_rows(self._value(words), ids, embedded)
+        else:
+            embedded = self._softmax.embeddings(ids, embedded)
         for table, ids in others:
             embedded += take_rows(self._value(table), ids, self._space("term", *embedded.shape))
         return embedded

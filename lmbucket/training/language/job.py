@@ -9,6 +9,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.language.held_out import ContextRule, held_out_stream
+from lmbucket.batching.language.rows import Delimiters
 from lmbucket.batching.language.sentences import SentenceStream
 from lmbucket.batching.language.windows import WindowStream
 from lmbucket.batching.mixing.mix import mix_streams, table_weights
@@ -22,6 +23,7 @@ from lmbucket.inference.loaded import LoadedModel
 from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.models.architecture import choose_precision
 from lmbucket.models.folder import Model
+from lmbucket.models.language.scorer import start_id_of
 from lmbucket.models.language.task import LanguageTask
 from lmbucket.models.registry import find_preset
 from lmbucket.models.scorer import perplexity
@@ -63,12 +65,13 @@ def _label_counts(stores: Mapping[str, Store], words: int, eos: int | None) -> n
 
 
 def _training_stream(
-    store: Store, settings: TrainSettings, rule: ContextRule, number: int
+    store: Store, settings: TrainSettings, rule: ContextRule, number: int, start_id: int | None
 ) -> SentenceStream | WindowStream:
+    delimiters = Delimiters.of(store, start=start_id)
     if rule == "stream":
-        return WindowStream(store, settings.batch_size, settings.window)
+        return WindowStream(store, settings.batch_size, settings.window, delimiters=delimiters)
     seed = keyed_seed(settings.seed, "corpus", index=number) if number else settings.seed
-    return SentenceStream(store, settings, seed=seed)
+    return SentenceStream(store, settings, delimiters=delimiters, seed=seed)
 
 
 def _longest_row(stream: SentenceStream | WindowStream) -> int:
@@ -101,8 +104,10 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     length = architecture.length_setting
     is_fixed = start or length in settings.network or find_preset(settings.model)[1].dataset
     batching = settings.within(getattr(config, length), rule) if length and is_fixed else settings
+    start_id = start_id_of(config)
     streams = {
-        name: _training_stream(train[name], batching, rule, n) for n, name in enumerate(train)
+        name: _training_stream(train[name], batching, rule, n, start_id)
+        for n, name in enumerate(train)
     }
     if start:
         block = start.block
@@ -146,8 +151,8 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         LanguageTask(block, settings.kernels, precision, sampler),
         model,
         stream,
-        {name: held_out_stream(store, rule) for name, store in valid.items()},
-        {name: held_out_stream(store, rule) for name, store in test.items()},
+        {name: held_out_stream(store, rule, start_id=start_id) for name, store in valid.items()},
+        {name: held_out_stream(store, rule, start_id=start_id) for name, store in test.items()},
         data,
         partial(_samples, model, contexts[0]),
         {"context": rule, "precision": precision, **texts},

@@ -1,14 +1,16 @@
 """Checkpoints whose files disagree or take an older form, against transformers' answers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
-from lmbucket import LmbucketError, load_model, pretrain
+from lmbucket import LmbucketError, load_model, pretrain, train
 from lmbucket.backend import mx
 from lmbucket.models.folder import save_model
 from lmbucket.models.sources import open_model
+from lmbucket.models.weights import get_weights
 from tests.hub_variants import (
     CLOSER,
     END_OF_TEXT,
@@ -21,6 +23,7 @@ from tests.hub_variants import (
     make_variant,
     text_of,
 )
+from tests.training.support import records
 
 EXPECTED = json.loads((FIXTURES / "hub-variants.json").read_text())
 
@@ -54,6 +57,32 @@ def test_every_text_is_read_after_the_start_token_and_ends_with_the_end_token(tm
         assert report["nll"] == pytest.approx(expected, abs=1e-3)
     after_prefix = model.score("bees", prefix="the").logprob
     assert after_prefix == pytest.approx(-alone[0][1:].sum(), abs=1e-3)
+
+
+@pytest.mark.parametrize("context", ["sentence", "stream"])
+def test_fine_tuning_reads_the_start_token_and_keeps_it(context, tmp_path, no_report):
+    folder, text = make_variant("start in the config", tmp_path / "model"), tmp_path / "text"
+    text.write_text(f"{TEXT}\n")
+    run = {"train": text, "valid": text, "context": context, "batch_size": 1, "epochs": 1}
+    result = train(init=folder, out=tmp_path / "run", dropout=0, lr=1e-30, **run)
+    nll = -EXPECTED["start in the config"]["logprob"]
+    assert result["valid"]["text"]["nll"] == pytest.approx(nll, abs=1e-3)
+    (epoch,) = records(tmp_path / "run", "epoch")
+    assert epoch["train"]["next_token"] * result["tokens"] == pytest.approx(nll, abs=1e-3)
+    assert load_model(tmp_path / "run").score(TEXT).logprob == pytest.approx(-nll, abs=1e-3)
+
+
+def test_a_run_goes_on_with_its_checkpoint_as_it_read_it(tmp_path, monkeypatch, no_report):
+    """The release that paused this run ignored the start token and the lm_head, and took a word
+    piece for the end token."""
+    shutil.copytree(FIXTURES / "misread-run-v1", tmp_path, dirs_exist_ok=True)
+    config(bos_token_id=OPENER, eos_token_id=2)(make_variant("another lm_head", tmp_path / "model"))
+    monkeypatch.chdir(tmp_path)
+    run = {"batch_size": 2, "optimizer": "sgd", "lr": 0.1, "epochs": 2}
+    train(train="text.txt", init="model", out="run", max_steps=4, **run)
+    total = sum(float(abs(array).sum()) for array in get_weights(load_model("run").block).values())
+    expected = json.loads((tmp_path / "expected.json").read_text())["sum at step 4"]
+    assert total == pytest.approx(expected, 1e-6)
 
 
 def test_an_end_token_that_nothing_names_is_refused(tmp_path):

@@ -26,6 +26,7 @@ from tests.training.support import (
 )
 
 pytestmark = pytest.mark.usefixtures("no_report")
+NEEDS_BF16 = pytest.mark.skipif(not native.library().runs_bf16(), reason="no bf16 here")
 
 
 def targets(path):
@@ -39,7 +40,7 @@ def targets(path):
         {"model": "gru"},
         {"model": "rnn"},
         {"model": "awd", "layers": 2, "weight_drop": 0.2},
-        {"precision": "bf16"},
+        pytest.param({"precision": "bf16"}, marks=NEEDS_BF16),
         {"optimizer": "sgd", "lr": 10, "tie": False},
         {"optimizer": "sgd", "lr": 3, "momentum": 0.7},
         {"optimizer": "adam", "weight_decay": 1e-5, "model": "rnn_relu"},
@@ -74,16 +75,18 @@ def test_a_run_says_which_kernels_and_precision_it_used(tmp_path, cli, monkeypat
         outcome = cli("train", "--json", *flags(out=tmp_path / name, **TINY), *more)
         result = json.loads(outcome.out)
         assert f"kernels: {result['kernels']}; precision: {result['precision']}" in outcome.err
-        return result["kernels"], result["precision"], "using float32" in outcome.err
+        return result["kernels"], result["precision"]
 
-    assert said("plain") == (native.variant(), "float32", False)
-    assert said("stock", "--no-kernels") == ("stock", "float32", False)
+    assert said("plain") == (native.variant(), "float32")
+    assert said("stock", "--no-kernels") == ("stock", "float32")
     monkeypatch.setenv("LMBUCKET_KERNELS", "portable")
-    assert said("lacking", "--precision", "bf16") == ("portable", "float32", True)
-    assert_same_run(tmp_path / "plain", tmp_path / "lacking", 1e-4)
+    assert said("portable") == ("portable", "float32")
+    assert_same_run(tmp_path / "plain", tmp_path / "portable", 1e-4)
+    with pytest.raises(LmbucketError, match="cannot run in precision bf16"):
+        train(out=tmp_path / "lacking", precision="bf16", **TINY)
 
 
-@pytest.mark.skipif(not native.library().runs_bf16(), reason="this CPU has no bf16")
+@NEEDS_BF16
 def test_bf16_trains_and_scores_nearly_as_float32_does(tmp_path, cli):
     found = {p: train(out=tmp_path / p, precision=p, **TINY) for p in ("float32", "bf16")}
     exact, rough = (result["valid_perplexity"] for result in found.values())

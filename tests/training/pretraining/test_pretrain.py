@@ -6,7 +6,7 @@ import pytest
 
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.loaded import load_model
-from lmbucket.kernels.native import usable_precision
+from lmbucket.kernels.native import library
 from lmbucket.models.weights import get_weights
 from lmbucket.training.launch import pretrain
 from tests.bert_support import ROOT, SAMPLES
@@ -57,7 +57,7 @@ def test_a_run_that_the_released_version_paused_ends_where_that_version_would(tm
 
 
 def test_bf16_resumes_exactly_on_any_threads_and_stays_near_float32(tmp_path, monkeypatch):
-    if usable_precision("bf16") != "bf16":
+    if not library().runs_bf16():
         pytest.skip("this CPU has no bf16")
     exact = pretrain(out=tmp_path / "float32", config=RECIPE)["valid"]["masked_words"]["loss"]
     settings = {"config": RECIPE, "precision": "bf16"}

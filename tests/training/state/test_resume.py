@@ -5,10 +5,11 @@ import signal
 from pathlib import Path
 
 import pytest
-
 from benchmarks.faults import fault_run
+
 from lmbucket import LmbucketError, load_model, train
 from lmbucket.files.tensors import read_tensors, write_tensors
+from lmbucket.kernels.native import library
 from lmbucket.training.optimizer import LearningRateSchedule
 from tests.training.support import (
     ROOT,
@@ -37,7 +38,11 @@ def without_times(folder):
     "options",
     [
         {"layers": 2},
-        {"precision": "bf16", "model": "awd", "accumulate": 2},
+        {
+            "precision": "bf16" if library().runs_bf16() else "float32",
+            "model": "awd",
+            "accumulate": 2,
+        },
         {"model": "gru", "accumulate": 4},
         {"model": "awd_lstm_lm_600", "embed": 8, "accumulate": 2},
         {"context": "stream", "window": 9, "samples": 30},
