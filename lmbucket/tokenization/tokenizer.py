@@ -1,7 +1,6 @@
 """Text to ids and back, by words, characters or subwords."""
 
 import math
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from lmbucket.errors import LmbucketError, log, refuse_settings, require_choice, require_integer
+import regex
+
+from lmbucket.errors import LmbucketError, refuse_settings, require_choice, require_integer
 from lmbucket.files.atomic import write_atomically
 from lmbucket.files.manifests import read_manifest, write_manifest
 from lmbucket.text.json_lines import looks_like_json
@@ -312,7 +313,18 @@ def _published_tokenizer(path: Path, lowercase: bool) -> Tokenizer:
     text = read_text(path)
     if path.suffix == ".json" or looks_like_json(text[:1000]):
         return subword_tokenizer(text, path, rules)
-    return bert_tokenizer(listed_tokens(path, text, words=False), path, lowercase)
+    tokens = listed_tokens(path, text, words=False)
+    return bert_tokenizer(tokens, path, lowercase or _is_uncased(tokens))
+
+
+def _is_uncased(tokens: list[str]) -> bool:
+    """Whether it has Latin letters, and none that BERT's lowercasing would change or strip of an
+    accent. Lowercasing then changes only words that would otherwise be unknown."""
+    signs = "".join({sign for token in tokens if token[:1] != "[" for sign in token})
+    letters = regex.findall(r"[\p{Latin}\p{Greek}\p{Cyrillic}]", signs)
+    return "a" in letters and all(
+        letter == unicodedata.normalize("NFD", letter.lower()) for letter in letters
+    )
 
 
 def bert_tokenizer(tokens: list[str], path: Path, lowercase: bool) -> Tokenizer:
@@ -322,8 +334,6 @@ def bert_tokenizer(tokens: list[str], path: Path, lowercase: bool) -> Tokenizer:
         )
     if not lowercase:  # BERT's lowercasing decomposes the text
         tokens = _recomposed(tokens)
-    if not lowercase and not any(re.match("[A-Z]", token) for token in tokens):
-        log.warning("%s has no capital letters; it probably needs --lowercase", path)
     return subword_tokenizer(
         wordpiece_document(tokens, lowercase, as_bert=True), path, TextRules(lowercase)
     )

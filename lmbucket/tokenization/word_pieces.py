@@ -59,7 +59,7 @@ class WordFinder:
         mark, continuing = self._marks
         if number not in continuing or mark != _BYTE_LEVEL:
             return number in continuing
-        # It also splits between letters, digits, white space and other signs, and marks nothing there.
+        # It also splits between letters, digits, spaces and other signs, and marks nothing there.
         return _kind(self._text(before)[-1:]) == _kind(self._text(number)[:1])
 
     def ends(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -46,4 +46,6 @@ def test_a_dask_cluster_keeps_what_one_process_would(tmp_path):
     ]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
     kept = "".join(path.read_text() for path in sorted((tmp_path / "kept").iterdir()))
-    assert list(filter(None, kept.splitlines())) == [r for r, p in zip(records, perplexities, strict=True) if p < limit]
+    assert list(filter(None, kept.splitlines())) == [
+        r for r, p in zip(records, perplexities, strict=True) if p < limit
+    ]

@@ -163,3 +163,9 @@ def test_a_corpus_gives_the_same_answers_however_it_is_cut(
             assert [score.logprob for score in scores] == pytest.approx(expected, abs=1e-4)
         assert gpt.evaluate(folder, context=context)["nll"] == pytest.approx(-sum(expected), 1e-5)
     assert gpt.select(folder, 1).scores == pytest.approx(gpt.select(texts, 1).scores)
+
+
+@pytest.mark.parametrize(("more", "expected"), [("sea", "sun"), ("Sea", "[UNK]"), ("é", "[UNK]")])
+def test_a_vocabulary_without_capitals_is_uncased(more, expected, write):
+    tokenizer = load_tokenizer(write("vocab.txt", f"[PAD]\n[UNK]\n[CLS]\n[SEP]\na\nsun\n{more}\n"))
+    assert tokenizer.tokenize("Sun") == [expected]

@@ -12,7 +12,11 @@ from lmbucket import load_model
 from tests import text_reference
 
 pytestmark = pytest.mark.hub
-DOCUMENTS = ["Tides\n\nMonday: 7:00\nTuesday: 7:50\n", "def half(n):\n    return n / 2", " a\r\n\tb "]
+DOCUMENTS = [
+    "Tides\n\nMonday: 7:00\nTuesday: 7:50\n",
+    "def half(n):\n    return n / 2",
+    " a\r\n\tb ",
+]
 SENTENCES = ["The keys to the cabin are", "After the doctor left, the room turned very dark."]
 MASKED = ["the  sun\tis warm", "It ends.\n\nIt begins."]
 

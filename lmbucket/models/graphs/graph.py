@@ -134,16 +134,6 @@ class SymbolGraph:
     def logits_alone(self) -> "SymbolGraph":
         return self.first_outputs(1)
 
-    @cached_property
-    def reached_by_gradients(self) -> frozenset[str]:
-        """The variables that the first output depends on, other than through `stop_gradient`."""
-
-        def inputs_of(number: int) -> Iterable[Entry]:
-            return () if self.nodes[number].op == "BlockGrad" else self.nodes[number].inputs
-
-        reached = set(self.upstream(self.heads[:1], inputs_of))
-        return frozenset(name for name, number in self.variables.items() if number in reached)
-
     def symbol(self) -> mx.sym.Symbol:
         return mx.sym.load_json(self.text)
 

@@ -8,6 +8,7 @@ import numpy as np
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Flow
+from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
 from lmbucket.models.graphs.graph import INLINED, VARIABLE, Entry, Node, Shape, SymbolGraph
 
 _WITH_BIAS = ("FullyConnected", "Convolution", "Deconvolution")
@@ -46,7 +47,8 @@ class Segment:
                 heads.append((len(nodes) - 1, 0))
             else:
                 heads.append(moved(entry))
-        symbol = SymbolGraph(nodes, heads).symbol()
+        unreached = {numbers[number] for number in unreached_operators(graph) & own}
+        symbol = with_stops_before(SymbolGraph(nodes, heads), unreached).symbol()
         self.inputs, self._outputs = [outside[name] for name in symbol.list_inputs()], outputs
         # MKLDNN gives a bias its gradient only if the weight beside it gets one too.
         layers = (graph.nodes[number] for number in members)

@@ -32,7 +32,7 @@ class Checkpoint:
     def fetch(self, *names: str) -> list[Path]:
         """Those of the files that it has."""
         if not self._is_local:
-            self.folder = self._download(list(names))
+            self.folder = self._download([CONFIG, *names])  # or the client warns of no match
         return [self.folder / name for name in names if (self.folder / name).is_file()]
 
     def _ask_hub(self) -> Exception | None:

@@ -14,7 +14,8 @@ from lmbucket.text.lines import read_text
 from lmbucket.tokenization.documents import byte_level_document
 from lmbucket.tokenization.special_tokens import ROBERTA_SPECIALS, find_specials
 from lmbucket.tokenization.splitting import TextRules
-from lmbucket.tokenization.tokenizer import Tokenizer, load_tokenizer, subword_tokenizer
+from lmbucket.tokenization.tokenizer import Tokenizer, bert_tokenizer, subword_tokenizer
+from lmbucket.tokenization.vocabulary import listed_tokens
 
 _SETTINGS, _ADDED = "tokenizer_config.json", "added_tokens.json"
 _OLDER_NAMES = "special_tokens_map.json"
@@ -128,7 +129,8 @@ def _find_document(
         )
     if family not in _BYTE_LEVEL:
         lowercase = settings.do_lower_case is not False
-        return files[0], str(load_tokenizer(files[0], lowercase).document), lowercase
+        tokens = listed_tokens(files[0], read_text(files[0]), words=False)
+        return files[0], str(bert_tokenizer(tokens, files[0], lowercase).document), lowercase
     ids = read_json(files[0], dict[str, int]) | added
     merges = [m for m in read_text(files[1]).split("\n") if m and not m.startswith("#version")]
     whole = {*added, *settings.declared.values(), *_BYTE_LEVEL[family]}

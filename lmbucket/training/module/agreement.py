@@ -14,6 +14,7 @@ import numpy as np
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import on_host, upload
 from lmbucket.models.graphs.flow import Mode
+from lmbucket.models.graphs.gradient_paths import unreached_operators
 from lmbucket.models.graphs.graph import SymbolGraph
 from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_generator
@@ -126,15 +127,25 @@ class Check:
     def _on_arrays(self, part: Part, states: int) -> _Outcome:
         head = self.caller.head(part.bucket.task)
         call = partial(rehearse, self.caller, training=self.purpose.training)
+        goes_back = self.purpose.training and not self._could_crash_on_arrays()
         with undone(head, self.start), arrays_kept(head) as written:
-            outcome = self._outcome(partial(StockPass, call=call), part, states)
+            outcome = self._outcome(partial(StockPass, call=call), part, states, goes_back)
         if written:  # which no graph of it would do
             raise _Disagreement(f"its Python writes to {written[0]}")
+        if self.purpose.training and not goes_back:
+            stock = self.compiler(self.graph, part, stock=True).start
+            return _Outcome(outcome.values, self._outcome(stock, part, states).gradients)
         return outcome
 
-    def _outcome(self, start: Start, part: Part, states: int) -> _Outcome:
+    def _could_crash_on_arrays(self) -> bool:
+        """As `gradient_paths` describes. On arrays, only `stop_gradient` can be made safe."""
+        unreached = unreached_operators(self.graph, through_stops=True)
+        sources = set(self.graph.upstream((number, 0) for number in unreached))
+        return not sources.isdisjoint(map(self.graph.variables.get, self._learned()))
+
+    def _outcome(self, start: Start, part: Part, states: int, goes_back: bool = True) -> _Outcome:
         purpose = self.purpose
-        learned = self._learned() if purpose.training else {}
+        learned = self._learned() if purpose.training and goes_back else {}
         _clear(learned, part.ctx)
         if self.graph.samples:  # the step reseeds it afterwards
             mx.random.seed(0)

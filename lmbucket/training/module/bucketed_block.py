@@ -9,6 +9,7 @@ from typing import Any
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, log
+from lmbucket.models.graphs.gradient_paths import reached_nodes
 from lmbucket.models.graphs.graph import SymbolGraph, cause_of
 from lmbucket.models.graphs.program import Swap
 from lmbucket.models.weights import named_parameters
@@ -119,12 +120,6 @@ class BucketedBlock:
             if graph.samples and not purpose.training:
                 raise NoGraph("it draws random numbers in prediction too")
             used = self._compiler.used_by(graph)
-            learned = (name for name, parameter in used.items() if parameter.grad_req != "null")
-            if purpose.training and graph.reached_by_gradients.isdisjoint(learned):
-                raise LmbucketError(  # MXNet's backward pass would fail, or crash
-                    "no gradient reaches any parameter from the block's output; check grad_req, "
-                    "stop_gradient, and that it returns its logits first"
-                )
             if any(parameter._deferred_init for parameter in used.values()):
                 with undone(self.block, trace.start):
                     self.materialise(part, purpose.training)
@@ -150,6 +145,8 @@ class BucketedBlock:
         rows, steps = evidence(part)
         if any(rows <= most and steps <= longest for most, longest in self._checked[key]):
             return
+        if purpose.training:
+            _require_a_gradient(graph, learned)
         if rows or purpose.loss is None:
             with clear_block_failures(part):
                 Check(self.caller, self._compiler, self.parameters, graph, trace.start, purpose)(
@@ -198,6 +195,14 @@ def _with_states(graph: SymbolGraph, part: Part) -> SymbolGraph:
     """With the logits, and only those further outputs that the next window will need."""
     states = 0 if part.continues is None else part.bucket.states
     return graph.first_outputs(1 + states)
+
+
+def _require_a_gradient(graph: SymbolGraph, learned: list[str]) -> None:
+    if reached_nodes(graph).isdisjoint(map(graph.variables.get, learned)):
+        raise LmbucketError(
+            "no gradient reaches any parameter from the block's output; check grad_req, "
+            "stop_gradient, and that it returns its logits first"
+        )
 
 
 def _failure(part: Part, error: Exception) -> LmbucketError:

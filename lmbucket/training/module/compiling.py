@@ -12,6 +12,7 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
 from lmbucket.models.graphs.flow import Mode
+from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
 from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, kinds_of
 from lmbucket.models.graphs.lookups import Lookups
 from lmbucket.models.graphs.program import Program, Swap, new_kernels
@@ -103,5 +104,5 @@ class Compiler:
 
 
 def _cached_operator(graph: SymbolGraph) -> tuple[mx.nd.CachedOp, list[str]]:
-    symbol = graph.symbol()
+    symbol = with_stops_before(graph, unreached_operators(graph)).symbol()
     return mx.nd.CachedOp(symbol, INLINED), symbol.list_inputs()

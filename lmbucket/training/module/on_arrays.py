@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 from lmbucket.backend import NDArray, mx
 from lmbucket.models.graphs.graph import INLINED
 from lmbucket.training.module.batches import Part
@@ -70,6 +72,13 @@ def _name_of(block: Block, table: NDArray) -> str:
     return "a table"
 
 
+def _stop_gradient(data: NDArray, **_: Any) -> NDArray:
+    """MXNet's own can crash the backward pass. This one, too, sends zeros to what came before."""
+    if not mx.autograd.is_recording() or np.dtype(data.dtype).kind != "f":
+        return data.copy().detach()
+    return mx.nd.where(mx.nd.zeros(data.shape, data.context), data, data.detach())
+
+
 def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[NDArray]:
     head = caller.head(part.bucket.task)
 
@@ -80,6 +89,8 @@ def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[
     with ExitStack() as stack:
         stack.enter_context(_unhybridized(head))
         stack.enter_context(watching(head, see_layer))
+        for name in ("stop_gradient", "BlockGrad"):
+            stack.enter_context(_replaced(mx.nd, name, _stop_gradient))
         if checks_ids:
             stack.enter_context(_ids_checked(caller.block, part))
         return caller(part.bucket, part.data)

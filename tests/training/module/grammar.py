@@ -1,6 +1,7 @@
 """Blocks drawn from a grammar, with batches for them, and plain Gluon's answer for each."""
 
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import numpy as np
 
@@ -265,6 +266,7 @@ def gradients(parameters):
     return [parameter.grad().asnumpy() for parameter in parameters]
 
 
+@patch.object(mx.nd, "stop_gradient", mx.nd.NDArray.detach)  # which cannot crash MXNet
 def by_plain_gluon(seed):
     """Each window's summed loss and gradients in training; then the outputs in prediction.
 

@@ -203,7 +203,9 @@ def test_answers_come_in_the_datasets_order_or_are_refused():
     module, values = BucketingModule(block), np.arange(8, dtype=np.float32)[:, None]
     sampler = gluonnlp.data.FixedBucketSampler([1, 5, 2, 6, 3, 7, 4, 8], 2, num_buckets=4)
     loader = gluonnlp.data.ShardedDataLoader([(x, 0) for x in values], batch_sampler=sampler)
-    assert [x.asscalar() for x in module.predict(loader, in_order=True, has_labels=True)] == list(range(8))
+    assert [x.asscalar() for x in module.predict(loader, in_order=True, has_labels=True)] == list(
+        range(8)
+    )
     for handling in ("roll_over", "discard"):
         data = mx.io.NDArrayIter(values, batch_size=3, last_batch_handle=handling)
         with pytest.raises(LmbucketError, match=r"in_order|in order"):

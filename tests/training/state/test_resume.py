@@ -5,8 +5,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from benchmarks.faults import fault_run
 
+from benchmarks.faults import fault_run
 from lmbucket import LmbucketError, load_model, train
 from lmbucket.files.tensors import read_tensors, write_tensors
 from lmbucket.kernels.native import library
