@@ -10,7 +10,7 @@ from lmbucket.cli.output import cell, print_json, print_record
 from lmbucket.errors import LmbucketError, refuse_settings
 from lmbucket.inference.score_options import InputOptions, ScoreOptions
 from lmbucket.inference.spelling import speller_of
-from lmbucket.models.scorer import perplexity
+from lmbucket.models.perplexity import perplexity
 from lmbucket.text.lines import Record
 from lmbucket.text.reader import Reading
 from lmbucket.text.sources import STDIN, place

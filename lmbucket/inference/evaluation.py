@@ -8,7 +8,8 @@ import numpy as np
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.inference.cache import Cache
-from lmbucket.models.scorer import Scorer, perplexity
+from lmbucket.models.perplexity import perplexity
+from lmbucket.models.scorer import Scorer
 
 
 def context_rule(scorer: Scorer, asked: str | None, trained_by: str) -> str:

@@ -26,7 +26,8 @@ from lmbucket.inference.score_options import InputOptions, ScoreOptions
 from lmbucket.inference.spaces import space_losses, with_trailing_spaces
 from lmbucket.inference.spelling import speller_of
 from lmbucket.inference.words import Word, line_words
-from lmbucket.models.scorer import Scorer, perplexity
+from lmbucket.models.perplexity import perplexity
+from lmbucket.models.scorer import Scorer
 from lmbucket.text.json_lines import looks_like_json
 from lmbucket.text.lines import Line, Record
 from lmbucket.text.paragraphs import joined

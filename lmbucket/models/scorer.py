@@ -1,6 +1,5 @@
 """All that evaluating, scoring, rescoring and generating know of a model."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -120,9 +119,3 @@ class Scorer(ABC):
 
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
         raise LmbucketError(_NOT_AN_ENCODER)
-
-
-def perplexity(nll: float, tokens: int) -> float | None:
-    if not tokens:
-        return None
-    return math.inf if nll > 700 * tokens else math.exp(nll / tokens)

@@ -12,7 +12,7 @@ from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.kernels.native import Precision
 from lmbucket.models.language.block import LanguageBlock
 from lmbucket.models.language.runner import Runner, States
-from lmbucket.models.scorer import perplexity
+from lmbucket.models.perplexity import perplexity
 from lmbucket.models.task import RunnerTask
 from lmbucket.randomness import keyed_generator
 

@@ -25,8 +25,8 @@ from lmbucket.models.architecture import choose_precision
 from lmbucket.models.folder import Model
 from lmbucket.models.language.scorer import start_id_of
 from lmbucket.models.language.task import LanguageTask
+from lmbucket.models.perplexity import perplexity
 from lmbucket.models.registry import find_preset
-from lmbucket.models.scorer import perplexity
 from lmbucket.models.weights import place_weights
 from lmbucket.randomness import keyed_seed
 from lmbucket.tokenization.tokenizer import Tokenizer

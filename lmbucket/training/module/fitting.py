@@ -9,7 +9,7 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.batching.state import State, as_json, describe_changes
 from lmbucket.errors import LmbucketError, log
-from lmbucket.models.scorer import perplexity
+from lmbucket.models.perplexity import perplexity
 from lmbucket.models.weights import Arrays, get_weights
 from lmbucket.numpy_mode import as_classic
 from lmbucket.reports.progress import Metrics

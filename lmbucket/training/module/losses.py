@@ -10,7 +10,7 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.graph import cause_of
-from lmbucket.models.scorer import perplexity
+from lmbucket.models.perplexity import perplexity
 from lmbucket.numpy_mode import as_classic, in_current_mode
 from lmbucket.randomness import keyed_generator
 from lmbucket.training.module.guards import LayoutError

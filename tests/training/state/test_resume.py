@@ -116,16 +116,17 @@ def test_no_usable_checkpoint_is_an_error_not_a_restart(tmp_path):
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     train(out=tmp_path / "whole", **TINY)
     train(out=tmp_path / "a", max_steps=2, **TINY)
-    write = Path.write_bytes
+    open_path = Path.open
 
-    def runs_out(path, content):
-        if "step-" not in path.name:
-            return write(path, content)
-        write(path, content[:100])
+    def runs_out(path, mode="r", *more, **options):
+        if "step-" not in path.name or mode != "wb":
+            return open_path(path, mode, *more, **options)
+        with open_path(path, mode) as begun:
+            begun.write(b"the first bytes")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", runs_out)
+        patch.setattr(Path, "open", runs_out)
         with pytest.raises(LmbucketError, match=r"No space left.*free some disk space"):
             train(out=tmp_path / "a", **TINY)
     assert len(list((tmp_path / "a" / "checkpoints").iterdir())) == 1
