@@ -223,4 +223,5 @@ def test_the_capital_of_france(cli):
     text = "the capital of france is [MASK]."
     outcome = cli("fill-mask", "hf:google-bert/bert-base-uncased", text, "--json")
     best = json.loads(outcome.out)["predictions"][0][0]
-    assert best == {"token": "paris", "probability": pytest.approx(0.4168, abs=1e-4)}
+    probability = pytest.approx(0.4168, abs=1e-4)
+    assert best == {"token": "paris", "text": "paris", "probability": probability}
