@@ -14,6 +14,7 @@
 /* How many cells of the right factor stay in the second-level cache beside what streams by. */
 static count_t block_cells = 1 << 16;
 #define SAFE_CELLS (80 << 10) /* stay there even when another thread shares the core */
+#define UNCUT_CELLS (112 << 10) /* crowd it, which costs less than reading the left factor twice */
 
 __attribute__((constructor)) static void size_blocks(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -29,6 +30,7 @@ static count_t depth_blocks(const product *work) {
 static count_t column_blocks(const product *work, count_t panels) {
     if (work->rows == 1) return 1; /* nothing is read twice */
     count_t deep = parts_of(cells_of(work->right->depth, work->right->bf16), depth_blocks(work));
+    if (panels * TILE_COLUMNS * deep <= least(UNCUT_CELLS, 2 * block_cells)) return 1;
     /* A transposed left factor is gathered again for each block, which outweighs that. */
     count_t cells = work->left_transposed ? block_cells : least(block_cells, SAFE_CELLS);
     return parts_of(panels, most(1, cells / (deep * TILE_COLUMNS)));
