@@ -12,8 +12,9 @@ import numpy as np
 from lmbucket.backend import NDArray, mx
 from lmbucket.models.graphs.flow import Flow, Step
 from lmbucket.models.graphs.graph import VARIABLE, Entry, Kind, SymbolGraph
+from lmbucket.models.graphs.light import light_step
 from lmbucket.models.graphs.padding import KNOWN_OPERATORS, Demand, Wanted, rearrangement
-from lmbucket.models.graphs.segment import Light, Segment
+from lmbucket.models.graphs.segment import Segment
 from lmbucket.models.graphs.swaps import SWAPS, Kernels, NotSwapped, OutputLayer, Recurrent
 
 
@@ -132,8 +133,9 @@ class Program:
             if stage % 2:
                 steps += [self._swaps[number] for number in members]
                 continue
-            if all(self._graph.nodes[number].op in Light.OPERATORS for number in members):
-                steps += [Light(self._graph.nodes[number], number) for number in members]
+            light = [light_step(self._graph.nodes[n], n, self._types) for n in members]
+            if all(light):
+                steps += filter(None, light)
                 continue
             later = [e for n in stages if stages[n] > stage for e in self._inputs_of(n)]
             outputs = sorted({entry for entry in [*later, *ends] if stages.get(entry[0]) == stage})

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Flow
@@ -87,24 +85,3 @@ class Segment:
             flow.mode.backward(heads, pulls)
             for entry, gradient in self._sums.items():
                 flow.add(entry, numpy_view(gradient, awaits_readers=False))
-
-
-class Light:
-    """A sum or a rearrangement in NumPy, which costs less than waking MXNet's threads for it."""
-
-    OPERATORS = ("elemwise_add", "Reshape", "Flatten", "expand_dims", "squeeze", "SwapAxis")
-
-    def __init__(self, node: Node, number: int) -> None:
-        self._inputs, self._output = node.inputs, (number, 0)
-        self._axes = node.op == "SwapAxis" and (node.setting("dim1", 0), node.setting("dim2", 0))
-
-    def _as(self, array: np.ndarray, shape: Shape) -> np.ndarray:
-        return array.swapaxes(*self._axes).copy() if self._axes else array.reshape(shape)
-
-    def forward(self, flow: Flow) -> None:
-        first, *others = map(flow.array, self._inputs)
-        flow.values[self._output] = self._as(sum(others, first), flow.shapes[self._output])
-
-    def backward(self, flow: Flow) -> None:
-        for entry in self._inputs if self._output in flow.gradients else ():
-            flow.add(entry, self._as(flow.gradients[self._output], flow.shapes[entry]))

@@ -5,6 +5,7 @@ import pytest
 
 from lmbucket import BucketingModule, BucketSentenceIter, LmbucketError, WindowIter
 from lmbucket.backend import mx
+from lmbucket.models.graphs import program
 from lmbucket.models.weights import get_weights
 from tests.training.module import blocks
 from tests.training.module.blocks import Hybrid, lstm_states, nn, plain, rnn
@@ -103,6 +104,23 @@ def test_skip_connections_and_prelu_get_the_gradients_that_they_get_on_arrays(bo
     weights = trained(kernels=kernels)
     for name, expected in trained(kernels=False, hybridize=False).items():
         np.testing.assert_allclose(weights[name], expected, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda F, h, e: h - 3 * e,
+        lambda F, h, e: (h + 2) * (e - 1),
+        lambda F, h, e: F.tanh(h / 0.3) * h,
+        lambda F, h, e: (h * h).swapaxes(0, 1).swapaxes(1, 0) - F.tanh(e),
+    ],
+)
+def test_the_operators_that_numpy_does_give_mxnets_results(mix, monkeypatch):
+    def body(self, F, flow):
+        return self.decoder(mix(F, self.rnn(flow), flow))
+
+    monkeypatch.setattr(program, "Segment", None)  # so that MXNet cannot stand in
+    assert SKIPS in assert_same(lambda: Hybrid(body, rnn=rnn.GRU(8)), batches)
 
 
 def test_windows_carry_their_states_on_several_contexts():
