@@ -5,9 +5,18 @@ from contextlib import suppress
 from dataclasses import fields
 
 from lmbucket.errors import LmbucketError
+from lmbucket.tokenization.splitting import language_code
 from lmbucket.tokenization.tokenizer import TEXT_RULES, Tokenizer
 from lmbucket.training.settings import TOKENIZER_SETTINGS, RunSettings
 from lmbucket.training.state.run_folder import Checkpoints, RunRecord, read_record
+
+
+def _meant_language(saved: str | None) -> str | None:
+    """A stored run may spell its language in any way. One that is none had the English rules."""
+    try:
+        return saved and language_code(saved)
+    except LmbucketError:
+        return "en"
 
 
 def resumed_record(settings: RunSettings, alike_in: Sequence[str]) -> RunRecord | None:
@@ -18,7 +27,8 @@ def resumed_record(settings: RunSettings, alike_in: Sequence[str]) -> RunRecord 
     defaults = {each.name: each.default for each in fields(settings)}
     if record is None:
         return None
-    before = (record.settings.get(name, defaults[name]) for name in alike_in)
+    saved = record.settings | {"language": _meant_language(record.settings.get("language"))}
+    before = (saved.get(name, defaults[name]) for name in alike_in)
     return (
         record
         if [now[name] or None for name in alike_in] == [own or None for own in before]
