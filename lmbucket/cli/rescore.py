@@ -84,7 +84,8 @@ def _print(entry: "Ranked", flags: Flags) -> None:
     elif flags.all:
         print(moses_line(entry.id, entry.hypothesis, ours, entry.score))
     else:
-        print_record(f"{entry.id} {entry.text}".rstrip() if flags.with_ids else entry.text)
+        line = " ".join(entry.text.split())
+        print_record(f"{entry.id} {line}".rstrip() if flags.with_ids else line)
 
 
 def main(flags: Flags) -> None:

@@ -14,6 +14,7 @@ from lmbucket.inference.rescoring.metrics import CorpusMetric, corpus_metric
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.writing import in_capitals, lacks_word_breaks
 from lmbucket.randomness import keyed_generator
+from lmbucket.text.normalisation import clean
 
 _RESAMPLES = 1000
 
@@ -91,8 +92,9 @@ def _comparable(
     texts: list[str], references: list[str], options: RescoreOptions
 ) -> tuple[list[str], list[str]]:
     """Without differences that are not errors of the first pass."""
+    texts = list(map(clean, texts))
     if options.markup != "keep":
-        texts, references = list(map(undone, texts)), list(map(undone, references))
+        texts, references = undone(texts), undone(references)
     if in_capitals(texts) != in_capitals(references):
         texts, references = list(map(str.lower, texts)), list(map(str.lower, references))
     return texts, references

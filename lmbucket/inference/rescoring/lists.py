@@ -114,10 +114,13 @@ def checked_score(given: Any, place: str) -> float:
 
 
 def checked_hypothesis(text: Any, score: Any, place: str, features: Any = None) -> Hypothesis:
+    """One line gets single spaces. Several keep their breaks and indentation."""
+    cleaned = checked_text(text, place)
+    text = text.strip() if "\n" in text.strip() else cleaned
     if not isinstance(features or {}, Mapping):
         raise LmbucketError(f'{place}: write the features as {{"name": number, ...}}')
     numbers = {str(name): checked_score(value, place) for name, value in (features or {}).items()}
-    return Hypothesis(checked_text(text, place), checked_score(score, place), numbers)
+    return Hypothesis(text, checked_score(score, place), numbers)
 
 
 def required(record: Any, names: Sequence[str], place: str) -> list[Any]:

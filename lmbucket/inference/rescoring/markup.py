@@ -14,13 +14,11 @@ _FACTORED_WORD = r"[^|\s]+(?:\|[^|\s]+)+"
 class Mark(NamedTuple):
     word: str  # a pattern for a word that shows it
     undo: Callable[[str], str]
+    in_every_word: bool = False  # of all the texts, or else it is their own, as in `ls|wc`
 
 
 def _without_factors(text: str) -> str:
-    words = text.split()
-    if all(re.fullmatch(_FACTORED_WORD, word) for word in words):
-        return " ".join(word.partition("|")[0] for word in words)
-    return text
+    return " ".join(word.partition("|")[0] for word in text.split())
 
 
 def _joined_pieces(text: str) -> str:
@@ -30,7 +28,8 @@ def _joined_pieces(text: str) -> str:
 # In the reverse of the order in which a toolkit puts them in.
 MARKS = (
     Mark(r"\|\d+-\d+\|", lambda text: re.sub(r"(?<!\S)\|\d+-\d+\|(?!\S)", "", text)),  # segments
-    Mark(_FACTORED_WORD, _without_factors),  # sun|NN
+    Mark("</?s>", lambda text: re.sub(r"^\s*<s>(?!\S)|(?<!\S)</s>\s*$", "", text)),  # Sphinx's
+    Mark(_FACTORED_WORD, _without_factors, in_every_word=True),  # sun|NN
     Mark(r"▁\w+", _joined_pieces),  # SentencePiece
     Mark(r"\w+@@", lambda text: re.sub(r"(?<=\S)@@(?: +|$)", "", text)),  # subword-nmt
     Mark("@-@", lambda text: text.replace(" @-@ ", "-")),  # Moses' split hyphens
@@ -49,10 +48,15 @@ MODEL_MARKS = (
 )
 
 
-def undone(text: str, marks: Sequence[Mark] = MARKS) -> str:
+def undone(texts: Sequence[str], marks: Sequence[Mark] = MARKS) -> list[str]:
+    """Those without markup stay exactly as they are."""
+    plain = texts
     for mark in marks:
-        text = mark.undo(text)
-    return " ".join(text.split())
+        words = (word for text in plain for word in text.split())
+        if not mark.in_every_word or all(map(re.compile(mark.word).fullmatch, words)):
+            plain = list(map(mark.undo, plain))
+    pairs = zip(texts, plain, strict=True)
+    return [old if new == old else " ".join(new.split()) for old, new in pairs]
 
 
 def marks_unknown_to(tokenizer: Tokenizer) -> list[Mark]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from lmbucket.inference.rescoring.options import ListOptions
 from lmbucket.text.lines import Line, file_lines
 
 _DEFAULTS = ListOptions()
+_ENTRY_OF_A_LIST = re.compile(  # as Moses, fairseq and JSON Lines have it
+    rf'\S+ \|\|\| .*\|\|\||{fairseq.HYPOTHESIS_LINE.pattern}|\{{(?=.*"text").*"score"'
+)
 
 
 class Format(NamedTuple):
@@ -72,10 +76,26 @@ def _opened(files: Iterable[Path], options: ListOptions) -> Iterator[tuple[str, 
             yield name, lines
 
 
-def _file_blocks(source: str | Path, options: ListOptions) -> Iterator[Block]:
+def _shows_lists(path: Path, encoding: str | None) -> bool:
+    """Among a recogniser's own files, most of which are logs, costs and binary lattices."""
+    with suppress(LmbucketError):
+        start, _ = first_lines(file_lines(path, encoding))
+        return any(map(_ENTRY_OF_A_LIST.match, start))
+    return False
+
+
+def _files_of_lists(source: str | Path, options: ListOptions) -> list[Path]:
     files = job_files(source)
-    if Path(source).is_dir() and options.format in (None, "kaldi"):
-        files = kaldi.job_texts(files, options.encoding) or files
+    if not Path(source).is_dir() or options.format not in (None, "kaldi"):
+        return files
+    if not (texts := set(kaldi.job_texts(files, options.encoding))):
+        return files
+    if not options.format:
+        texts |= {path for path in files if _shows_lists(path, options.encoding)}
+    return [path for path in files if path in texts]
+
+
+def _file_blocks(files: Iterable[Path], options: ListOptions) -> Iterator[Block]:
     for name, opened in groupby(_opened(files, options), lambda pair: pair[0]):
         reader = FORMATS[name]
         file_by_file = (lines for _, lines in opened)
@@ -93,8 +113,11 @@ def _blocks(source: Any, options: ListOptions) -> Iterator[Block]:
     elif options.format == "espnet" or (not options.format and espnet.rank_folders(Path(source))):
         _refuse_unused(options, source, "espnet")
         yield from espnet.read_espnet(Path(source), options.encoding)
+        if not options.format:
+            others = (path for path in job_files(source) if _shows_lists(path, options.encoding))
+            yield from _file_blocks(others, options)
     else:
-        yield from _file_blocks(source, options)
+        yield from _file_blocks(_files_of_lists(source, options), options)
 
 
 def read_nbest(source: Any, options: ListOptions = _DEFAULTS) -> NbestLists:

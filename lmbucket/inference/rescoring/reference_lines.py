@@ -8,12 +8,14 @@ from lmbucket.errors import LmbucketError
 from lmbucket.inference.rescoring.moses import BAR
 from lmbucket.text.lines import Line
 from lmbucket.text.normalisation import clean
+from lmbucket.text.reader import named_format
 
 # What may follow a leading id, and then sclite's `the words (id)`.
 _SPACE, _TRN = " ", "trn"
 _LAYOUTS = (BAR, "\t", ",", ";", "|", " : ", ":", _SPACE, _TRN)
 _COLUMN_SEPARATORS = ("\t", ",", ";", "|")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_STM_FIELDS = re.compile(r"[\dAB] \S+ \d+\.\d+ \d+\.\d+( |$)")  # channel, speaker, start and end
 _ID_HEADING = re.compile(r"(\w+[_ -]?)?id|key|utt|utterance|name|file|filename", re.IGNORECASE)
 
 
@@ -69,6 +71,9 @@ def seem_to_have_ids(lines: Sequence[Line], names: Collection[str]) -> bool:
     # Ids in a place where they are not read, such as the second column.
     cells = (re.split(r'[\s,;:|()"\[\]]+', line.text) for line in lines)
     held = {cell for row in cells for cell in row if cell in names and re.search(r"\d", cell)}
+    # One without a digit could be a word, unless it has a column to itself.
+    columns = (re.split(r"[\t,;|]", line.text) for line in lines)
+    held |= {cell.strip() for row in columns if row[1:] for cell in row if cell.strip() in names}
     return 2 * len(held) > max(len(lines), 2)
 
 
@@ -103,6 +108,25 @@ def _cell(text: str, separator: str, line: Line, is_one_text: bool) -> str:
     return text
 
 
+def table_cells(lines: Sequence[Line]) -> list[Line]:
+    """Lines without ids. In a file that is named as a table, each is a cell, and may be quoted."""
+    cells = []
+    for line in lines:
+        kind, text = named_format(line.path), line.text.strip()
+        is_quoted = kind == "csv" or (kind == "tsv" and '""' in text)
+        cells.append(line._replace(text=_unquoted(text)) if is_quoted else line)
+    return cells
+
+
+def require_unquoted(references: Collection[str], source: object, reading: str) -> None:
+    """A text may be a quotation, but when all are, the program that wrote them is the likelier."""
+    if len(references) > 1 and all(_QUOTED.fullmatch(text.strip("[], ")) for text in references):
+        raise LmbucketError(
+            f"{source}: every reference stands in quotes. They may be the file's (remove them), "
+            f"or part of the words (give --references-by {reading})"
+        )
+
+
 def keyed_entries(
     lines: Sequence[Line], names: Collection[str], is_declared: bool, other_reading: str
 ) -> Iterator[Entry]:
@@ -121,6 +145,10 @@ def keyed_entries(
             )
         if layout in _COLUMN_SEPARATORS:
             text = _cell(text, layout, line, is_declared)
+        if _STM_FIELDS.match(text):
+            raise LmbucketError(
+                f"{line.place}: an STM file's speakers and times are not read; write `ID TEXT`"
+            )
         if layout == _TRN and re.search(r"\{[^{}/]*/[^{}]*\}", text):
             raise LmbucketError(
                 f"{line.place}: sclite's alternatives, as in {{ a / b }}, are not read; keep one"

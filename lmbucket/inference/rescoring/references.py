@@ -1,7 +1,7 @@
 """The right texts for n-best lists."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,13 @@ from lmbucket.inference.rescoring.lists import (
 )
 from lmbucket.inference.rescoring.nbest import FORMATS, read_nbest, recognised
 from lmbucket.inference.rescoring.options import ListOptions
-from lmbucket.inference.rescoring.reference_lines import Entry, keyed_entries, seem_to_have_ids
+from lmbucket.inference.rescoring.reference_lines import (
+    Entry,
+    keyed_entries,
+    require_unquoted,
+    seem_to_have_ids,
+    table_cells,
+)
 from lmbucket.text.json_lines import looks_like_json
 from lmbucket.text.lines import Line, file_lines
 
@@ -105,7 +111,7 @@ def _by_id(
     return {key: text for key, text in references.items() if key in listed}
 
 
-def _json_entries(files: Sequence[list[Line]]) -> Iterable[Entry]:
+def _json_entries(files: Iterable[list[Line]]) -> Iterable[Entry]:
     for lines in files:
         start, filled = first_lines(iter(lines))
         is_array = start and FORMATS["array"].fits(start)
@@ -115,20 +121,39 @@ def _json_entries(files: Sequence[list[Line]]) -> Iterable[Entry]:
             yield Entry(key, text, place)
 
 
+def _named_by_file(files: Mapping[Path, list[Line]], names: Collection[str]) -> list[Entry]:
+    """If each file holds one reference, and most are named after a list, as `utt3.txt`."""
+    texts = {
+        path: [line.text for line in file if line.text.strip()] for path, file in files.items()
+    }
+    is_one_each = all(len(own) <= 1 for own in texts.values())
+    if not is_one_each or 2 * sum(path.stem in names for path in files) <= len(files):
+        return []
+    return [Entry(path.stem, "".join(own), str(path)) for path, own in texts.items()]
+
+
 def _from_files(source: Any, ids: Sequence[Id], options: ListOptions) -> dict[Id, str]:
-    files = [list(file_lines(path, options.encoding)) for path in job_files(source)]
-    lines = [line for file in files for line in file]
+    files = {path: list(file_lines(path, options.encoding)) for path in job_files(source)}
+    lines = [line for file in files.values() for line in file]
     filled = [line for line in lines if line.text.strip()]
     names = set(map(str, ids))
     by_id, by_line = options.references_by == "id", options.references_by == "line"
     if by_line:
-        return _by_line(source, lines, ids, is_declared=True)
+        return _by_line(source, table_cells(lines), ids, is_declared=True)
     if looks_like_json(" ".join(line.text for line in filled[:3])):
-        return _by_id(_json_entries(files), ids, by_id)
-    if by_id or seem_to_have_ids(filled, names):
+        return _by_id(_json_entries(files.values()), ids, by_id)
+    has_ids = seem_to_have_ids(filled, names)
+    if not has_ids and Path(source).is_dir() and (entries := _named_by_file(files, names)):
+        return _by_id(entries, ids, by_id, _BY_LINE)
+    if by_id or has_ids:
         other_reading = _BY_LINE if not by_id and len(filled) <= len(ids) <= len(lines) else ""
-        return _by_id(keyed_entries(filled, names, by_id, other_reading), ids, by_id, other_reading)
-    return _by_line(source, lines, ids, is_declared=False)
+        keyed = keyed_entries(filled, names, by_id, other_reading)
+        references, reading = _by_id(keyed, ids, by_id, other_reading), "id"
+    else:
+        references, reading = _by_line(source, table_cells(lines), ids, is_declared=False), "line"
+    if not by_id:
+        require_unquoted(references.values(), source, reading)
+    return references
 
 
 def read_references(

@@ -32,7 +32,7 @@ def _as_the_model_reads(
 ) -> list[str]:
     if options.markup != "keep":
         marks = MODEL_MARKS if options.markup == "undo" else marks_unknown_to(tokenizer)
-        texts = [undone(text, marks) for text in texts]
+        texts = undone(texts, marks)
     lowers = in_capitals(texts) and knows_lower_case(tokenizer.vocabulary.tokens)
     return list(map(_CASES[options.case or ("lower" if lowers else "keep")], texts))
 
@@ -73,7 +73,7 @@ class Table:
         scored = [self._scored(scorer, texts, options) for scorer in scorers]
         self.logprobs, self.spellings = scored[0]
         model, *further = (logprobs - spellings for logprobs, spellings in scored)
-        words = [count_words(text if options.markup == "keep" else undone(text)) for text in texts]
+        words = list(map(count_words, texts if options.markup == "keep" else undone(texts)))
         self.rows = np.column_stack([first_pass, model, words, *further, *feature_columns])
         # What the first pass chose by.
         self.before = np.array(

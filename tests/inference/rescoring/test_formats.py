@@ -194,3 +194,16 @@ def test_all_keeps_the_features_and_any_text_reads_back(folder, cli, write):
     out = cli("rescore", folder, write("n", json.dumps(record)), "--all").out
     (found,) = read_nbest(write("again", out))["x|y"]
     assert (found.text, found.features["tm"]) == (text, 2.5) and "\x1b" not in out
+
+
+def test_espnets_jobs_give_what_was_not_gathered(tmp_path):
+    alone = read_nbest(written(tmp_path, ESPNET))
+    gathered = {"1best_recog/text": "u-1 a b\n", "1best_recog/score": "u-1 -1.5\n"}
+    assert read_nbest(written(tmp_path, gathered)) == alone
+
+
+@pytest.mark.parametrize("files", [KALDI, ESPNET])
+@pytest.mark.parametrize("other", ["7 ||| d ||| -1\n", '{"score": -1, "id": 7, "text": "d"}\n'])
+def test_other_lists_in_a_recognisers_folder_are_read_too(files, other, tmp_path):
+    written(tmp_path, files | {"more": other, "lat.1": b"\0\xff", "conf.json": '{"beam": 5}'})
+    assert set(read_nbest(tmp_path)) == {"u-1", "u-2", 7}

@@ -129,3 +129,33 @@ def test_what_only_one_side_has_is_named_and_left_out(references, notice, cli, f
     lists = write("lists", "utt1 ||| a b ||| -1\nutt3 ||| d f ||| -1\n")
     outcome = cli("rescore", folder, lists, "--references", write("r", references))
     assert notice in outcome.err and "before 50.00%" in outcome.err
+
+
+@pytest.mark.parametrize("ids", [NAMES, NUMBERS, ["ann", "bob", "cy"]])
+def test_a_file_for_each_list_is_found_by_its_name(ids, write, tmp_path):
+    for key, text in zip(ids, ["the sun", "a dog", "the sea"], strict=True):
+        write(f"{key}.txt", text + "\n")
+    expected = dict(zip(ids, ["the sun", "a dog", "the sea"], strict=True))
+    assert read_references(tmp_path, [ids[2], ids[0], ids[1]]) == expected
+
+
+def test_only_a_tables_quotes_are_taken_off(write):
+    content = '"well, the ""sun"""\nthe dog\n'
+    assert read_references(write("r.csv", content), [0, 1])[0] == 'well, the "sun"'
+    assert read_references(write("r.txt", '"Well."\nthe dog\n'), [0, 1])[0] == '"Well."'
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('aa\t"the sun"\nbb\t"a dog"', "every reference stands in quotes.*by id"),
+        ('"the sun"\n"a dog"', "every reference stands in quotes.*by line"),
+        ('["the sun",\n "a dog"]', "every reference stands in quotes"),
+        ("the sun\taa\na dog\tbb", "not a reference with an id"),
+        ("the sun,aa\na dog,bb", "not a reference with an id"),
+        ("aa 1 spk 0.0 2.5 the sun\nbb 1 spk 2.5 4.0 a dog", "STM"),
+    ],
+)
+def test_what_is_not_a_word_never_counts_as_one(content, message, write):
+    with pytest.raises(LmbucketError, match=message):
+        read_references(write("references", content), ["aa", "bb"])

@@ -24,11 +24,19 @@ def respelled(model, words):
 def test_moses_escapes_are_undone_exactly():
     text, moses = """it's a well-known "R&D" <tag> [x] | &amp;""", MosesTokenizer()
     escaped = moses.tokenize(text, aggressive_dash_splits=True, return_str=True)
-    assert undone(escaped) == moses.tokenize(text, escape=False, return_str=True) != escaped
+    assert undone([escaped])[0] == moses.tokenize(text, escape=False, return_str=True) != escaped
 
 
 @pytest.mark.parametrize(
-    "text", ["a ca@@ f@@ é", "a |0-0| café |1-2|", "▁a ▁ca fé", "a|DT café|NN", "a caf@@ é@@"]
+    "text",
+    [
+        "a ca@@ f@@ é",
+        "a |0-0| café |1-2|",
+        "▁a ▁ca fé",
+        "a|DT café|NN",
+        "a caf@@ é@@",
+        "<s> a café </s>",
+    ],
 )
 def test_neither_the_model_nor_the_rate_sees_markup(text, loaded, model):
     result = loaded.rescore({0: [(text, 0)]}, length_bonus=1, references={0: "a café"})
@@ -41,7 +49,8 @@ def test_neither_the_model_nor_the_rate_sees_markup(text, loaded, model):
 
 def test_plain_text_stays():
     text = "x || y, a@@b or AT&T &copy; a|b"
-    assert undone(text) == text
+    texts = [text, "ls|wc", "if a:\n    b", "<s>old</s> new"]
+    assert undone(texts) == texts
 
 
 def test_a_model_sees_the_markup_that_it_was_trained_on(model):
