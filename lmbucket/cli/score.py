@@ -13,7 +13,7 @@ from lmbucket.inference.spelling import speller_of
 from lmbucket.models.perplexity import perplexity
 from lmbucket.text.lines import Record
 from lmbucket.text.reader import Reading
-from lmbucket.text.sources import STDIN, place
+from lmbucket.text.sources import STDIN, is_store, place
 from lmbucket.text.writing import Copier, Copy, copied_lines, json_object, with_field
 from lmbucket.ticker import ticking
 from lmbucket.tokenization.special_tokens import EOS
@@ -98,13 +98,19 @@ def _as_row(score: "Score") -> str:
 
 
 def _kept_copies(
-    scores: Iterable["Score"], flags: Flags, tokenizer: Tokenizer, reading: Reading
+    scores: Iterable["Score"], paths: list[Path], tokenizer: Tokenizer, reading: Reading
 ) -> Iterator[Copy]:
-    copier = Copier(reading, with_columns=False)
+    # Any text of such a store may hold line breaks, and the first is printed before that is known.
+    as_json = any(is_store(path) and Tokenizer.load(path).rules.reads_whole for path in paths)
+    copier = Copier(reading, as_json, with_columns=False)
     for score in scores:
-        copy = copier(score.text, score.read)
-        if _passes(score, flags, tokenizer):
-            yield copy
+        copy = copier(score.text, score.read, score.document)
+        if tokenizer.rules.reads_whole and reading.unit == "line" and "\n" in copy.written:
+            raise LmbucketError(
+                f"{place(score.file or STDIN, score.number)}: as plain text, this cell's lines "
+                "would be read back as several texts; add --annotate FIELD, which prints JSON"
+            )
+        yield copy
 
 
 def _annotated(
@@ -132,7 +138,7 @@ def main(flags: Flags) -> None:
         for record in _annotated(kept, flags.annotate, tokenizer, reading):
             print_record(record, flush=True)
     elif prints_records:
-        for line in copied_lines(_kept_copies(scores, flags, tokenizer, reading)):
+        for line in copied_lines(_kept_copies(kept, paths, tokenizer, reading)):
             print_record(line, flush=True)
     elif flags.json:
         names_files = len(paths) > 1 or paths[0].is_dir()

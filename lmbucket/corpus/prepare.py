@@ -76,8 +76,8 @@ def _rules_in_use(rules: TextRules, options: TextOptions, bert_specials: bool) -
     if options.unit not in (None, "line") and not rules.reads_whole:
         raise LmbucketError(
             f"--unit {options.unit} would change nothing, since here every line break ends a "
-            "sentence. `train` keeps line breaks with --tokenizer byte-bpe or a GPT-2's, and "
-            "without --split-sentences or --join-lines"
+            "sentence. Line breaks are kept by GPT-2, and by a new model with --tokenizer "
+            "byte-bpe, without --split-sentences or --join-lines"
         )
     return replace(rules, text_unit=options.unit or rules.text_unit)
 
@@ -162,7 +162,8 @@ def _shared_tokenizer(
         if others:
             raise LmbucketError(
                 f"the store {name} was made with another {others[0]}; give its text instead, or "
-                "prepare it again with --vocab set to the model or the training store"
+                "prepare it again with --vocab set to the model folder or the training store (for "
+                "a hub's model, with --tokenizer set to its tokenizer.json)"
             )
     return tokenizer
 

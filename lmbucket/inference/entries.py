@@ -5,18 +5,23 @@ import select
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import repeat
+from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmbucket.corpus.prepare import load_corpora
+from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.text.lines import Line, Record
 from lmbucket.text.paragraphs import paragraphs
 from lmbucket.text.reader import Reading
 from lmbucket.text.sources import STDIN, is_store
 from lmbucket.text.units import PlainRecord
-from lmbucket.tokenization.tokenizer import Tokenizer
+from lmbucket.tokenization.tokenizer import TextOptions, Tokenizer
+
+Document = tuple[
+    Path, int
+]  # a file or a store, and a number that differs for each of its documents
 
 
 class Entry(NamedTuple):
@@ -25,6 +30,7 @@ class Entry(NamedTuple):
     prefix: str = ""
     read: Line | Record | None = None  # if it is from a file
     ids: list[int] | None = None  # if it is from a store
+    document: Document | None = None
 
 
 Passage = Sequence[Entry]  # one entry, or the lines of a paragraph
@@ -52,31 +58,45 @@ def source_passages(
         return _file_passages(source, reading, join_lines)
     if reading.fields[1:]:
         raise LmbucketError(f"{source} is a store, which has no fields; leave out prefix_field")
-    (store,) = load_corpora([source], tokenizer=tokenizer)
-    numbered = enumerate(store, 1)
-    return ([Entry(tokenizer.decode(ids), number, ids=ids.tolist())] for number, ids in numbered)
+    options = TextOptions(unit=getattr(reading.options, "unit", None))
+    (store,) = load_corpora([source], options, tokenizer)
+    return _store_passages(store, Path(source), tokenizer)
+
+
+def _store_passages(store: Store, path: Path, tokenizer: Tokenizer) -> Iterator[Passage]:
+    for first, end in pairwise(map(int, store.documents)):
+        for index in range(first, end):
+            ids = store[index].tolist()
+            yield [Entry(tokenizer.decode(ids), index + 1, ids=ids, document=(path, first))]
 
 
 def _file_passages(source: Any, reading: Reading, join_lines: bool) -> Iterator[Passage]:
-    """A second field of the `reading` is the prefix."""
-
-    def entry(read: Line | Record) -> Entry:
-        if isinstance(read, Record) and not isinstance(read, PlainRecord):
-            text, *prefix = reading.texts(read)
-            return Entry(text, read.source.number, "".join(prefix), read)
-        line = read.source if isinstance(read, Record) else read
-        if reading.fields[1:] and line.text.strip():
-            raise LmbucketError(
-                f"{line.place} is plain text, which has no field {reading.fields[1]!r}; give JSON "
-                "or a table with a header"
-            )
-        return Entry(line.text, line.number, "", read)
-
+    """A blank text ends a document."""
     for file in reading.files(source):
         if reading.unit != "line":  # the blank lines between paragraphs are no texts
             file = (read for read in file if isinstance(read, Record))
+        blanks = 0
         for run in paragraphs(file) if join_lines else zip(file):
-            yield list(map(entry, run))
+            passage = [_entry(read, reading, blanks) for read in run]
+            blanks += not passage[0].text.strip()
+            yield passage
+
+
+def _entry(read: Line | Record, reading: Reading, blanks_before: int) -> Entry:
+    """A second field of the `reading` is the prefix."""
+    line = read.source if isinstance(read, Record) else read
+    document = line.path, blanks_before
+    if isinstance(read, Record) and not isinstance(read, PlainRecord):
+        text, *prefix = reading.texts(read)
+        if not all(isinstance(value, str) for value in read.values):  # so it has been skipped
+            read = read._replace(values=[])
+        return Entry(text, line.number, "".join(prefix), read, document=document)
+    if reading.fields[1:] and line.text.strip():
+        raise LmbucketError(
+            f"{line.place} is plain text, which has no field {reading.fields[1]!r}; give JSON "
+            "or a table with a header"
+        )
+    return Entry(line.text, line.number, "", read, document=document)
 
 
 class Shard:

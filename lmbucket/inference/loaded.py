@@ -359,6 +359,11 @@ class LoadedModel:
         eos: bool = True,
     ) -> dict[str, Any]:
         """The accuracy on minimal pairs, from a file with these fields, or (good, bad, group)s."""
+        if not header and (good, bad) != ("sentence_good", "sentence_bad"):
+            raise LmbucketError(
+                "without a header, the good sentence comes first and the bad one second; leave "
+                "out --good and --bad, or add a header that names the columns"
+            )
         (scorer,) = self._comparers((), batch_size, pll, stride, begin_alike=True, eos=eos)
         columns = [good, bad] if group is None else [good, bad, group]
         bad_records = BadRecords(skip_bad_records)

@@ -10,8 +10,10 @@ from lmbucket.tokenization.tokenizer import Tokenizer
 
 # A sign that a letter or digit follows at once begins a word, as in .NET or 'tis.
 _BELONGS_TO_WORD_BEFORE = regex.compile(
-    r"""[,.;:!?…%"'\p{Pe}\p{Pf}]++(?![\p{L}\p{N}])|(?i:['’](?:[smdt]|re|ve|ll)|n['’]t)\b"""
+    r"""(?!["'][\p{Ps}\p{Pi}\p{Sc}#@])[,.;:!?…%"'\p{Pe}\p{Pf}]++(?![\p{L}\p{N}])"""
+    r"""|(?i:['’](?:[smdt]|re|ve|ll)|n['’]t)\b"""
 )
+_ENDS_IN_OPENING_SIGN = regex.compile(r"""(?r)(?:[\p{Ps}¿¡]|(?<!\S)["'\p{Pi}])\Z""")
 
 
 class Sentence(NamedTuple):
@@ -21,8 +23,12 @@ class Sentence(NamedTuple):
 
 
 def default_joiner(prefix: str, text: str) -> str:
-    """A space, as between wrapped lines, unless there is white space already."""
+    """A space, as between wrapped lines, unless there is white space already, or a sign on one
+    side belongs to the word on the other."""
     if prefix[-1].isspace() or text[:1].isspace() or _BELONGS_TO_WORD_BEFORE.match(text):
+        return ""
+    closes_quotation = prefix[-1] == '"' and prefix.count('"') % 2 == 0
+    if _ENDS_IN_OPENING_SIGN.match(prefix) and not closes_quotation:
         return ""
     return gap_between(prefix, text)
 

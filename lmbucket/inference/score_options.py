@@ -34,7 +34,7 @@ class ScoreOptions:
     prefix: str = ""
     """Context before each text, which is not scored."""
     joiner: str | None = None
-    """What stands between a prefix and its text (default: a space, but not before , or 's)."""
+    """What stands between a prefix and its text (default: a space, but not before , or after ()."""
     eos: bool = True
     """Score the end token after each text. Leave it out for fragments and forced choices."""
     context: Literal["sentence", "stream"] = "sentence"

@@ -13,6 +13,7 @@ from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.inference.chunks import chunked
 from lmbucket.inference.entries import (
+    Document,
     Entry,
     Passage,
     Shard,
@@ -52,6 +53,7 @@ class Score:
     """Its line in its file, or its place in an array, a store or a list; from 1."""
     file: Path | None = field(default=None, compare=False)
     read: Line | Record | None = field(default=None, compare=False, repr=False)
+    document: Document | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -117,18 +119,24 @@ class TextScorer(ScoreOptions):
         groups = []
         for (entry, *_), texts in zip(chunk, parts, strict=True):
             group = [Sentence(text, next(encoded)) for text in texts]
-            prefix = self.prefix or entry.prefix
-            if group and prefix.strip():
+            if group and (prefix := self._prefix(entry)):
                 group[0] = after_prefix(tokenizer, prefix, group[0].text, self.joiner)
             elif entry.ids is not None and not self.per_word:  # decoding may have changed them
                 group = [Sentence(entry.text, entry.ids)]
             groups.append(group)
         return groups
 
+    def _prefix(self, entry: Entry) -> str:
+        """White space alone is one only to a model that reads it."""
+        prefix = self.prefix or entry.prefix
+        return prefix if prefix.strip() or self.scorer.tokenizer.rules.reads_whole else ""
+
     def _sentences(self, passage: Passage) -> list[str]:
         text = joined([entry.text for entry in passage]) if passage[1:] else passage[0].text
         if isinstance(passage[0].read, Line):  # white space round a line is no part of it
             text = text.strip()
+        if text.isspace() and self._prefix(passage[0]) and self.scorer.tokenizer.rules.reads_whole:
+            return [text]  # a line break is one of the things that may follow a prefix
         return self.scorer.tokenizer.sentences(text) or [""] * self.blank_is_sentence
 
     def _store(self, sentences: Sequence[Sentence]) -> Store:
@@ -225,6 +233,7 @@ class TextScorer(ScoreOptions):
             record=source.text if source and is_json else None,
             per_word=per_word,
             number=entry.number,
-            file=source.path if source else None,
+            file=entry.document[0] if entry.document else None,
             read=entry.read,
+            document=entry.document,
         )

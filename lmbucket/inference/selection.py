@@ -90,7 +90,7 @@ class _Pool:
         reading = Reading([options.field], options, bad, unit=unit, whole_records=is_second)
         copier = Copier(reading, as_json=is_second and len(self._forms) > 1)
         for (entry,) in source_passages(self._source, reading, self._tokenizer):
-            copy = copier(entry.text, entry.read)
+            copy = copier(entry.text, entry.read, entry.document)
             if entry.text.strip():
                 yield entry, copy
 

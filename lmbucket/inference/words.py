@@ -67,6 +67,8 @@ def line_words(
                 found.append((line, places[line][first][0], places[line][first + size - 1][1]))
                 spans.append((start, start + size))
                 start, done = start + size, done + size
+        if not found:  # white space alone, after a prefix
+            spans, found = [(0, len(sentence))], [(0, 0, len(lines[0]))]
         counts = _token_counts(tokenizer, sentence, spans, tokens)
         counts[0] += targets - ends - tokens  # a first word may be given, and not predicted
         words = [

@@ -170,7 +170,9 @@ def table_records(
         sample, lines = peek(lines, HEADER_WITHIN)
     find_layout = _layout_without_header if form.header is False else _layout_from_header
     layout = find_layout(sample, columns, form)
-    header, keys = None, distinct_names(layout.names)
+    # Under a header that was typed as `id, text`, the space belongs to the delimiter.
+    is_spaced = len(layout.names) > 1 and all(name[:1] == " " for name in layout.names[1:])
+    header, keys = None, distinct_names(_unspaced(layout.names) if is_spaced else layout.names)
     if layout.header:
         header, header_number = layout.header.text, layout.header.number
         lines = dropwhile(lambda line: line.number <= header_number, lines)
@@ -186,12 +188,17 @@ def table_records(
             bad.meet(_wrong_width(line, cells, layout, columns))
             yield Record([], line, header)
         elif not repeated_headers.skips(line, cells):
+            cells = _unspaced(cells) if is_spaced else cells
             values = [cells[position] for position in layout.positions]
             values += cells[layout.widths[0] : used]
             if whole_records:
                 yield Record(values, line, header, dict(zip(keys, cells, strict=False)))
             else:
                 yield Record(values, line, header)
+
+
+def _unspaced(cells: Sequence[str]) -> list[str]:
+    return [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])]
 
 
 def _wrong_width(

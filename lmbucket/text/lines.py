@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from lmbucket.errors import LmbucketError
@@ -42,7 +41,7 @@ class Record(NamedTuple):
     values: Sequence[Any]  # of the fields that were asked for
     source: Line  # all of it as it was written, with the number of its first line
     header: str | None = None  # its table's
-    columns: Mapping[str, str] = MappingProxyType({})  # a row's cells, if whole records are read
+    columns: Mapping[str, str] | None = None  # a row's cells, if whole records are read
 
 
 def codec_name(encoding: str | None) -> str:

@@ -16,6 +16,7 @@ _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
 _ABOUT_THE_DATA = re.compile(
     r"((?i:readme|licen[cs]e)|COPYING|NOTICE|CITATION|CHANGELOG|AUTHORS|(MD5|SHA\d+)SUMS)"
     r"(-[A-Z\d.-]+)?([._][a-z]{2})?(?i:\.(md|markdown|rst|txt|html|pdf|cff|bib))?"
+    r"|(README|LICEN[CS]E)([_-][\w-]+|[._-][\w.-]+\.(?i:md|markdown|rst|txt))"
     r"|dataset_infos?\.json|dataset-metadata\.json|_SUCCESS|_(common_)?metadata"
 )
 

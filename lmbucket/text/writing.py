@@ -1,7 +1,6 @@
 """Writes records again, so that they read back the same."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -34,7 +33,7 @@ def json_object(text: str, read: Line | Record | None, reading: Reading) -> str:
     if not isinstance(read, Record) or isinstance(read, PlainRecord):
         return _json({name: text})
     if read.header is not None:
-        return _json(dict(read.columns))
+        return _json(read.columns)
     written = read.source.text.strip()
     return written if written.startswith("{") else _json({name: text})
 
@@ -47,30 +46,28 @@ def with_field(record: str, name: str, value: Any, where: str) -> str:
 
 
 class Copier:
-    """Show it every text in turn, blank ones too, so that it sees where documents end.
+    """Show it the texts in turn, each with a value that tells its document from the others.
 
     `as_json` makes each an object, and `with_columns` keeps a table's rows and not just their text.
     """
 
     def __init__(self, reading: Reading, as_json: bool = False, with_columns: bool = True) -> None:
         self._reading, self._as_json, self._with_columns = reading, as_json, with_columns
-        self._document = 0
-        self._path: Path | None = None
+        self._documents = 0
+        self._last_document: object = None
 
-    def __call__(self, text: str, read: Line | Record | None) -> Copy:
-        line = read.source if isinstance(read, Record) else read
-        path = line.path if line else None
-        self._document += path != self._path or not text.strip()
-        self._path = path
+    def __call__(self, text: str, read: Line | Record | None, document: object) -> Copy:
+        self._documents += document != self._last_document
+        self._last_document = document
         form = self._form(text, read)
         if form == _JSON:
-            return Copy(json_object(text, read, self._reading), form, None, self._document)
+            return Copy(json_object(text, read, self._reading), form, None, self._documents)
         if form != _TEXT:
             assert isinstance(read, Record)
-            return Copy(read.source.text, form, read.header, self._document)
+            return Copy(read.source.text, form, read.header, self._documents)
         stands_alone = isinstance(read, PlainRecord) or "\n" in text
-        self._document += 2 * stands_alone
-        return Copy(text, form, None, self._document - stands_alone)
+        self._documents += 2 * stands_alone
+        return Copy(text, form, None, self._documents - stands_alone)
 
     def _form(self, text: str, read: Line | Record | None) -> str:
         if self._as_json:
@@ -81,7 +78,9 @@ class Copier:
             return _JSON if "\n" in text or "\r" in text else _TEXT
         if read.header is None:
             return _JSON
-        return f"a table headed {read.header!r:.80}" if self._with_columns else _TEXT
+        if self._with_columns:
+            return f"a table headed {read.header!r:.80}"
+        return _TEXT if self._reading.unit == "line" else _JSON
 
 
 def copied_lines(copies: Iterable[Copy]) -> Iterator[str]:

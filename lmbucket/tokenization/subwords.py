@@ -1,6 +1,7 @@
 """tokenizer.json documents, run by the tokenizers library: 0.20 to 1.x, whose calls differ."""
 
 import json
+import re
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -12,6 +13,8 @@ from lmbucket.tokenization import special_tokens
 from lmbucket.tokenization.documents import named_roles
 from lmbucket.tokenization.special_tokens import EOS, UNK
 from lmbucket.tokenization.vocabulary import Vocabulary, check_size, unused_token
+
+_HALF_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Subwords:
@@ -56,6 +59,9 @@ class Subwords:
         self._matched_whole = {added["content"] for added in fields.get("added_tokens") or []}
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        for text in texts:
+            if not text.isascii() and _HALF_SURROGATE.search(text):
+                raise LmbucketError(f"{text[:40]!r} holds half of a surrogate pair; remove it")
         unk = self.vocabulary.unk
         if unk is not None and unk in self._matched_whole:
             texts = [text.replace(UNK, unk) for text in texts]

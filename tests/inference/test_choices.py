@@ -49,6 +49,13 @@ def test_no_eos_can_turn_a_pair_round(model, folder, write, cli):
         ("all", None, '"then"', "all", ' "then"'),
         ("all", None, ".5 then", "all", " .5 then"),
         ("all", None, "(then)", "all", " (then)"),
+        ("all", None, '"$5 then"', "all", ' "$5 then"'),
+        ("all", None, '"[the] wall"', "all", ' "[the] wall"'),
+        ('all "', None, "the", 'all "', "the"),
+        ('" all "', None, "the", '" all "', " the"),
+        ("„all“", None, "the", "„all“", " the"),
+        ("all (", None, "the", "all (", "the"),
+        ("\n\n", None, "the", "\n\n", "the"),
         ("雨", None, "が", "雨", "が"),
         ("all", " ", ", then", "all", " , then"),
         ("a t", "", "he", "a t", "he"),
@@ -64,6 +71,18 @@ def test_what_stands_between_a_prefix_and_its_text(
     assert [value for _, value in score.per_token] == pytest.approx(expected, abs=1e-3)
     first_word = scored[: scored.index(text.split()[0]) + len(text.split()[0])]
     assert score.per_word[0].tokens == len(gpt.tokenizer.encode(first_word))
+
+
+def test_a_line_break_is_a_choice_after_a_prefix(gpt, plain_gpt):
+    before, after = gpt.tokenizer.encode_batch(["the wall", "\n"])
+    expected = surprisals(plain_gpt, before + after)[len(before)]
+    score = gpt.score("\n", prefix="the wall", eos=False, per_word=True)
+    assert [-score.logprob, score.per_word[0].surprisal] == pytest.approx([expected] * 2, abs=1e-3)
+
+
+def test_columns_without_a_header_have_no_names(loaded, write):
+    with pytest.raises(LmbucketError, match="leave out --good and --bad"):
+        loaded.pairs(write("a.tsv", "a\tb\n"), header=False, good="2", bad="1")
 
 
 def test_each_text_may_have_its_own_prefix(loaded):

@@ -169,3 +169,57 @@ def test_a_corpus_gives_the_same_answers_however_it_is_cut(
 def test_a_vocabulary_without_capitals_is_uncased(more, expected, write):
     tokenizer = load_tokenizer(write("vocab.txt", f"[PAD]\n[UNK]\n[CLS]\n[SEP]\na\nsun\n{more}\n"))
     assert tokenizer.tokenize("Sun") == [expected]
+
+
+@pytest.mark.parametrize(("stored", "given"), [("tur", "tur"), ("xyz", "en")])
+def test_a_run_resumes_however_it_spelt_its_language(stored, given, tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES / "language-runs-v2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    options = {"lowercase": True, "hidden": 4, "layers": 1, "batch_size": 2, "epochs": 2}
+    with pytest.raises(LmbucketError, match="language"):
+        train(train="text.txt", out=stored, language="de", **options)
+    for steps in (2, None):
+        train(train="text.txt", out=stored, language=given, max_steps=steps, **options)
+    weights = get_weights(load_model(stored).block).values()
+    expected = json.loads((tmp_path / "sums.json").read_text())[stored]
+    assert sum(float(abs(array).sum()) for array in weights) == pytest.approx(expected, 1e-5)
+
+
+def test_half_a_surrogate_pair_is_refused(gpt):
+    for text, prefix in [("a\ud83d", ""), ("a", "a\ud83d")]:
+        with pytest.raises(LmbucketError, match="half of a surrogate pair"):
+            gpt.score(text, prefix=prefix)
+
+
+def test_a_space_after_every_comma_is_no_part_of_the_text(gpt, write):
+    spaced = write("a.csv", 'id, text\n1, the wall\n2, "the wall"\n')
+    scores = list(gpt.score_stream(spaced, whole_records=True))
+    assert [score.read.columns["text"] for score in scores] == ["the wall"] * 2
+    assert [score.text for score in scores] == ["the wall"] * 2
+    assert next(gpt.score_stream(write("b.csv", "id,text\n1, the wall\n"))).text == " the wall"
+
+
+def test_a_hypothesis_of_several_lines_is_scored_as_it_stands(gpt, cli, write):
+    text = "def w():\n    the  ll"
+    (best,) = gpt.rescore({0: [(text, -1)]}).best
+    assert (best.text, best.logprob) == (text, pytest.approx(gpt.score(text).logprob))
+    assert gpt.rescore({0: [(text, -1)]}, references={0: text}, metric="cer").measured["after"] == 0
+    lists = write("a.jsonl", json.dumps({"id": 0, "text": text, "score": -1}))
+    assert cli("rescore", GPT, lists).out == "def w(): the ll\n"
+
+
+def test_what_the_filter_prints_reads_back_as_the_same_texts(gpt, cli, write, tmp_path):
+    def read_back(source, *flags):
+        outcome = cli("score", GPT, source, "--max-perplexity", "inf", *flags)
+        assert outcome.code == 0, outcome.err
+        return [score.text for score in gpt.score_stream(write("kept", outcome.out))]
+
+    texts = ["the end", *TEXTS]
+    gpt.tokenizer.save(tmp_path / "tokenizer")
+    options = TextOptions(vocab=str(tmp_path / "tokenizer"))
+    prepare(write("a.jsonl", json_lines(texts)), tmp_path / "store", options)
+    assert read_back(tmp_path / "store") == texts
+    assert read_back(write("a.csv", table(texts)), "--unit", "paragraph") == texts
+    outcome = cli("score", GPT, tmp_path / "a.csv", "--max-perplexity", "inf")
+    assert outcome.code == 2 and "line 3" in outcome.err and "--annotate" in outcome.err
+    assert "leave out --unit" in cli("score", GPT, tmp_path / "store", "--unit", "file").err

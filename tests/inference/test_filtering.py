@@ -135,3 +135,23 @@ def test_a_model_travels_only_as_what_it_was(folder, tmp_path):
     assert model.block
     with pytest.raises(LmbucketError, match="its block was taken"):
         pickle.dumps(model)
+
+
+def test_shards_and_stores_keep_the_breaks_between_documents(folder, write, cli, tmp_path):
+    text = "a\nb\n\nc\nd\n\ne\nf\n"
+    assert cli("score", folder, write("a.txt", text), *ALL, "--shard", "0/2").out == "a\n\nc\n\ne\n"
+    prepare(tmp_path / "a.txt", tmp_path / "store", TextOptions(vocab=str(folder)))
+    assert cli("score", folder, tmp_path / "store", *ALL).out == text
+    assert cli("select", folder, tmp_path / "store", "--keep", "100%").out == text
+
+
+@pytest.mark.parametrize("content", ['{"text": "a"}', "a", "text,id\na,1"])
+def test_scores_come_back_from_another_process(content, loaded, write):
+    scores = list(loaded.score_stream(write("a.csv" if "," in content else "a", content)))
+    assert pickle.loads(pickle.dumps(scores)) == scores
+
+
+def test_a_skipped_record_is_not_annotated(folder, write, cli):
+    path = write("a.jsonl", '{"text": null}\n{"text": "a"}\n')
+    (record,) = records(cli("score", folder, path, "--annotate", "lm", "--skip-bad-records"))
+    assert record["text"] == "a"

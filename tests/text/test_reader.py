@@ -174,7 +174,8 @@ def test_a_mistyped_field_does_not_turn_a_table_into_text(tmp_path):
 def test_files_about_a_dataset_are_skipped_with_a_notice(tmp_path, caplog):
     caplog.set_level("INFO", "lmbucket")
     about = ["README.md", "sub/readme.txt", "LICENSE", "LICENSE-MIT", "dataset_info.json"]
-    data = ["license_plates.txt", "notice.txt", "readme.jsonl"]
+    about += ["README.zh-CN.md", "README_EN.md", "LICENSE-data.txt", "LICENSE_DATA"]
+    data = ["README_texts.jsonl", "license_plates.txt", "notice.txt", "readme.jsonl"]
     for name in about + data:
         write(tmp_path, name, json.dumps({"text": name}))
     assert texts(tmp_path) == data
