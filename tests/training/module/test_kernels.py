@@ -7,6 +7,7 @@ from lmbucket import BucketingModule, BucketSentenceIter, LmbucketError, WindowI
 from lmbucket.backend import mx
 from lmbucket.models.graphs import program
 from lmbucket.models.weights import get_weights
+from lmbucket.training.module.agreement import Check
 from tests.training.module import blocks
 from tests.training.module.blocks import Hybrid, lstm_states, nn, plain, rnn
 
@@ -119,7 +120,9 @@ def test_the_operators_that_numpy_does_give_mxnets_results(mix, monkeypatch):
     def body(self, F, flow):
         return self.decoder(mix(F, self.rnn(flow), flow))
 
-    monkeypatch.setattr(program, "Segment", None)  # so that MXNet cannot stand in
+    # So that neither MXNet's operators nor the plain path can stand in.
+    monkeypatch.setattr(program, "Segment", None)
+    monkeypatch.setattr(Check, "__call__", lambda *_: None)
     assert SKIPS in assert_same(lambda: Hybrid(body, rnn=rnn.GRU(8)), batches)
 
 
