@@ -19,9 +19,8 @@ from lmbucket.text.sources import STDIN, is_store
 from lmbucket.text.units import PlainRecord
 from lmbucket.tokenization.tokenizer import TextOptions, Tokenizer
 
-Document = tuple[
-    Path, int
-]  # a file or a store, and a number that differs for each of its documents
+# A file or a store, and a number that differs for each of its documents.
+Document = tuple[Path, int]
 
 
 class Entry(NamedTuple):
