@@ -6,7 +6,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_result
 from lmbucket.inference.cache_options import CacheOptions
-from lmbucket.inference.score_options import UnitOptions
+from lmbucket.text.reader import UnitOptions
 
 
 @dataclass(frozen=True, kw_only=True)

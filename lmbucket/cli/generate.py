@@ -8,13 +8,12 @@ import tyro
 from more_itertools import peekable
 
 from lmbucket.cli.model_flags import ModelFlags
-from lmbucket.cli.output import visible
+from lmbucket.cli.output import visible, visible_json
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.text.reader import read_texts
 
 # A backslash before one of these could be read as part of an escape that `visible` writes.
 _LIKE_AN_ESCAPE = re.compile(r"\\(?=[\\nrxu]|[^ -~])")
-_LEFT_BY_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029]")  # the controls that it does not escape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +39,12 @@ def _on_one_line(text: str) -> str:
     return visible(_LIKE_AN_ESCAPE.sub(r"\\\\", text))
 
 
-def _as_json(text: str) -> str:
-    """As `print_json` writes it: letters as they are, and nothing that a terminal would obey."""
-    written = json.dumps(text, ensure_ascii=False)
-    return _LEFT_BY_JSON.sub(lambda control: f"\\u{ord(control[0]):04x}", written)
-
-
 def _print_as_json(texts: Iterator[str]) -> None:
     """One object, written a text at a time. A refusal at the start leaves no half of it."""
     before = '{"texts":['
     for text in texts:
-        print(before, _as_json(text), sep="", end="", flush=True)
+        written = visible_json(json.dumps(text, ensure_ascii=False))
+        print(before + written, end="", flush=True)
         before = ","
     print("]}")
 

@@ -34,9 +34,13 @@ def print_record(text: str, flush: bool = False) -> None:
     print(visible_lines(text) if sys.stdout.isatty() else text, flush=flush)
 
 
+def visible_json(written: str) -> str:
+    """The same JSON, with nothing left in it that a terminal would obey."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", written)
+
+
 def print_json(result: Any, flush: bool = False) -> None:
-    text = msgspec.json.encode(result).decode()
-    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=flush)
+    print(visible_json(msgspec.json.encode(result).decode()), flush=flush)
 
 
 def print_lines(name: str, items: Iterable[object], as_json: bool) -> None:

@@ -5,7 +5,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_json, print_record
 from lmbucket.errors import log
-from lmbucket.inference.score_options import UnitOptions
+from lmbucket.text.reader import UnitOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ from lmbucket.inference.generation import generate
 from lmbucket.inference.minimal_pairs import judge_pairs
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.reranking import Rescoring, rescore
-from lmbucket.inference.score_options import InputOptions, ScoreOptions, SightOptions, UnitOptions
+from lmbucket.inference.score_options import InputOptions, ScoreOptions, SightOptions
 from lmbucket.inference.scoring import Score, TextScorer
 from lmbucket.inference.selection import Selection, select
 from lmbucket.kernels.native import Precision
@@ -45,6 +45,7 @@ from lmbucket.models.weights import named_parameters, place_weights, weight_byte
 from lmbucket.numpy_mode import follow_mode, in_classic_mode
 from lmbucket.resources import require_memory
 from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.reader import UnitOptions
 from lmbucket.text.sources import data_files, is_store, place
 from lmbucket.tokenization.tokenizer import TextOptions
 

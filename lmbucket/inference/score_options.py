@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from lmbucket.errors import LmbucketError, refuse_settings, require_choice
+from lmbucket.errors import LmbucketError, refuse_settings
 from lmbucket.models.pll import Pll
-from lmbucket.text.reader import Reading, ReadOptions, text_reading
-from lmbucket.text.units import TextUnit
+from lmbucket.text.reader import Reading, UnitOptions, text_reading
 from lmbucket.tokenization.splitting import TextRules
 
 
@@ -56,17 +55,6 @@ class ScoreOptions:
             refuse_settings(
                 self, ["trailing_spaces"], "spaces move within a sentence, not a stream"
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class UnitOptions(ReadOptions):
-    unit: TextUnit | None = None
-    """What one text of a plain file is (default: as in training, usually a line)."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.unit is not None:
-            require_choice("unit", self.unit, get_args(TextUnit))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,11 +17,10 @@ import numpy as np
 
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.entries import Entry, is_pipe, listed_passages, source_passages
-from lmbucket.inference.score_options import UnitOptions
 from lmbucket.inference.scoring import Score, TextScorer
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.normalisation import clean
-from lmbucket.text.reader import Reading
+from lmbucket.text.reader import Reading, UnitOptions
 from lmbucket.text.writing import Copier, Copy, copied_lines
 from lmbucket.ticker import ticking
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -90,9 +89,8 @@ class _Pool:
         reading = Reading([options.field], options, bad, unit=unit, whole_records=is_second)
         copier = Copier(reading, as_json=is_second and len(self._forms) > 1)
         for (entry,) in source_passages(self._source, reading, self._tokenizer):
-            copy = copier(entry.text, entry.read, entry.document)
             if entry.text.strip():
-                yield entry, copy
+                yield entry, copier(entry.text, entry.read, entry.document)
 
     def entries(self) -> Iterator[Entry]:
         for entry, copy in self._read(self.bad, is_second=False):

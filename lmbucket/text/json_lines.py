@@ -9,12 +9,13 @@ from typing import Any
 from lmbucket.errors import LmbucketError
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.lines import Line, Record
+from lmbucket.text.normalisation import has_half_surrogate
 
 
-def decode_json(text: str, place: object) -> Any:
-    """Parse `text`; `place` names it in an error."""
+def decode_json(text: str, place: object, **options: Any) -> Any:
+    """Parse `text`; `place` names it in an error. `options` are those of `json.loads`."""
     try:
-        return json.loads(text)
+        return json.loads(text, **options)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}" if "\n" in text.strip() else f"column {error.colno}"
         cause = error.msg.removesuffix(" at")
@@ -43,7 +44,7 @@ def json_fields(record: Any, names: Sequence[str], where: str) -> list[Any]:
         if name not in record:
             raise missing_field(where, name, record, len(names) == 1)
         value = record[name]
-        if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
+        if isinstance(value, str) and has_half_surrogate(value):
             raise LmbucketError(f"{where}: {name!r} holds half of a surrogate pair; remove it")
     # An escaped byte-order mark gets past the decoder.
     return [v.replace("\ufeff", "") if isinstance(v, str) else v for v in map(record.get, names)]

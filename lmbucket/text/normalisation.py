@@ -1,5 +1,6 @@
 """One spelling for text that looks the same."""
 
+import re
 import unicodedata
 from itertools import groupby
 
@@ -8,6 +9,7 @@ import regex
 # unicodedata orders a run of combining marks in quadratic time, so long runs are ordered first.
 _LONG_RUN = 256
 _MANY_MARKS = regex.compile(rf"(?<!\p{{M}})\p{{M}}{{{_LONG_RUN},}}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _in_canonical_order(run: regex.Match) -> str:
@@ -15,6 +17,11 @@ def _in_canonical_order(run: regex.Match) -> str:
     # A mark of class 0 keeps its place, and no other moves past it.
     groups = groupby(marks, lambda mark: unicodedata.combining(mark) == 0)
     return "".join("".join(sorted(group, key=unicodedata.combining)) for _, group in groups)
+
+
+def has_half_surrogate(text: str) -> bool:
+    """A Python or JSON string can hold one, and no encoding can."""
+    return not text.isascii() and _SURROGATE.search(text) is not None
 
 
 def normalise(text: str) -> str:

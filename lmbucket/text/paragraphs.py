@@ -9,10 +9,9 @@ from lmbucket.errors import LmbucketError
 from lmbucket.text import limits
 from lmbucket.text.lines import Line, Record
 
-_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar")  # without spaces
-_UNSPACED = (
-    "[" + "".join(rf"\p{{{name}}}" for name in _SCRIPTS) + "\u3001-\u303f\u30fc\uff01-\uff65]"
-)
+# For a character class: the letters of the scripts that put no spaces between words.
+UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_UNSPACED = f"[{UNSPACED_LETTERS}\u3001-\u303f\u30fc\uff01-\uff65]"
 _NO_GAP = regex.compile(rf"{_UNSPACED}\n|\n{_UNSPACED}|\p{{L}}-\n\p{{L}}")
 
 

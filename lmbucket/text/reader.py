@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from lmbucket.errors import LmbucketError, log, unknown_choice
+from lmbucket.errors import LmbucketError, log, require_choice, unknown_choice
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.cells import UNSPLIT
 from lmbucket.text.delimited import TABLE_FORMATS, TableForm, table_records
@@ -53,6 +53,17 @@ class ReadOptions:
         codec_name(self.encoding)
         if self.format is not None and self.format not in FORMATS:
             raise unknown_choice("format", self.format, FORMATS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitOptions(ReadOptions):
+    unit: TextUnit | None = None
+    """What one text of a plain file is (default: a line, or what the tokenizer was made with)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.unit is not None:
+            require_choice("unit", self.unit, get_args(TextUnit))
 
 
 def _suffix(path: Path) -> str:

@@ -26,12 +26,9 @@ from lmbucket.tokenization.sentence_piece_file import (
     UNIGRAM,
     UNKNOWN,
     USER_DEFINED,
-    is_sentencepiece,
     read_model,
 )
 from lmbucket.tokenization.special_tokens import any_of
-
-__all__ = ["is_sentencepiece", "sentencepiece_document"]
 
 _WRITTEN = (NORMAL, USER_DEFINED)  # the pieces that text can spell
 _NEVER = -1e4  # the others' score, which loses to any way of spelling them out

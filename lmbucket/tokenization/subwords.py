@@ -1,7 +1,6 @@
 """tokenizer.json documents, run by the tokenizers library: 0.20 to 1.x, whose calls differ."""
 
 import json
-import re
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -9,12 +8,11 @@ import regex
 
 from lmbucket.errors import LmbucketError, log
 from lmbucket.text.json_lines import decode_json
+from lmbucket.text.normalisation import has_half_surrogate
 from lmbucket.tokenization import special_tokens
 from lmbucket.tokenization.documents import named_roles
 from lmbucket.tokenization.special_tokens import EOS, UNK
 from lmbucket.tokenization.vocabulary import Vocabulary, check_size, unused_token
-
-_HALF_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Subwords:
@@ -60,7 +58,7 @@ class Subwords:
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         for text in texts:
-            if not text.isascii() and _HALF_SURROGATE.search(text):
+            if has_half_surrogate(text):
                 raise LmbucketError(f"{text[:40]!r} holds half of a surrogate pair; remove it")
         unk = self.vocabulary.unk
         if unk is not None and unk in self._matched_whole:

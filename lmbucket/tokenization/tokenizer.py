@@ -7,19 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import regex
 
-from lmbucket.errors import LmbucketError, refuse_settings, require_choice, require_integer
+from lmbucket.errors import LmbucketError, refuse_settings, require_integer
 from lmbucket.files.atomic import write_atomically
 from lmbucket.files.manifests import read_manifest, write_manifest
 from lmbucket.text.json_lines import looks_like_json
 from lmbucket.text.lines import read_text
-from lmbucket.text.reader import ReadOptions
-from lmbucket.text.units import TextUnit
+from lmbucket.text.reader import UnitOptions
 from lmbucket.tokenization.documents import wordpiece_document
-from lmbucket.tokenization.sentence_pieces import is_sentencepiece, sentencepiece_document
+from lmbucket.tokenization.sentence_piece_file import is_sentencepiece
+from lmbucket.tokenization.sentence_pieces import sentencepiece_document
 from lmbucket.tokenization.splitting import PLAIN_SPACE, TextRules, language_code, slices
 from lmbucket.tokenization.subwords import Subwords
 from lmbucket.tokenization.vocabulary import VOCABULARY_FILE, Vocabulary, listed_tokens
@@ -35,7 +35,7 @@ Unit = Literal["word", "char", "subword"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextOptions(ReadOptions):
+class TextOptions(UnitOptions):
     """How to turn text into tokens."""
 
     tokenizer: str = "word"
@@ -57,16 +57,12 @@ class TextOptions(ReadOptions):
     """Join lines up to a blank one, for hard-wrapped prose."""
     language: str | None = None
     """Whose rules split sentences and lowercase, such as de, ja or tr (default: plain ones)."""
-    unit: TextUnit | None = None
-    """What one text of a plain file is (default: a line, or what the tokenizer was made with)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("--min-count", self.min_count)
         if self.max_vocab is not None:
             require_integer("--max-vocab", self.max_vocab)
-        if self.unit is not None:
-            require_choice("unit", self.unit, get_args(TextUnit))
         if self.language is not None:
             object.__setattr__(self, "language", language_code(self.language))
         if self.vocab is not None and self.tokenizer not in ("word", "char"):

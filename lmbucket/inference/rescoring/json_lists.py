@@ -1,6 +1,5 @@
 """Lists in JSON: our records, HyPoradise's and mlm-scoring's."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -96,7 +95,8 @@ def read_mlm_scoring(lines: Iterator[Line]) -> Iterator[Block]:
     first = next(lines)
     text = "\n".join(line.text for line in chain([first], lines))
     file = place_of(first.path)
-    if not isinstance(decode_json(text, file), dict):
+    lists = decode_json(text, file, object_pairs_hook=_Object)
+    if not isinstance(lists, _Object):
         raise LmbucketError(f"{file}: mlm-scoring's lists are one JSON object; check --format")
-    for number, (key, entries) in enumerate(json.loads(text, object_pairs_hook=_Object).members, 1):
+    for number, (key, entries) in enumerate(lists.members, 1):
         yield _mlm_scoring_block(key, entries, f"{file}, list {number} ({key!r:.60})")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lmbucket.errors import LmbucketError
-from lmbucket.text.normalisation import clean
+from lmbucket.text.normalisation import clean, has_half_surrogate
 
 Id = int | str
 
@@ -83,7 +83,7 @@ def neighbours_joined(entries: Iterable[tuple[Block, bool]]) -> Iterator[Block]:
 def checked_text(text: Any, place: str) -> str:
     if not isinstance(text, str):
         raise LmbucketError(f"{place}: the text must be a string, not {type(text).__name__}")
-    if re.search("[\ud800-\udfff]", text):
+    if has_half_surrogate(text):
         raise LmbucketError(f"{place}: the text holds half of a surrogate pair; remove it")
     return clean(text)
 

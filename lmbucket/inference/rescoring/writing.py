@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable
 
 import regex
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+from lmbucket.text.paragraphs import UNSPACED_LETTERS
+
+_WORD = regex.compile(rf"[{UNSPACED_LETTERS}]|[^\s{UNSPACED_LETTERS}]+")
 _LONGEST_MEAN_WORD = 4  # in characters, of Chinese or Japanese that was split into words
 
 
@@ -19,13 +20,13 @@ def _count(pattern: str, texts: Iterable[str]) -> int:
 
 
 def in_unspaced_script(texts: Collection[str]) -> bool:
-    return 2 * _count(f"[{_UNSPACED}]", texts) > sum(map(count_words, texts))
+    return 2 * _count(f"[{UNSPACED_LETTERS}]", texts) > sum(map(count_words, texts))
 
 
 def is_chinese(texts: Collection[str]) -> bool:
     """Japanese has Chinese characters too, among about as many kana."""
     han = _count(r"\p{Han}", texts)
-    return in_unspaced_script(texts) and han > 0.9 * _count(f"[{_UNSPACED}]", texts)
+    return in_unspaced_script(texts) and han > 0.9 * _count(f"[{UNSPACED_LETTERS}]", texts)
 
 
 def lacks_word_breaks(texts: Collection[str]) -> bool:
