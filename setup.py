@@ -9,7 +9,7 @@ SOURCES = Path("lmbucket/kernels/csrc")
 # The same sources once for each instruction set; kernels/native.py picks one at run time.
 VARIANTS = {"portable": []}
 if platform.machine() == "x86_64":
-    VARIANTS["avx2"] = ["-mavx2", "-mfma"]
+    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     VARIANTS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mfma"]
 # The last two undo Python's own flags, which slow the loops and double the time to compile.
 FLAGS = [

@@ -22,7 +22,7 @@ class ModelFlags:
     threads: int | None = None
     """All cores, if left out."""
     precision: Precision = "float32"
-    """bf16 rounds the factors of matrix products, on a CPU that has it."""
+    """int16 and bf16 round the factors of matrix products; int8 keeps the weights in 8 bits."""
     json: bool = False
     """Print JSON."""
 

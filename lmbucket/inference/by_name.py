@@ -12,7 +12,8 @@ from lmbucket.kernels.native import Precision
 from lmbucket.models.scorer import Scorer
 
 _PROBE_TOKENS = 6
-_TOLERANCE = {"float32": 1e-3, "bf16": 0.1}  # in nats a token; another CPU rounds otherwise
+# In nats a token; another CPU rounds otherwise.
+_TOLERANCE = {"float32": 1e-3, "int16": 0.02, "bf16": 0.1, "int8": 0.1}
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ from lmbucket.tokenization.tokenizer import TextOptions
 
 Source = str | os.PathLike[str]
 _MOST_REOPENED = 4
+_SHRINKAGE = {"bf16": 2, "int16": 2, "int8": 4}  # of the weights in memory, at best
 _FOR_FILES = ("field", "encoding", "format", "unit")
 
 
@@ -63,7 +64,7 @@ def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32
     model = open_model(name, [])
     if is_host(contexts[0]):
         require_memory(
-            weight_bytes(model.block) / (1 + (precision == "bf16")),
+            weight_bytes(model.block) / _SHRINKAGE.get(precision, 1),
             str(name),
             "choose a smaller model",
         )

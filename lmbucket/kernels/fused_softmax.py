@@ -1,6 +1,7 @@
 """The output layer and its loss in C, on NumPy arrays. Its twin is in output_layer.py."""
 
 import ctypes
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from lmbucket.kernels.native import (
     fields,
 )
 from lmbucket.kernels.product import Linear
-from lmbucket.kernels.rows import add_rows, dot_rows, log_softmax
+from lmbucket.kernels.rows import add_rows, dot_rows, log_softmax, take_rows
 from lmbucket.threads import thread_count
 
 BLOCK_TOKENS = 1536
@@ -29,9 +30,23 @@ class _Block(ctypes.Structure):
         ("tokens", COUNT),
         *fields(POINTER, "features", "labels", "label_logits", "to_words", "bias"),
         *fields(POINTER, "losses", "hits", "scratch", "exponentials", "factors"),
+        ("label_gradients", POINTER),
         ("stride", COUNT),
         ("scale", FLOAT),
     )
+
+
+class _LogitGradient(NamedTuple):
+    """Row t is `factors[t] * exponentials[t]`, but `at_labels[t]` at its label, if given."""
+
+    exponentials: np.ndarray
+    factors: np.ndarray
+    at_labels: np.ndarray | None
+
+
+def _columns_of(layer: Linear, labels: np.ndarray) -> np.ndarray:
+    """Where the labels stand among a layer's words, which may be a sample."""
+    return labels if layer.ids is None else np.searchsorted(layer.ids, labels).astype(np.int32)
 
 
 def token_blocks(tokens: int, words: int) -> list[slice]:
@@ -54,9 +69,10 @@ class FusedSoftmax:
         return self
 
     def keep_packed_alone(self) -> None:
-        """For scoring. Rounded weights could not serve as embeddings, so bf16 keeps both."""
-        self._full.packed(transposed=True)
-        if self._precision == "float32":
+        """For scoring. bf16 keeps the plain weight too, and takes its embeddings from that."""
+        if self._precision == "bf16":
+            self._full.packed(transposed=True)
+        else:
             self._full.keep_packed_alone()
 
     def embeddings(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -96,24 +112,49 @@ class FusedSoftmax:
         stride = (-(-words // 16) | 1) * 16  # odd cache lines, so that rows fall in different sets
         losses, d_features = np.empty(len(labels), np.float32), space("d_features", *features.shape)
         for part in token_blocks(len(labels), words):
-            own = features[part]
-            kept = space("exponentials", len(own), stride), space("factors", len(own))
-            losses[part], _ = self._forward(layer, own, labels[part], kept, scale)
-            d_logits, factors = kept[0][:, :words], kept[1]
+            inputs, tokens = features[part], part.stop - part.start
+            kept = _LogitGradient(
+                space("exponentials", tokens, stride),
+                space("factors", tokens),
+                space("at labels", tokens) if self._precision == "int16" else None,
+            )
+            losses[part], _ = self._forward(layer, inputs, labels[part], kept, scale)
+            d_logits, factors = kept.exponentials[:, :words], kept.factors
             adds = (add and candidates is None) or part.start > 0
-            layer.weight_gradient(own, d_logits, d_weight, d_bias, scales=factors, add=adds)
+            layer.weight_gradient(inputs, d_logits, d_weight, d_bias, scales=factors, add=adds)
             layer.input_gradient(d_logits, d_features[part])[:] *= factors[:, None]
+            if kept.at_labels is not None:
+                gradients_to = d_features[part], d_weight, d_bias
+                self._add_label_terms(layer, inputs, labels[part], kept.at_labels, *gradients_to)
         if candidates is not None:
             add_rows(gradients[0], candidates.ids, d_weight)
             gradients[1][candidates.ids] += d_bias
         return losses, d_features
+
+    def _add_label_terms(
+        self,
+        layer: Linear,
+        features: np.ndarray,
+        labels: np.ndarray,
+        d_label_logits: np.ndarray,
+        d_features: np.ndarray,
+        d_weight: np.ndarray,
+        d_bias: np.ndarray,
+    ) -> None:
+        """The part of the three gradients that comes through the labels' own logits, in float32."""
+        labels = np.ascontiguousarray(labels, np.int32)
+        columns, factors = _columns_of(layer, labels), d_label_logits[:, None]
+        terms = take_rows(layer.weight, labels, self._space("label rows", *features.shape))
+        d_features += np.multiply(terms, factors, out=terms)
+        add_rows(d_weight, columns, np.multiply(features, factors, out=terms))
+        add_rows(d_bias[:, None], columns, factors)
 
     def _forward(
         self,
         layer: Linear,
         features: np.ndarray,
         labels: np.ndarray,
-        kept: Pair | None = None,
+        kept: _LogitGradient | None = None,
         scale: float = 0.0,
     ) -> Pair:
         assert layer.bias is not None
@@ -123,8 +164,7 @@ class FusedSoftmax:
             table = layer.rows(labels, self._space("label rows", *features.shape))
             rows = np.arange(len(labels), dtype=np.int32)
         label_logits = dot_rows(table, rows, features)
-        if layer.ids is not None:
-            labels = np.searchsorted(layer.ids, labels).astype(np.int32)
+        labels = _columns_of(layer, labels)
         label_logits += layer.bias.take(labels)
         losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
         to_words = layer.packed(transposed=True)
@@ -136,7 +176,7 @@ class FusedSoftmax:
             address(scratch),
         )
         if kept is not None:
-            block.exponentials, block.factors = map(address, kept)
-            block.stride, block.scale = kept[0].shape[1], scale
+            block.exponentials, block.factors, block.label_gradients = map(address, kept)
+            block.stride, block.scale = kept.exponentials.shape[1], scale
         to_words.kernels.output_layer(thread_count(), ctypes.byref(block))
         return losses, hits

@@ -14,7 +14,7 @@ from lmbucket.errors import LmbucketError, require_choice
 
 COUNT, FLOAT, POINTER = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
 VARIANTS = ("portable", "avx2", "avx512")  # slowest first
-Precision = Literal["float32", "bf16"]
+Precision = Literal["float32", "bf16", "int16", "int8"]
 Pair = tuple[np.ndarray, np.ndarray]
 _ALIGNMENT = 16  # floats in a cache line
 
@@ -22,9 +22,11 @@ _ALIGNMENT = 16  # floats in a cache line
 _SIGNATURES: dict[str, list[Any]] = {
     **{f"runs_{name}": [COUNT] for name in (*VARIANTS, "bf16")},
     "cpu_has_bf16": [COUNT],
+    "use_vnni": [COUNT, COUNT],
     "compiler": [ctypes.c_char_p],
     "packed_size": [COUNT, POINTER],
     "pack": [None, COUNT, POINTER, POINTER, COUNT, POINTER],
+    "smallest_exact_format": [COUNT, POINTER, COUNT],
     "unpack_columns": [None, POINTER, COUNT, POINTER, POINTER],
     "multiply": [None, COUNT, POINTER],
     "recurrent_forward": [None, COUNT, POINTER],
@@ -88,7 +90,7 @@ def library() -> ctypes.CDLL:
 def usable_precision(wanted: Precision) -> Precision:
     """`wanted`, or an error that says whether the CPU, the build or a setting lacks it."""
     require_choice("precision", wanted, get_args(Precision))
-    if wanted == "float32" or library().runs_bf16():
+    if wanted != "bf16" or library().runs_bf16():
         return wanted
     if not library().cpu_has_bf16():
         problem = "this CPU has no AVX-512 BF16; leave it out"
@@ -100,6 +102,14 @@ def usable_precision(wanted: Precision) -> Precision:
             "out; install lmbucket again with CC set to gcc 10 or later"
         )
     raise LmbucketError(f"cannot run in precision bf16: {problem}")
+
+
+def require_trainable(precision: Precision) -> None:
+    if precision == "int8":
+        raise LmbucketError(
+            "precision int8 is for scoring and generating, and too coarse for gradients; train in "
+            "int16 or float32"
+        )
 
 
 def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:

@@ -13,11 +13,12 @@ from lmbucket.threads import thread_count
 
 Activation = Literal["identity", "tanh", "gelu", "approx_gelu", "relu", "by_slopes"]
 _ACTIVATIONS = {"identity": 0, "tanh": 1, "gelu": 3, "approx_gelu": 4, "relu": 5, "by_slopes": 6}
+_FORMATS = {"float32": 0, "bf16": 1, "int16": 2, "int8": 3}
 _NO_WEIGHT = np.zeros((0, 0), np.float32)
 
 
 class _Matrix(ctypes.Structure):
-    _fields_ = (*fields(COUNT, "depth", "columns", "bf16"), ("cells", POINTER))
+    _fields_ = (*fields(COUNT, "depth", "columns", "format"), ("cells", POINTER))
 
 
 class _Product(ctypes.Structure):
@@ -38,17 +39,29 @@ class PackedMatrix:
 
     def __init__(self, precision: Precision = "float32") -> None:
         self.kernels, self.shape = native.library(), (0, 0)
-        self._matrix, self._space = _Matrix(bf16=precision == "bf16"), Workspace()
+        self.precision, self._matrix, self._space = precision, _Matrix(), Workspace()
         self.address = ctypes.addressof(self._matrix)
 
     def pack(
-        self, source: np.ndarray, *, transposed: bool = False, ids: np.ndarray | None = None
+        self,
+        source: np.ndarray,
+        *,
+        transposed: bool = False,
+        ids: np.ndarray | None = None,
+        compact: bool = False,
     ) -> "PackedMatrix":
-        """Become `source[ids]`, or its transpose. The memory of an earlier packing is reused."""
+        """Become `source[ids]`, or its transpose. The memory of an earlier packing is reused.
+
+        If `compact`, a float32 matrix whose values all fit bfloat16 or float16 is kept in that.
+        Its products are the same, bit for bit.
+        """
         if ids is not None:
             native.check_ids(ids, len(source))
         elif not source.flags.c_contiguous and source.flags.f_contiguous:
             source, transposed = source.T, not transposed
+        self._matrix.format = _FORMATS[self.precision]
+        if compact and self.precision == "float32":
+            self._matrix.format = self.kernels.smallest_exact_format(address(source), source.size)
         shape = len(source if ids is None else ids), source.shape[1]
         self.shape = self._matrix.depth, self._matrix.columns = shape[::-1] if transposed else shape
         self._cells = self._space("cells", self.kernels.packed_size(self.address))
@@ -58,10 +71,14 @@ class PackedMatrix:
         )
         return self
 
+    @property
+    def nbytes(self) -> int:
+        return self._cells.nbytes
+
     def take_columns(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """As rows, from a float32 matrix."""
+        """As rows, with the values that products use. A bf16 matrix cannot give them."""
         native.check_ids(ids, self.shape[1])
-        if self._matrix.bf16 or out.shape != (len(ids), self.shape[0]):
+        if self.precision == "bf16" or out.shape != (len(ids), self.shape[0]):
             raise ValueError(f"cannot take {out.shape} from this matrix of {self.shape}")
         self.kernels.unpack_columns(self.address, len(ids), address(ids, np.int32), address(out))
         return out
@@ -163,7 +180,8 @@ class Linear:
 
     def keep_packed_alone(self) -> None:
         """Pack the weight for going forward, and let go of it. `weight` is then empty."""
-        self.packed(transposed=True)
+        self._forms[True].pack(self._whole(), transposed=True, ids=self.ids, compact=True)
+        self._packed.add(True)
         self.weight = _NO_WEIGHT
 
     def rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:

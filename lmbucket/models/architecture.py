@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.devices import is_host
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.kernels.native import Precision, usable_precision
 from lmbucket.models.hub.form import HubForm
 from lmbucket.models.onnx_graph import Graph
@@ -110,8 +110,9 @@ def choose_precision(
     wanted: Precision, block: Architecture, contexts: list[mx.Context], tuned: bool = True
 ) -> Precision:
     """`wanted`, or an error if the products cannot run in it."""
-    if wanted == "bf16" and not all(block.runs_packed(ctx, tuned) for ctx in contexts):
+    require_choice("precision", wanted, get_args(Precision))
+    if wanted != "float32" and not all(block.runs_packed(ctx, tuned) for ctx in contexts):
         raise LmbucketError(
-            "precision bf16 is for models that run wholly on the C kernels of a CPU; leave it out"
+            f"precision {wanted} is for models that run on the C kernels of a CPU; leave it out"
         )
     return usable_precision(wanted)

@@ -16,8 +16,23 @@ def variant(request, monkeypatch):
     return name
 
 
-@pytest.fixture(params=["float32", "bf16"])
-def precision(request, variant):
-    if request.param == "bf16" and not native.library().runs_bf16():
+def _runnable(precision):
+    if precision == "bf16" and not native.library().runs_bf16():
         pytest.skip("no bf16 in this build on this CPU")
+    return precision
+
+
+@pytest.fixture(params=["float32", "bf16", "int16"])
+def precision(request, variant):
+    """Those that training takes."""
+    return _runnable(request.param)
+
+
+@pytest.fixture(params=["float32", "bf16"])
+def float_precision(request, variant):
+    return _runnable(request.param)
+
+
+@pytest.fixture(params=["int16", "int8"])
+def integer_precision(request, variant):
     return request.param

@@ -54,10 +54,10 @@ def test_scoring_finds_the_top_logit(variant):
 
 
 @pytest.mark.parametrize("word", [0, 20, 1030])
-def test_a_nan_weight_shows_in_every_loss(variant, word):
+def test_a_nan_weight_shows_in_every_loss(precision, word):
     _, features, weight, bias, labels = problem(3, 4, 1031)
     weight[word, 1] = np.nan
-    assert np.isnan(FusedSoftmax().use(weight, bias).score(features, labels)[0]).all()
+    assert np.isnan(FusedSoftmax(precision).use(weight, bias).score(features, labels)[0]).all()
 
 
 def test_a_stray_label_is_refused():
@@ -104,7 +104,8 @@ def test_sampling_every_word_is_the_full_softmax():
 
 
 @pytest.mark.parametrize("spread", [1, 1e4])
-def test_losses_and_log_probabilities_are_those_of_the_rounded_factors(precision, spread):
+def test_losses_and_log_probabilities_are_those_of_the_rounded_factors(float_precision, spread):
+    precision = float_precision
     _, features, weight, bias, labels = problem(21, 35, 700, spread)
     softmax = FusedSoftmax(precision).use(weight, bias)
     factors = (reference.rounded(each, precision) for each in (features, weight))
@@ -137,3 +138,41 @@ def test_sampled_gradients_add_up_over_blocks(variant):
         return reference.losses(features, weight[ids], bias[ids] + corrections, places).sum()
 
     reference.assert_gradients(loss, (features, weight, bias), (d_features, *gradients), rng)
+
+
+def gradients_in(precision, features, weight, bias, labels, drawn=None):
+    gradients = np.zeros_like(weight), np.zeros_like(bias)
+    softmax = FusedSoftmax(precision).use(weight, bias)
+    losses, d_features = softmax.learn(features, labels, gradients, 0.5, drawn)
+    return losses, d_features, *gradients
+
+
+@pytest.mark.parametrize("samples", [None, 30])
+@pytest.mark.parametrize(("tokens", "spread"), [(BLOCK_TOKENS + 9, 0.3), (40, 3)])
+def test_int16_gradients_are_near_float32s(variant, tokens, spread, samples):
+    rng, features, weight, bias, labels = problem(tokens, 9, 120, spread)
+    labels = labels // 4 * 4
+    drawn = samples and CandidateSampler(np.arange(120.0), samples).draw(labels, rng)
+    exact, rounded = (
+        gradients_in(precision, features, weight, bias, labels, drawn)
+        for precision in ("float32", "int16")
+    )
+    for found, expected in zip(rounded, exact, strict=True):
+        assert 0 < np.linalg.norm(found - expected) < 5e-4 * np.linalg.norm(expected)
+
+
+def test_int16_keeps_small_chances_beside_the_labels_own_term(variant):
+    """The second word is the label of one token, and has a chance of 6e-6 for all the others."""
+    features, labels = np.eye(2, dtype=np.float32)[[0] + [1] * 199], np.array([1] + [0] * 199)
+    weight, bias = np.zeros((2, 2), np.float32), np.array([0, -12], np.float32)
+    d_weight = gradients_in("int16", features, weight, bias, labels)[2]
+    assert d_weight[1, 1] == pytest.approx(0.5 * 199 * np.exp(-12), rel=1e-3)
+
+
+def test_int16_survives_many_words_far_ahead_of_the_label(variant):
+    """Each exponential is e^39, and their sum's square is beyond float32."""
+    _, features, weight, bias, _ = problem(3, 4, 700, 1e-3)
+    bias[:], bias[0], labels = 39, 0, np.zeros(3, int)
+    exact, rounded = (gradients_in(p, features, weight, bias, labels) for p in ("float32", "int16"))
+    for found, expected in zip(rounded, exact, strict=True):
+        assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)

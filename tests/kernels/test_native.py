@@ -28,5 +28,6 @@ def test_bf16_is_refused_with_what_lacks_it(cpu_has_it, variant, cause, monkeypa
 
 def test_a_build_knows_its_compiler_and_the_cpu():
     assert native.library().compiler().split()[0] in (b"gcc", b"clang")
-    has_it = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    assert native.library().cpu_has_bf16() == has_it
+    features = Path("/proc/cpuinfo").read_text()
+    assert native.library().cpu_has_bf16() == ("avx512_bf16" in features)
+    assert native.library().use_vnni(True) == ("avx512_vnni" in features)

@@ -1,6 +1,7 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,7 +24,8 @@ def assert_close(found, expected, depth):
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
-def test_every_form_matches_float64(precision, rows, depth, columns):
+def test_every_form_matches_float64(float_precision, rows, depth, columns):
+    precision = float_precision
     left, right, start = draw(rows, depth), draw(depth, columns), draw(rows, columns)
     bias, scales = draw(columns), draw(depth)
     exact = rounded(left, precision) @ rounded(right, precision)
@@ -42,7 +44,8 @@ def test_every_form_matches_float64(precision, rows, depth, columns):
     assert_close(sums, 1 + left.astype(float) @ scales, depth)
 
 
-def test_rows_may_have_gaps_and_be_picked_by_id(precision):
+def test_rows_may_have_gaps_and_be_picked_by_id(float_precision):
+    precision = float_precision
     wide, table, ids = draw(9, 40), draw(50, 7), np.arange(49, 10, -3, dtype=np.int32)
     out = np.zeros((9, 30), np.float32)
     multiply(wide[:, :13], PackedMatrix(precision).pack(table, ids=ids), out[:, :7])
@@ -61,7 +64,7 @@ def product_of(left, right, precision="float32"):
 
 
 def test_a_row_has_the_same_bits_alone_and_on_any_threads(precision, monkeypatch):
-    left, right = draw(150, 700), draw(700, 300)
+    left, right = draw(150, 700), draw(700, 400)
     whole = product_of(left, right, precision)
     for threads, rows in ((1, 150), (5, 150), (2, 1), (4, 11)):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
@@ -117,3 +120,37 @@ def test_a_weight_that_is_kept_packed_alone_still_gives_its_rows(variant, rows):
     layer.keep_packed_alone()
     assert not layer.weight.size
     np.testing.assert_array_equal(layer.rows(ids, np.empty((rows, 7), np.float32)), weight[ids])
+
+
+def every_finite(dtype):
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
+    return values[np.isfinite(values)]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_value_comes_back_from_half_the_memory(variant, dtype):
+    weight = every_finite(dtype).reshape(-1, 256)
+    layer, ids = Linear().use(weight), np.arange(len(weight), dtype=np.int32)
+    layer.keep_packed_alone()
+    assert layer.packed(transposed=True).nbytes <= 0.52 * weight.nbytes
+    assert layer.rows(ids, np.empty_like(weight)).tobytes() == weight.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 601, 420), (13, 37, 53), (2, 1, 1)])
+def test_weights_kept_in_16_bits_give_float32s_own_bits(variant, dtype, rows, depth, columns):
+    left, right = draw(rows, depth), draw(depth, columns).astype(dtype).astype(np.float32)
+    expected = product_of(left, right)
+    for source in (right, np.asfortranarray(right)):
+        packed = PackedMatrix().pack(source, compact=True)
+        assert multiply(left, packed, np.empty_like(expected)).tobytes() == expected.tobytes()
+    assert depth == 1 or packed.nbytes < 0.52 * PackedMatrix().pack(right).nbytes
+
+
+@pytest.mark.parametrize("misfit", [1 + 2**-11, 2**17 * (1 + 2**-10), 2**-25 * (1 + 2**-10)])
+def test_one_value_that_needs_more_bits_keeps_a_matrix_whole(variant, misfit):
+    weight = np.ones((21, 35), np.float32)
+    weight[-1, -1] = misfit
+    layer = Linear().use(weight)
+    layer.keep_packed_alone()
+    assert layer.rows(np.array([20], np.int32), np.empty((1, 35), np.float32))[0, -1] == misfit

@@ -81,7 +81,7 @@ def test_gradients_pass_from_the_last_states_to_the_first(variant, kind, lengths
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_threads_change_no_bit_and_bf16_changes_little(precision, kind, monkeypatch):
+def test_threads_change_no_bit_and_rounding_changes_little(precision, kind, monkeypatch):
     lengths = [5, 4, 2] * 7
     cell, weights, state, inputs, pull = problem(kind, lengths, 30, 150, True)
 
@@ -94,9 +94,11 @@ def test_threads_change_no_bit_and_bf16_changes_little(precision, kind, monkeypa
 
     alone = results(precision, 1)
     np.testing.assert_equal([results(precision, 2), results(precision, 4)], [alone, alone])
-    if precision == "bf16":
+    if precision != "float32":
+        share = {"bf16": 0.03, "int16": 1e-3}[precision]
+        if kind == "rnn_relu":  # rounding may turn a unit on or off
+            share = 0.1
         for found, exact in zip(alone, results("float32", 1), strict=True):
-            share = 0.1 if kind == "rnn_relu" else 0.03  # rounding may turn a unit on or off
             assert 0 < np.linalg.norm(found - exact) < share * np.linalg.norm(exact)
 
 

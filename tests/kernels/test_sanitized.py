@@ -16,7 +16,7 @@ from lmbucket.kernels import native
 HERE = Path(__file__).parent
 SOURCES = sorted((Path(native.__file__).parent / "csrc").glob("*.c"))
 TESTS = ("product", "rows", "fused_softmax", "recurrent", "transformer", "update", "word_choice")
-TESTS += ("cache",)
+TESTS += ("cache", "integer_product")
 BUILDS = {"portable": [], "avx2": ["-DLANES=8"], "avx512": ["-DLANES=16"]}
 # Scratch arrays get exactly their size, so that an overrun meets a red zone, not spare room.
 DRIVER = """

@@ -160,9 +160,9 @@ def test_the_number_of_threads_changes_no_bit(variant, precision, monkeypatch):
     several = learnt(precision)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     np.testing.assert_array_equal(learnt(precision), several)
-    if precision == "bf16":
-        exact = learnt("float32")
-        assert 1e-4 < np.linalg.norm(several - exact) / np.linalg.norm(exact) < 2e-2
+    if precision != "float32":
+        exact, most = learnt("float32"), {"bf16": 2e-2, "int16": 1e-3}[precision]
+        assert most / 200 < np.linalg.norm(several - exact) / np.linalg.norm(exact) < most
 
 
 @pytest.mark.parametrize(

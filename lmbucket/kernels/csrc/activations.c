@@ -28,9 +28,9 @@ INLINE vec relu(vec x, vec *slope) {
     return larger(splat(0), x);
 }
 
-INLINE void activate_as(int activation, const tile *done, count_t rows, float *slopes) {
+INLINE void activate_as(int activation, const tile *done, float *slopes) {
     float *out = done->out;
-    count_t stride = done->out_stride, columns = done->columns;
+    count_t rows = done->in.rows, stride = done->out_stride, columns = done->columns;
     for (count_t column = 0; column < columns; column += LANES)
         for (count_t at = column, left = columns - column; at < rows * stride; at += stride) {
             vec x = load_some(out + at, left), slope = {0};
@@ -43,11 +43,11 @@ INLINE void activate_as(int activation, const tile *done, count_t rows, float *s
         }
 }
 
-void activate(const tile *done, count_t rows, float *slopes) {
+void activate(const tile *done, float *slopes) {
     switch (done->activation) {
-    case GELU: return activate_as(GELU, done, rows, slopes);
-    case TANH_GELU: return activate_as(TANH_GELU, done, rows, slopes);
-    case RELU: return activate_as(RELU, done, rows, slopes);
-    default: return activate_as(BY_SLOPES, done, rows, slopes);
+    case GELU: return activate_as(GELU, done, slopes);
+    case TANH_GELU: return activate_as(TANH_GELU, done, slopes);
+    case RELU: return activate_as(RELU, done, slopes);
+    default: return activate_as(BY_SLOPES, done, slopes);
     }
 }

@@ -39,8 +39,6 @@ INLINE vec pair_across(vec first, vec second) {
     return (vec)(rounded_to_even(first) >> 16 | rounded_to_even(second));
 }
 
-#define EVEN_LANE(lane) (2 * (lane))
-#define ODD_LANE(lane) (2 * (lane) + 1)
 INLINE vec pair_along(vec first, vec second) {
     return pair_across(SHUFFLE(first, second, EVEN_LANE), SHUFFLE(first, second, ODD_LANE));
 }

@@ -8,11 +8,20 @@
 #define HAS(feature) 0
 #endif
 
+/* This and bf16 are asked of the CPU itself, because older compilers do not know their names. */
+static int cpu_has_f16c(void) {
+#ifdef __x86_64__
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+#else
+    return 0;
+#endif
+}
+
 EXPORT count_t runs_portable(void) { return 1; }
-EXPORT count_t runs_avx2(void) { return HAS("avx2") && HAS("fma"); }
+EXPORT count_t runs_avx2(void) { return HAS("avx2") && HAS("fma") && cpu_has_f16c(); }
 EXPORT count_t runs_avx512(void) { return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq"); }
 
-/* Asked of the CPU itself, because older compilers do not know the feature's name. */
 EXPORT count_t cpu_has_bf16(void) {
 #ifdef __x86_64__
     unsigned eax, ebx, ecx, edx;

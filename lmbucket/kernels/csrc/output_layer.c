@@ -26,6 +26,9 @@ typedef struct {
     float *scratch;                     /* output_scratch_size */
     /* For learning, or NULL: row t of the logits' gradient is factors[t] * exponentials[t]. */
     float *exponentials, *factors;
+    /* Or NULL: each label's own entry of that gradient, which is then zero in `exponentials`. In
+       integers it would share a scale with entries far smaller, and round them away. */
+    float *label_gradients;
     count_t stride;
     float scale;
 } output_block;
@@ -117,7 +120,11 @@ EXPORT void output_layer(count_t threads, const output_block *block) {
         block->losses[token] = log(total) + behind;
         block->hits[token] = own >= exponential(splat(job.peaks[token]))[0];
         if (!block->exponentials) continue;
-        block->exponentials[token * block->stride + block->labels[token]] -= total;
+        float *at_label = block->exponentials + token * block->stride + block->labels[token];
+        *at_label -= total;
         block->factors[token] = block->scale / total;
+        if (!block->label_gradients) continue;
+        block->label_gradients[token] = *at_label * block->factors[token];
+        *at_label = 0;
     }
 }

@@ -9,6 +9,7 @@ typedef struct {
     const float *source;
     count_t stride;
     const int32_t *ids;
+    int transposed;
     int is_large; /* so that it would leave the cache before it is read */
 } packing;
 
@@ -24,13 +25,13 @@ INLINE const float *source_row(const packing *job, count_t row) {
 }
 
 count_t packed_size(const packed_matrix *matrix) {
-    return cells_of(matrix->depth, matrix->bf16) * round_up(matrix->columns, LANES);
+    return column_words(matrix->format, depth_cells(matrix)) * round_up(matrix->columns, LANES);
 }
 
 INLINE vec plain_cells(const packing *job, count_t cell, count_t column) {
     const packed_matrix *matrix = job->matrix;
     count_t left = matrix->columns - column;
-    if (!(WITH_BF16 && matrix->bf16)) return load_some(source_row(job, cell) + column, left);
+    if (!(WITH_BF16 && matrix->format == BF16)) return load_some(source_row(job, cell) + column, left);
     vec first = load_some(source_row(job, 2 * cell) + column, left), second = {0};
     if (2 * cell + 1 < matrix->depth)
         second = load_some(source_row(job, 2 * cell + 1) + column, left);
@@ -41,7 +42,7 @@ static void pack_plain(const void *shared, span cells) {
     packed_matrix matrix = *((const packing *)shared)->matrix;
     packing job = *(const packing *)shared; /* copies, which the stores cannot be aliases of */
     job.matrix = &matrix;
-    count_t deep = cells_of(matrix.depth, matrix.bf16), panels = panel_count(&matrix);
+    count_t deep = depth_cells(&matrix), panels = panel_count(&matrix);
     for (count_t first = cells.begin; first < cells.end; first += CELLS_AT_ONCE)
         for (count_t panel = 0; panel < panels; panel++) {
             count_t start = panel_start(&matrix, panel), end = panel_start(&matrix, panel + 1);
@@ -55,7 +56,7 @@ static void pack_plain(const void *shared, span cells) {
 
 /* One vector of a panel, from LANES rows of the source. Spare lanes repeat the last row. */
 INLINE void pack_columns(const packing *job, int bf16, count_t column, float *to, count_t width) {
-    count_t depth = job->matrix->depth, deep = cells_of(depth, bf16);
+    count_t depth = job->matrix->depth, deep = depth_cells(job->matrix);
     int is_large = job->is_large && LANES == 16; /* part of a cache line is slow to stream */
     const float *rows[LANES];
     for (int lane = 0; lane < LANES; lane++)
@@ -80,9 +81,9 @@ static void pack_transposed(const void *shared, span panels) {
     const packed_matrix *matrix = job->matrix;
     for (count_t panel = panels.begin; panel < panels.end; panel++) {
         count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
-        float *to = matrix->cells + start * cells_of(matrix->depth, matrix->bf16);
+        float *to = matrix->cells + start * depth_cells(matrix);
         for (count_t at = 0; at < width; at += LANES)
-            if (WITH_BF16 && matrix->bf16)
+            if (WITH_BF16 && matrix->format == BF16)
                 pack_columns(job, 1, start + at, to + at, width);
             else
                 pack_columns(job, 0, start + at, to + at, width);
@@ -90,12 +91,99 @@ static void pack_transposed(const void *shared, span panels) {
     if (job->is_large) settle_stores();
 }
 
+/* Rounds a block of LANES columns, as `read_columns` gives it, and stores its scales at `scales` and
+   its cells from `cells` on. `width` is the panel's. */
+INLINE void put_integers(int format, const vec *values, count_t count, int is_large, float *scales,
+                         float *cells, count_t width) {
+    vec squares[2] = {{0}}, peaks[2] = {{0}};
+    for (count_t at = 0; at < count; at += 2) UNROLLED for (int half = 0; half < 2; half++) {
+        vec value = values[at + half];
+        squares[half] += value * value;
+        peaks[half] = larger(peaks[half], (vec)((uvec)value & INT32_MAX));
+    }
+    vec by_peak = larger(peaks[0], peaks[1]) / (float)(format == INT8 ? INT8_MAX : INT16_MAX);
+    vec scale = larger(by_peak, scale_for_norm(squares[0] + squares[1], RIGHT_NORM));
+    vec factor = 1 / scale;
+    put(is_large, scales, scale);
+    for (count_t at = 0; at < count; at += 2, cells += width / LANES * vector_words(format)) {
+        vec pairs = integers_across(nearest_integers(values[at], factor),
+                                    nearest_integers(values[at + 1], factor));
+        if (is_narrow(format))
+            store_narrow_cells(format, cells, pairs);
+        else
+            put(is_large, cells, pairs);
+    }
+}
+
+/* `values` become LANES columns over `count` of the depth, and then a zero. */
+static void read_columns(const packing *job, count_t column, count_t first, count_t count,
+                         vec *values) {
+    const packed_matrix *matrix = job->matrix;
+    if (job->transposed) {
+        const float *rows[LANES];
+        for (int lane = 0; lane < LANES; lane++)
+            rows[lane] = source_row(job, least(column + lane, matrix->columns - 1)) + first;
+        for (count_t at = 0; at < count; at += LANES) {
+            vec square[LANES];
+            UNROLLED for (int lane = 0; lane < LANES; lane++) {
+                square[lane] = load_some(rows[lane] + at, count - at);
+                __builtin_prefetch(rows[lane] + at + LANES * job->stride, 0, 2);
+            }
+            transpose(square);
+            UNROLLED for (int lane = 0; lane < LANES; lane++) values[at + lane] = square[lane];
+        }
+    } else {
+        for (count_t at = 0; at < count; at++) {
+            const float *from = source_row(job, first + at) + column;
+            values[at] = load_some(from, matrix->columns - column);
+            __builtin_prefetch(from + 2 * LANES, 0, 2);
+        }
+    }
+    values[count] = splat(0);
+}
+
+static count_t block_depth(const packed_matrix *matrix) {
+    return matrix->format == INT8 ? INT8_BLOCK : INT16_BLOCK;
+}
+
+/* For the integer and narrow formats. An item is one block of the depth in one panel, and they are
+   numbered in the order that the source lies in. */
+static void pack_blocks(const void *shared, span items) {
+    const packing *job = shared;
+    const packed_matrix *matrix = job->matrix;
+    const int format = matrix->format;
+    const count_t panels = panel_count(matrix), blocks = parts_of(matrix->depth, block_depth(matrix));
+    int is_large = job->is_large && LANES == 16; /* part of a cache line is slow to stream */
+    for (count_t item = items.begin; item < items.end; item++) {
+        count_t panel = job->transposed ? item / blocks : item % panels;
+        count_t first = (job->transposed ? item % blocks : item / panels) * block_depth(matrix);
+        count_t count = least(block_depth(matrix), matrix->depth - first);
+        count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
+        float *to = panel_at(matrix, start, width, cells_of(format, first));
+        for (count_t at = 0; at < width; at += LANES) {
+            vec values[INT16_BLOCK + 1];
+            read_columns(job, start + at, first, count, values);
+            if (format == INT16)
+                put_integers(INT16, values, count, is_large, to + at, to + width + at, width);
+            else if (format == INT8)
+                put_integers(INT8, values, count, 0, to + at, to + width + at / 2, width);
+            else
+                for (count_t cell = 0; cell < count; cell++)
+                    store_narrow_cells(format, to + (cell * width + at) / 2, values[cell]);
+        }
+    }
+    if (is_large) settle_stores();
+}
+
 void pack(count_t threads, const packed_matrix *matrix, const float *source, count_t transposed,
           const int32_t *ids) {
-    packing job = {matrix, source, transposed ? matrix->depth : matrix->columns, ids};
+    packing job = {matrix, source, transposed ? matrix->depth : matrix->columns, ids, transposed};
     job.is_large = packed_size(matrix) > LARGE_CELLS;
-    count_t deep = cells_of(matrix->depth, matrix->bf16);
-    if (transposed)
+    count_t deep = depth_cells(matrix), block = least(matrix->depth, block_depth(matrix));
+    if (matrix->format != FLOAT32 && matrix->format != BF16)
+        run_spans(threads, panel_count(matrix) * parts_of(matrix->depth, block_depth(matrix)),
+                  block * TILE_COLUMNS, pack_blocks, &job);
+    else if (transposed)
         run_spans(threads, panel_count(matrix), deep * TILE_COLUMNS, pack_transposed, &job);
     else
         run_spans(threads, deep, matrix->columns, pack_plain, &job);
@@ -107,16 +195,21 @@ void pack_alone(const packed_matrix *matrix, const float *source, count_t stride
     if (transposed)
         pack_transposed(&job, (span){0, panel_count(matrix)});
     else
-        pack_plain(&job, (span){0, cells_of(matrix->depth, matrix->bf16)});
+        pack_plain(&job, (span){0, depth_cells(matrix)});
 }
 
-/* Row n of `out` becomes column ids[n] of a float32 matrix. */
-EXPORT void unpack_columns(const packed_matrix *matrix, count_t count, const int32_t *ids, float *out) {
-    for (count_t row = 0; row < count; row++) {
-        count_t panel = ids[row] / TILE_COLUMNS;
-        while (panel_start(matrix, panel + 1) <= ids[row]) panel++;
-        count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
-        const float *from = matrix->cells + start * matrix->depth + ids[row] - start;
-        for (count_t at = 0; at < matrix->depth; at++) *out++ = from[at * width];
+static int holds_exactly(int format, const float *values, count_t count) {
+    for (count_t at = 0; at < count; at += LANES) {
+        float stored[LANES / 2];
+        vec given = load_some(values + at, count - at);
+        store_narrow_cells(format, stored, given);
+        vec restored = load_cells(format, stored);
+        if (memcmp(&given, &restored, sizeof given)) return 0;
     }
+    return 1;
+}
+
+EXPORT count_t smallest_exact_format(const float *values, count_t count) {
+    if (holds_exactly(FLOAT32_IN_BF16, values, count)) return FLOAT32_IN_BF16;
+    return holds_exactly(FLOAT32_IN_FLOAT16, values, count) ? FLOAT32_IN_FLOAT16 : FLOAT32;
 }

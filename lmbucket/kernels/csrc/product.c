@@ -1,15 +1,12 @@
 /* Cuts a product into tasks for the threads, blocks for the cache and tiles for the registers. */
 #include <unistd.h>
 
+#include "left_factor.h"
 #include "tile.h"
 
-#define BLOCK_DEPTH 512 /* cells */
 #define TASK_ROWS 96
 #define FEW_ROWS 48           /* with fewer for each thread, threads take columns instead */
 #define WORTH_THREADS 400000  /* multiply-adds */
-#define STRIP_ROWS (LANES / TILE_ROWS * TILE_ROWS) /* of a transposed factor, in one vector */
-#define STRIPS (48 / STRIP_ROWS)
-#define FETCH_AHEAD 16 /* rows of a transposed factor */
 
 /* How many cells of the right factor stay in the second-level cache beside what streams by. */
 static count_t block_cells = 1 << 16;
@@ -24,12 +21,14 @@ __attribute__((constructor)) static void size_blocks(void) {
 }
 
 static count_t depth_blocks(const product *work) {
-    return work->left ? parts_of(cells_of(work->right->depth, work->right->bf16), BLOCK_DEPTH) : 1;
+    /* Half the depth leaves room for twice the columns, so a left factor is rounded half as often. */
+    count_t most_cells = arithmetic_of(work->right->format) == INT16 ? BLOCK_DEPTH / 2 : BLOCK_DEPTH;
+    return work->left ? parts_of(depth_cells(work->right), most_cells) : 1;
 }
 
 static count_t column_blocks(const product *work, count_t panels) {
     if (work->rows == 1) return 1; /* nothing is read twice */
-    count_t deep = parts_of(cells_of(work->right->depth, work->right->bf16), depth_blocks(work));
+    count_t deep = parts_of(depth_cells(work->right), depth_blocks(work));
     if (panels * TILE_COLUMNS * deep <= least(UNCUT_CELLS, 2 * block_cells)) return 1;
     /* A transposed left factor is gathered again for each block, which outweighs that. */
     count_t cells = work->left_transposed ? block_cells : least(block_cells, SAFE_CELLS);
@@ -53,117 +52,102 @@ static int are_whole(const block *part, count_t first, count_t count) {
            panel_start(right, first + count) == end;
 }
 
-/* `each` already says where these rows of the left factor lie. */
-static void sweep_panels(const block *part, tile *each, count_t row, count_t rows) {
+/* `next` already says where its rows of the left factor lie. The first of them is `row`. */
+static void sweep_panels(const block *part, tile *next, count_t row) {
     const product *work = part->work;
     const packed_matrix *right = work->right;
-    count_t deep = cells_of(right->depth, right->bf16);
-    each->cells = part->cells.end - part->cells.begin;
-    each->out = part->out + (row - part->first_row) * work->out_stride;
-    each->out_stride = work->out_stride;
-    each->add = work->add || part->cells.begin;
-    each->activation = part->is_last ? work->activation : IDENTITY;
+    next->format = right->format;
+    next->in.cells = part->cells.end - part->cells.begin;
+    next->out = part->out + (row - part->first_row) * work->out_stride;
+    next->out_stride = work->out_stride;
+    next->add = work->add || part->cells.begin;
+    next->activation = part->is_last ? work->activation : IDENTITY;
     if (work->softmax) {
         const softmax_rows *all = work->softmax;
-        each->softmax = (softmax_rows){all->shifts + row, all->peaks + row, all->sums + row};
+        next->softmax = (softmax_rows){all->shifts + row, all->peaks + row, all->sums + row};
     }
+    count_t words = column_words(right->format, depth_cells(right));
+    count_t words_before = column_words(right->format, part->cells.begin);
     count_t start = panel_start(right, part->panels.begin);
-    count_t panel = part->panels.begin;
+    count_t panel = part->panels.begin, full = full_panels(right);
     while (panel < part->panels.end) {
-        count_t width = panel_start(right, panel + 1) - start;
-        each->panel = right->cells + start * deep + part->cells.begin * width;
-        each->columns = least(width, right->columns - start);
-        each->bias = part->is_last && work->bias ? work->bias + start : NULL;
-        int abreast = rows == 1 && !right->bf16 && are_whole(part, panel, SIDE_PANELS);
+        count_t width = panel < full ? TILE_COLUMNS : panel_start(right, panel + 1) - start;
+        next->in.panel = right->cells + start * words + width * words_before;
+        next->in.vectors = width / LANES;
+        next->columns = least(width, right->columns - start);
+        next->bias = part->is_last && work->bias ? work->bias + start : NULL;
+        int abreast = next->in.rows == 1 && are_whole(part, panel, SIDE_PANELS);
         if (abreast)
-            run_row_tiles(each, width * deep);
+            run_row_tiles(next, width * words);
         else
-            TILES[WITH_BF16 && right->bf16][rows - 1][width / LANES - 1](each);
+            run_tile(next);
         for (count_t end = panel + (abreast ? SIDE_PANELS : 1); panel < end; panel++) {
-            if (each->activation >= GELU)
-                activate(each, rows, work->slopes ? work->slopes + (each->out - work->out) : NULL);
-            each->out += width, start += width;
+            if (next->activation >= GELU)
+                activate(next, work->slopes ? work->slopes + (next->out - work->out) : NULL);
+            next->out += width, start += width;
         }
     }
+}
+
+/* How often an integer tile's prefetcher gets a turn, in a sweep of the block's panels. */
+static count_t prefetch_turns(const block *part) {
+    count_t blocks = parts_of(part->cells.end - part->cells.begin, scaled_cells(part->work->right->format));
+    return blocks * (part->panels.end - part->panels.begin);
 }
 
 static void sweep_rows(const block *part, span rows) {
     const product *work = part->work;
-    count_t bf16 = WITH_BF16 && work->right->bf16, first = part->cells.begin << bf16;
-    count_t depth = least(part->cells.end << bf16, work->right->depth) - first;
-    _Alignas(64) float paired[TILE_ROWS][WITH_BF16 ? BLOCK_DEPTH + LANES : 1];
-    for (count_t row = rows.begin, taken; row < rows.end; row += taken) {
+    const int arithmetic = arithmetic_of(work->right->format);
+    const count_t stride = work->left_stride, cells = part->cells.end - part->cells.begin;
+    paired_rows paired;
+    prefetcher next_left = {0};
+    tile next = {.in = {.row_stride = stride, .depth_stride = 1}, .next_left = &next_left};
+    for (count_t row = rows.begin; row < rows.end; row += next.in.rows) {
         /* Even tiles, since a last one of a row or two would wait on its own sums. */
         count_t left = rows.end - row;
-        taken = left > 4 * TILE_ROWS ? TILE_ROWS : parts_of(left, parts_of(left, TILE_ROWS));
-        tile each = {.row_stride = work->left_stride, .depth_stride = 1};
-        if (work->left) each.left = work->left + row * work->left_stride + first;
-        if (bf16) {
-            for (count_t own = 0; own < taken; own++)
-                for (count_t at = 0; at < depth; at += 2 * LANES) {
-                    const float *from = each.left + own * work->left_stride + at;
-                    vec low = load_some(from, depth - at);
-                    vec high = load_some(from + LANES, depth - at - LANES);
-                    store(&paired[own][at / 2], pair_along(low, high));
-                }
-            each.left = paired[0], each.row_stride = sizeof paired[0] / sizeof(float);
+        next.in.rows = left > 4 * TILE_ROWS ? TILE_ROWS : parts_of(left, parts_of(left, TILE_ROWS));
+        count_t end = row + next.in.rows;
+        if (work->left && arithmetic == FLOAT32) {
+            next.in.left = work->left + row * stride + part->cells.begin;
+        } else if (work->left) {
+            pair_rows(work, (span){row, end}, part->cells, &paired);
+            next.in.left = paired.cells[0], next.left_scales = (float *)paired.scales;
+            next.in.row_stride = sizeof paired.cells[0] / sizeof(float);
+            next_left = prefetcher_of(work->left + end * stride + 2 * part->cells.begin,
+                                      least(TILE_ROWS, rows.end - end), stride, 2 * cells,
+                                      prefetch_turns(part));
         }
-        sweep_panels(part, &each, row, taken);
+        sweep_panels(part, &next, row);
     }
-}
-
-/* In place, each value of a transposed factor's row would lie in a cache line of its own. */
-INLINE void gather_strips(const block *part, int bf16, count_t row, count_t rows, float *sums_to,
-                          vec strips[STRIPS][BLOCK_DEPTH + 1]) {
-    const float *left = part->work->left + row, *scales = part->work->depth_scales;
-    count_t stride = part->work->left_stride, depth = part->work->right->depth;
-    span cells = part->cells;
-    vec sums[STRIPS] = {{0}};
-    for (count_t cell = cells.begin; cell < cells.end; cell++)
-        UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
-            vec values[2] = {{0}};
-            UNROLLED for (int half = 0; half <= bf16; half++) {
-                count_t at = (cell << bf16) + half;
-                if (at == depth) break;
-                const float *from = left + at * stride + strip * STRIP_ROWS;
-                __builtin_prefetch(from + FETCH_AHEAD * stride + LANES - 1);
-                values[half] = load_some(from, rows - strip * STRIP_ROWS);
-                if (scales) values[half] *= scales[at];
-                sums[strip] += values[half];
-            }
-            strips[strip][cell - cells.begin] = bf16 ? pair_across(values[0], values[1]) : values[0];
-        }
-    for (count_t at = 0; sums_to && at < rows; at += STRIP_ROWS)
-        add_some(sums_to + at, sums[at / STRIP_ROWS], least(STRIP_ROWS, rows - at));
 }
 
 static void sweep_transposed_rows(const block *part, span rows) {
     const product *work = part->work;
-    vec strips[STRIPS][BLOCK_DEPTH + 1]; /* one more, to spread them over the cache's sets */
+    strip strips[STRIPS];
     for (count_t row = rows.begin; row < rows.end; row += STRIPS * STRIP_ROWS) {
         count_t taken = least(STRIPS * STRIP_ROWS, rows.end - row);
         float *sums = work->left_sums && !part->panels.begin ? work->left_sums + row : NULL;
-        if (WITH_BF16 && work->right->bf16)
-            gather_strips(part, 1, row, taken, sums, strips);
-        else
-            gather_strips(part, 0, row, taken, sums, strips);
+        gather_strips(work, (span){row, row + taken}, part->cells, sums, strips);
+        tile next = {.in = {.row_stride = 1, .depth_stride = LANES}};
         for (count_t at = 0; at < taken; at += TILE_ROWS) {
-            tile each = {.row_stride = 1, .depth_stride = LANES};
-            each.left = (float *)strips[at / STRIP_ROWS] + at % STRIP_ROWS;
-            sweep_panels(part, &each, row + at, least(TILE_ROWS, taken - at));
+            next.in.rows = least(TILE_ROWS, taken - at);
+            next.in.left = (float *)strips[at / STRIP_ROWS].cells + at % STRIP_ROWS;
+            next.left_scales = (float *)strips[at / STRIP_ROWS].scales + at % STRIP_ROWS;
+            sweep_panels(part, &next, row + at);
         }
     }
 }
 
 void multiply_part(const product *work, span rows, span panels, float *out) {
     const packed_matrix *right = work->right;
-    count_t count = panels.end - panels.begin, cells = cells_of(right->depth, right->bf16);
+    count_t count = panels.end - panels.begin, cells = depth_cells(right);
     count_t wide = column_blocks(work, count), deep = depth_blocks(work);
+    count_t grain = arithmetic_of(right->format) == INT16 ? scaled_cells(INT16) : LANES;
     for (count_t across = 0; across < wide; across++)
         for (count_t down = 0; down < deep; down++) {
             span own = part_of(count, 1, across, wide);
             block part = {work, {panels.begin + own.begin, panels.begin + own.end}};
-            part.cells = part_of(work->left ? cells : 0, LANES, down, deep);
+            part.cells = part_of(work->left ? cells : 0, grain, down, deep);
             part.is_last = down == deep - 1;
             part.first_row = rows.begin;
             part.out = out + panel_start(right, part.panels.begin) - panel_start(right, panels.begin);

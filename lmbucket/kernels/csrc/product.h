@@ -1,14 +1,14 @@
 /* The one matrix product: out = activation(out, if added to, + left . right + bias).
 
    The right factor is packed beforehand into panels a few vectors wide, which all threads share.
-   The left one is read where it lies. A *cell* is 32 bits of a factor: one float32, or two
-   bfloat16 that are neighbours in depth. Sums are float32 either way.
+   Its format (formats.h) decides the arithmetic. The left one is float32, and is rounded to that
+   arithmetic as it is read. Results are float32.
 
    Each result adds its terms in an order that depends on the depth alone, so a row comes out the
    same, bit for bit, whatever rows stand beside it and however the work is cut. */
 #pragma once
 
-#include "bf16.h"
+#include "formats.h"
 #include "team.h"
 
 /* A tile's sums, a row of its panel and one value of the left factor must fit in the registers. */
@@ -25,12 +25,12 @@
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 
 typedef struct {
-    count_t depth, columns, bf16;
-    float *cells; /* panel after panel, each (depth in cells, its vectors * LANES) */
+    count_t depth, columns, format;
+    float *cells; /* panel after panel, each (depth in cells, its vectors * LANES), and any scales */
 } packed_matrix;
 
-/* From GELU on they need more registers than a tile leaves, so they follow it in the first-level
-   cache. BY_SLOPES is the backward pass of those before it. */
+/* From GELU on they are a pass of their own over a tile's results. BY_SLOPES is the backward pass
+   of those before it. */
 enum { IDENTITY, TANH, EXPONENTIAL, GELU, TANH_GELU, RELU, BY_SLOPES };
 
 /* What the EXPONENTIAL activation needs for a softmax. Each has an entry for each row. */
@@ -56,17 +56,31 @@ typedef struct {
     float *slopes; /* laid out as `out`, or NULL: the derivative of GELU, TANH_GELU or RELU */
 } product;
 
-INLINE count_t cells_of(count_t depth, count_t bf16) { return bf16 ? (depth + 1) / 2 : depth; }
+INLINE count_t depth_cells(const packed_matrix *matrix) {
+    return cells_of(matrix->format, matrix->depth);
+}
+
 INLINE count_t panel_count(const packed_matrix *matrix) {
     return parts_of(matrix->columns, TILE_COLUMNS);
 }
 
-/* A panel's first column. The last few are a vector short, since one very narrow panel is slow. */
+/* How many panels have all their vectors. The others are one short, since one very narrow panel
+   is slow. It is negative for a matrix so narrow that its one panel is shorter still. */
+INLINE count_t full_panels(const packed_matrix *matrix) {
+    return parts_of(matrix->columns, LANES) - panel_count(matrix) * (TILE_VECTORS - 1);
+}
+
+/* A panel's first column. */
 INLINE count_t panel_start(const packed_matrix *matrix, count_t panel) {
-    count_t panels = panel_count(matrix);
-    count_t short_ones = panels * TILE_VECTORS - parts_of(matrix->columns, LANES);
-    if (short_ones > panels) return panel * round_up(matrix->columns, LANES);
-    return (panel * TILE_VECTORS - most(0, panel - (panels - short_ones))) * LANES;
+    count_t full = full_panels(matrix);
+    if (full < 0) return panel * round_up(matrix->columns, LANES);
+    return (panel * TILE_VECTORS - most(0, panel - full)) * LANES;
+}
+
+/* Where the panel that starts at `column` goes on from `cell`, which must begin a block. */
+INLINE float *panel_at(const packed_matrix *matrix, count_t column, count_t width, count_t cell) {
+    return matrix->cells + column * column_words(matrix->format, depth_cells(matrix)) +
+           width * column_words(matrix->format, cell);
 }
 
 /* The floats that `cells` must hold. */
@@ -77,7 +91,7 @@ EXPORT count_t packed_size(const packed_matrix *matrix);
 EXPORT void pack(count_t threads, const packed_matrix *matrix, const float *source,
                  count_t transposed, const int32_t *ids);
 
-/* The same on the calling thread, from rows that lie `stride` apart. */
+/* The same for FLOAT32 on the calling thread, from rows that lie `stride` apart. */
 void pack_alone(const packed_matrix *matrix, const float *source, count_t stride, count_t transposed,
                 const int32_t *ids);
 

@@ -49,6 +49,8 @@ typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 #else
 #define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){EACH_LANE(source)})
 #endif
+#define EVEN_LANE(lane) (2 * (lane))
+#define ODD_LANE(lane) (2 * (lane) + 1)
 
 INLINE count_t least(count_t a, count_t b) { return a < b ? a : b; }
 INLINE count_t most(count_t a, count_t b) { return a > b ? a : b; }

@@ -1,129 +1,194 @@
-/* One tile, written once and compiled for each size, so that its loops unroll into registers. */
+/* One tile, written once and compiled for each format and size, so that its loops unroll into
+   registers. */
 #include "tile.h"
 
-#include <math.h>
+#define EACH_ROW UNROLLED for (int row = 0; row < shape.rows; row++)
+#define EACH_VECTOR UNROLLED for (int vector = 0; vector < shape.vectors; vector++)
+#define FETCH_AHEAD 512 /* words of the panel */
 
-#define EACH_ROW UNROLLED for (int row = 0; row < rows; row++)
-#define EACH_VECTOR UNROLLED for (int vector = 0; vector < vectors; vector++)
-#define FETCH_AHEAD 512 /* floats of the panel */
-#define LINE 16         /* floats in a cache line */
+/* What the compiler knows of a tile. */
+typedef struct {
+    int format, vnni, rows, vectors;
+} tile_shape;
 
-/* As bits, since a pair of bfloat16 may spell a denormal float32, which arithmetic would flush. */
+/* As bits, since a pair of 16-bit numbers may spell a denormal, which arithmetic would flush. */
 INLINE vec splat_cell(const float *from) {
     uint32_t bits;
     memcpy(&bits, from, sizeof bits);
     return (vec)(bits + (uvec){0});
 }
 
-INLINE void accumulate(const tile *work, int bf16, int rows, int vectors,
-                       vec sums[TILE_ROWS][TILE_VECTORS]) {
-    const float *left = work->left, *panel = work->panel;
-    const float *end = panel + work->cells * vectors * LANES;
-    count_t row_stride = work->row_stride, depth_stride = work->depth_stride;
+INLINE void sum_rows(tile_shape shape, const factors *given, tile_sums out) {
+    const count_t step = vector_words(shape.format);
+    const count_t row_stride = given->row_stride, depth_stride = given->depth_stride;
+    const float *left = given->left, *panel = given->panel;
+    const float *end = panel + given->cells * shape.vectors * step;
+    tile_sums sums;
     EACH_ROW EACH_VECTOR sums[row][vector] = splat(0);
 #pragma GCC unroll 4
-    for (; panel < end; panel += vectors * LANES, left += depth_stride) {
+    for (; panel < end; panel += shape.vectors * step, left += depth_stride) {
         vec right[TILE_VECTORS];
         EACH_VECTOR {
-            right[vector] = load(panel + vector * LANES);
-            if (vector * LANES % LINE == 0) __builtin_prefetch(panel + FETCH_AHEAD + vector * LANES);
+            right[vector] = load_cells(shape.format, panel + vector * step);
+            if (vector * step % LINE_WORDS == 0) __builtin_prefetch(panel + FETCH_AHEAD + vector * step);
         }
         EACH_ROW {
             vec value = splat_cell(left + row * row_stride);
             EACH_VECTOR sums[row][vector] =
-                bf16 ? add_pair_products(sums[row][vector], value, right[vector])
-                     : sums[row][vector] + value * right[vector];
+                multiply_add(shape.format, shape.vnni, sums[row][vector], value, right[vector]);
+        }
+    }
+    EACH_ROW EACH_VECTOR out[row][vector] = sums[row][vector];
+}
+
+INLINE void sum_panels(tile_shape shape, const factors *given, tile_sums out) {
+    const count_t step = vector_words(shape.format);
+    tile_sums sums;
+    EACH_ROW EACH_VECTOR sums[row][vector] = splat(0);
+    for (count_t cell = 0; cell < given->cells; cell++) {
+        vec value = splat_cell(given->left + cell * given->depth_stride);
+        const float *panel = given->panel + cell * shape.vectors * step;
+        EACH_ROW EACH_VECTOR {
+            const float *from = panel + row * given->panel_stride + vector * step;
+            if (vector * step % LINE_WORDS == 0) __builtin_prefetch(from + FETCH_AHEAD / 4);
+            sums[row][vector] = multiply_add(shape.format, shape.vnni, sums[row][vector], value,
+                                             load_cells(shape.format, from));
+        }
+    }
+    EACH_ROW EACH_VECTOR out[row][vector] = sums[row][vector];
+}
+
+/* These two turn the sizes into constants. */
+INLINE void sum_by_vectors(int format, int vnni, int rows, const factors *given, tile_sums out) {
+    if (rows > TILE_ROWS) return;
+    if (given->vectors == TILE_VECTORS)
+        sum_rows((tile_shape){format, vnni, rows, TILE_VECTORS}, given, out);
+    else if (given->vectors == 1 || TILE_VECTORS == 2)
+        sum_rows((tile_shape){format, vnni, rows, 1}, given, out);
+    else
+        sum_rows((tile_shape){format, vnni, rows, 2}, given, out);
+}
+
+INLINE void sum_by_rows(int format, int vnni, const factors *given, tile_sums out) {
+    if (given->panel_stride)
+        return sum_panels((tile_shape){format, vnni, SIDE_PANELS, TILE_VECTORS}, given, out);
+    switch (given->rows) {
+    case 1: return sum_by_vectors(format, vnni, 1, given, out);
+    case 2: return sum_by_vectors(format, vnni, 2, given, out);
+    case 3: return sum_by_vectors(format, vnni, 3, given, out);
+    case 4: return sum_by_vectors(format, vnni, 4, given, out);
+    case 5: return sum_by_vectors(format, vnni, 5, given, out);
+    case 6: return sum_by_vectors(format, vnni, 6, given, out);
+    case 7: return sum_by_vectors(format, vnni, 7, given, out);
+    case 8: return sum_by_vectors(format, vnni, 8, given, out);
+    }
+}
+
+/* `out` becomes the sums of products: floats, or for an integer format 32-bit integers. */
+typedef void sum_function(const factors *given, tile_sums out);
+#define DEFINE_SUM(name, format, vnni) \
+    static void name(const factors *given, tile_sums out) { sum_by_rows(format, vnni, given, out); }
+
+DEFINE_SUM(sum_float32, FLOAT32, 0)
+DEFINE_SUM(sum_int16, INT16, 0)
+DEFINE_SUM(sum_int8, INT8, 0)
+DEFINE_SUM(sum_from_bf16, FLOAT32_IN_BF16, 0)
+DEFINE_SUM(sum_from_float16, FLOAT32_IN_FLOAT16, 0)
+#if WITH_BF16
+DEFINE_SUM(sum_bf16, BF16, 0)
+#endif
+#if WITH_VNNI
+DEFINE_SUM(sum_int16_by_vnni, INT16, 1)
+DEFINE_SUM(sum_int8_by_vnni, INT8, 1)
+#endif
+
+static sum_function *sum_by_format[] = {
+    [FLOAT32] = sum_float32,
+#if WITH_BF16
+    [BF16] = sum_bf16,
+#endif
+    [INT16] = sum_int16,
+    [INT8] = sum_int8,
+    [FLOAT32_IN_BF16] = sum_from_bf16,
+    [FLOAT32_IN_FLOAT16] = sum_from_float16,
+};
+
+/* Returns whether it is now in use. Tests turn it off, to run what other CPUs would. */
+EXPORT count_t use_vnni(count_t wanted) {
+#if WITH_VNNI
+    __builtin_cpu_init(); /* a constructor may come here first */
+    int used = wanted && __builtin_cpu_supports("avx512vnni");
+    sum_by_format[INT16] = used ? sum_int16_by_vnni : sum_int16;
+    sum_by_format[INT8] = used ? sum_int8_by_vnni : sum_int8;
+    return used;
+#else
+    return 0;
+#endif
+}
+
+__attribute__((constructor)) static void choose_instructions(void) { use_vnni(1); }
+
+/* `out` gains a block's exact sums, times the scales that begin it. Each row has the left scale
+   after the one before it, unless the rows are panels. */
+INLINE void add_scaled(int vectors, const factors *block, const float *left_scales, int is_first,
+                       const tile_sums sums, tile_sums out) {
+    const count_t rows = block->rows, panel_stride = block->panel_stride;
+    const float *right_scales = block->panel - vectors * LANES;
+    for (count_t row = 0; row < rows; row++, right_scales += panel_stride) {
+        float left_scale = left_scales[panel_stride ? 0 : row];
+        UNROLLED for (int vector = 0; vector < vectors; vector++) {
+            vec sum = __builtin_convertvector((ivec)sums[row][vector], vec);
+            vec before = is_first ? splat(0) : out[row][vector];
+            out[row][vector] = before + sum * load(right_scales + vector * LANES) * left_scale;
         }
     }
 }
 
-INLINE void finish(const tile *work, int rows, int vectors, vec sums[][TILE_VECTORS]) {
-    float *out = work->out;
-    count_t stride = work->out_stride, last = work->columns - (vectors - 1) * LANES;
-#define REAL_LANES (vector == vectors - 1 ? last : LANES)
-#define PLACE (out + row * stride + vector * LANES)
-    if (work->add) EACH_ROW EACH_VECTOR sums[row][vector] += load_some(PLACE, REAL_LANES);
-    if (work->bias) EACH_VECTOR {
-        vec bias = load_some(work->bias + vector * LANES, REAL_LANES);
-        EACH_ROW sums[row][vector] += bias;
+static void sum_blocks(const tile *work, tile_sums out) {
+    factors block = work->in;
+    const count_t block_cells = scaled_cells(work->format);
+    for (count_t first = 0; first < work->in.cells; first += block_cells) {
+        tile_sums sums;
+        block.cells = least(block_cells, work->in.cells - first);
+        block.panel += block.vectors * LANES; /* past the scales */
+        if (work->next_left) prefetch_some(work->next_left);
+        sum_by_format[work->format](&block, sums);
+        const float *left_scales = work->left_scales + first / scaled_cells(INT16) * LANES;
+        if (block.vectors == TILE_VECTORS)
+            add_scaled(TILE_VECTORS, &block, left_scales, !first, sums, out);
+        else
+            add_scaled(block.vectors, &block, left_scales, !first, sums, out);
+        block.left += block.cells * block.depth_stride;
+        block.panel += block.cells * block.vectors * vector_words(work->format);
     }
-    if (work->activation == TANH)
-        EACH_ROW EACH_VECTOR sums[row][vector] = hyperbolic_tangent(sums[row][vector]);
-    if (work->activation == EXPONENTIAL) {
-        softmax_rows softmax = work->softmax;
-        vec spare_lanes = choose(first_lanes(last), splat(0), splat(-INFINITY));
-        EACH_ROW {
-            vec peak = softmax.peaks[row], total = softmax.sums[row];
-            sums[row][vectors - 1] += spare_lanes;
-            EACH_VECTOR {
-                vec shifted = sums[row][vector] - softmax.shifts[row];
-                peak = larger(peak, shifted);
-                total += sums[row][vector] = exponential(shifted);
-            }
-            softmax.peaks[row] = peak, softmax.sums[row] = total;
-        }
-    }
-    EACH_ROW EACH_VECTOR store_some(PLACE, sums[row][vector], REAL_LANES);
 }
 
-INLINE void run_tile(const tile *work, int bf16, int rows, int vectors) {
-    EACH_ROW EACH_VECTOR __builtin_prefetch(
-        work->out + row * work->out_stride + vector * LANES + LANES - 1, 1);
-    vec sums[TILE_ROWS][TILE_VECTORS];
-    accumulate(work, bf16, rows, vectors, sums);
-    finish(work, rows, vectors, sums);
+INLINE void sum_tile(const tile *work, tile_sums out) {
+    if (arithmetic_of(work->format) == INT16 && work->in.cells)
+        sum_blocks(work, out);
+    else
+        sum_by_format[work->format](&work->in, out);
 }
 
-#define EACH_PANEL UNROLLED for (int panel = 0; panel < SIDE_PANELS; panel++)
+void run_tile(const tile *work) {
+    const float *out = work->out + LANES - 1;
+    for (count_t row = 0; row < work->in.rows; row++, out += work->out_stride)
+        UNROLLED for (int vector = 0; vector < TILE_VECTORS; vector++)
+            __builtin_prefetch(out + vector * LANES, 1);
+    tile_sums sums;
+    sum_tile(work, sums);
+    finish_tile(work, sums);
+}
 
 void run_row_tiles(const tile *first, count_t panel_stride) {
-    const int vectors = TILE_VECTORS;
-    vec sums[SIDE_PANELS][TILE_VECTORS] = {{{0}}};
-    for (count_t cell = 0; cell < first->cells; cell++) {
-        vec value = splat_cell(first->left + cell * first->depth_stride);
-        const float *right = first->panel + cell * TILE_COLUMNS;
-        EACH_PANEL EACH_VECTOR {
-            const float *from = right + panel * panel_stride + vector * LANES;
-            if (vector * LANES % LINE == 0) __builtin_prefetch(from + FETCH_AHEAD / 4);
-            sums[panel][vector] += value * load(from);
-        }
-    }
-    tile each = *first;
-    EACH_PANEL {
-        finish(&each, 1, vectors, &sums[panel]);
-        each.out += TILE_COLUMNS;
-        if (each.bias) each.bias += TILE_COLUMNS;
+    tile_sums sums;
+    tile work = *first;
+    work.in.rows = SIDE_PANELS, work.in.panel_stride = panel_stride;
+    sum_tile(&work, sums);
+    work.in.rows = 1;
+    for (int panel = 0; panel < SIDE_PANELS; panel++) {
+        finish_tile(&work, &sums[panel]);
+        work.out += TILE_COLUMNS;
+        if (work.bias) work.bias += TILE_COLUMNS;
     }
 }
-
-#if TILE_ROWS == 8
-#define FOR_ROWS(f, bf16) \
-    f(bf16, 1) f(bf16, 2) f(bf16, 3) f(bf16, 4) f(bf16, 5) f(bf16, 6) f(bf16, 7) f(bf16, 8)
-#define FOR_VECTORS(f, bf16, rows) f(bf16, rows, 1) f(bf16, rows, 2) f(bf16, rows, 3)
-#elif TILE_ROWS == 6
-#define FOR_ROWS(f, bf16) f(bf16, 1) f(bf16, 2) f(bf16, 3) f(bf16, 4) f(bf16, 5) f(bf16, 6)
-#define FOR_VECTORS(f, bf16, rows) f(bf16, rows, 1) f(bf16, rows, 2)
-#else
-#define FOR_ROWS(f, bf16) f(bf16, 1) f(bf16, 2) f(bf16, 3) f(bf16, 4)
-#define FOR_VECTORS(f, bf16, rows) f(bf16, rows, 1) f(bf16, rows, 2)
-#endif
-
-#define DEFINE_TILE(bf16, rows, vectors)                             \
-    static void tile_##bf16##_##rows##_##vectors(const tile *work) { \
-        run_tile(work, bf16, rows, vectors);                         \
-    }
-#define DEFINE_TILES(bf16, rows) FOR_VECTORS(DEFINE_TILE, bf16, rows)
-#define NAME_TILE(bf16, rows, vectors) tile_##bf16##_##rows##_##vectors,
-#define NAME_TILES(bf16, rows) {FOR_VECTORS(NAME_TILE, bf16, rows)},
-
-FOR_ROWS(DEFINE_TILES, 0)
-#if WITH_BF16
-FOR_ROWS(DEFINE_TILES, 1)
-#endif
-
-tile_function *const TILES[1 + WITH_BF16][TILE_ROWS][TILE_VECTORS] = {
-    {FOR_ROWS(NAME_TILES, 0)},
-#if WITH_BF16
-    {FOR_ROWS(NAME_TILES, 1)},
-#endif
-};

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
+from lmbucket.errors import LmbucketError
+from lmbucket.kernels.native import Precision
 from lmbucket.models.graphs.flow import Flow, Step
 from lmbucket.models.graphs.graph import VARIABLE, Entry, Kind, SymbolGraph
 from lmbucket.models.graphs.light import light_step
@@ -35,8 +37,19 @@ class Swap:
         return f"{name}: kernels" + f", padding included, because {self.reason}" * bool(self.reason)
 
 
-def new_kernels() -> Kernels:
-    return cache(lambda node, place, kind, *arguments: kind(*arguments))
+def new_kernels(precision: Precision = "float32") -> Kernels:
+    return cache(lambda node, place, kind, *arguments: kind(*arguments, precision))
+
+
+def require_products_on_kernels(swaps: Sequence[Swap], precision: Precision) -> None:
+    """Stock operators work in float32, so with them alone a precision would go unheeded."""
+    products = [swap for swap in swaps if swap.operator != "Embedding"]
+    if precision != "float32" and not any(swap.swapped for swap in products):
+        cause = products[0] if products else "it has no recurrent layer, and does not end in Dense"
+        raise LmbucketError(
+            f"precision {precision} is for products on the kernels, and this block has none there "
+            f"({cause}); leave it out"
+        )
 
 
 class Program:

@@ -6,6 +6,7 @@ from lmbucket.backend import mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
+from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.graphs.graph import SymbolGraph
 from lmbucket.models.graphs.inputs import GraphInputs
@@ -38,6 +39,9 @@ class OwnLM(Architecture):
             self.graphs = {key: SymbolGraph.parse(text) for key, text in config.graphs.items()}
         except (ValueError, LookupError, TypeError) as error:
             raise LmbucketError(f"the model's graph is damaged ({error}); restore it") from error
+
+    def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
+        return runs_kernels(ctx, tuned)
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         if not is_host(ctx):

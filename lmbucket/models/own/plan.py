@@ -12,7 +12,7 @@ from lmbucket.kernels.fused_softmax import token_blocks
 from lmbucket.kernels.native import check_ids
 from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import Entry, Kind, Shape, SymbolGraph
-from lmbucket.models.graphs.program import Pass, Program
+from lmbucket.models.graphs.program import Pass, Program, Swap
 from lmbucket.models.graphs.swaps import Kernels
 from lmbucket.models.own.tail import Tail
 from lmbucket.resources import require_memory
@@ -97,6 +97,9 @@ class Plan:
             body = SymbolGraph(graph.nodes, _body_heads(graph, self._tail))
             self._program = Program(body, given, (), kernels)
             self._largest = _largest_array(body, shapes)
+
+    def swaps(self) -> list[Swap]:
+        return self._program.report()
 
     def require_room(self, job: str) -> None:
         """Logits that cannot be cut into rows are made whole, and may not fit."""

@@ -21,7 +21,7 @@ from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.kernels.native import Precision
 from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import kinds_of
-from lmbucket.models.graphs.program import new_kernels
+from lmbucket.models.graphs.program import new_kernels, require_products_on_kernels
 from lmbucket.models.language.scorer import SteppingScorer
 from lmbucket.models.own.plan import Plan, Reading
 from lmbucket.models.own.positions import Positions
@@ -40,7 +40,7 @@ class GraphScorer(SteppingScorer):
         self._config, self._graphs, self._ctx = block.config, block.graphs, ctx
         self.rules = ("sentence", "stream")[: 1 + self._config.carries]
         self._parameters = block._reg_params
-        self._kernels, self._plan = new_kernels(), lru_cache(256)(self._new_plan)
+        self._kernels, self._plan = new_kernels(precision), lru_cache(256)(self._new_plan)
         self._positions = Positions(self._config, self._graphs, dict(kinds_of(self._weights())))
         self._told_of_pieces = False
 
@@ -59,6 +59,8 @@ class GraphScorer(SteppingScorer):
                 f"the model's graph cannot take {rows} rows of {width} tokens ({error}); score "
                 "shorter texts, or restore the model if it is damaged"
             ) from error
+        if self.precision != "float32":
+            require_products_on_kernels(plan.swaps(), self.precision)
         plan.require_room(f"reading {width:,} tokens with this model's graph")
         return plan
 

@@ -51,7 +51,7 @@ EXAMPLE_FLAGS: dict[str, tuple[type, Meaning]] = {
     "cuda": (bool, lambda on: _gpus("0" * on)),
     "stack_rnn": (bool, lambda _: {}),  # the same model either way
     "kv_store": (str, _only("local", "device", otherwise=_WORKERS)),
-    "dtype": (str, _only("float32", otherwise="weights are float32; see --precision bf16")),
+    "dtype": (str, _only("float32", otherwise="weights are float32; see --precision")),
     "load_epoch": (int, _only(0, otherwise=_RESUMES)),
     "bidirectional": (bool, _only(False, otherwise=_LOOKS_AHEAD)),
 }

@@ -9,7 +9,7 @@ import tyro
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.batching.language.sentences import BucketOptions
 from lmbucket.errors import LmbucketError, refuse_settings, require_fractions, require_integers
-from lmbucket.kernels.native import Precision
+from lmbucket.kernels.native import Precision, require_trainable
 from lmbucket.training.language import example_flags
 from lmbucket.training.settings import RunSettings
 
@@ -72,7 +72,7 @@ class ModelOptions:
     window: int = 35
     """Tokens in each row of a batch, with --context stream."""
     precision: Precision = "float32"
-    """bf16 rounds the factors of matrix products, on a CPU that has it. All else stays float32."""
+    """int16 (on any CPU) and bf16 round the factors of matrix products. int8 cannot train."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +93,7 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
     def __post_init__(self) -> None:
         BucketOptions.__post_init__(self)
         RunSettings.__post_init__(self)
+        require_trainable(self.precision)
         require_integers(self, "embed", "hidden", "layers", "heads", "samples", "window")
         if self.dropout is not None:
             require_fractions(self, "dropout")

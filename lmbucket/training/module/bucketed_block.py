@@ -9,9 +9,10 @@ from typing import Any
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, log
+from lmbucket.kernels.native import Precision
 from lmbucket.models.graphs.gradient_paths import reached_nodes
 from lmbucket.models.graphs.graph import SymbolGraph, cause_of
-from lmbucket.models.graphs.program import Swap
+from lmbucket.models.graphs.program import Swap, require_products_on_kernels
 from lmbucket.models.weights import named_parameters
 from lmbucket.training.module.agreement import Check, Purpose, evidence, few_rows, settle_failure
 from lmbucket.training.module.batches import Part
@@ -32,8 +33,11 @@ from lmbucket.training.module.tracing import NoGraph, Trace, Tracer
 class BucketedBlock:
     """`kernels` is None to use them wherever they can be, and True to insist on a graph."""
 
-    def __init__(self, caller: Caller, hybridize: bool, kernels: bool | None) -> None:
+    def __init__(
+        self, caller: Caller, hybridize: bool, kernels: bool | None, precision: Precision
+    ) -> None:
         self.caller, self.block, self.kernels = caller, caller.block, kernels
+        self.precision = precision
         self.tracer, self._hybridize = Tracer(caller, hybridize), hybridize
         self.swaps: dict[Swap, None] = {}
         self.no_graph: dict[str, str] = {}  # by task and mode, why it runs on arrays from now on
@@ -41,15 +45,22 @@ class BucketedBlock:
         self._said: set[str] = set()
         self._checked: dict[Any, list[tuple[int, int]]] = defaultdict(list)  # with what evidence
         self._layouts_tried: set[str] = set()  # by task
-        self._compiler = Compiler(self.parameters, kernels is not False)
+        self._make_compilers()
         self.look_again()
+
+    def _make_compilers(self) -> None:
+        """The check runs in float32, since a tolerance for rounding could hide a wrong graph."""
+        uses_kernels = self.kernels is not False
+        self._compiler = self._checking_compiler = Compiler(self.parameters, uses_kernels)
+        if self.precision != "float32":
+            self._compiler = Compiler(self.parameters, uses_kernels, self.precision)
 
     def look_again(self) -> None:
         """Call it whenever the block may have been changed."""
         parameters = named_parameters(self.block)
         if parameters != self.parameters:
             self.parameters = parameters
-            self._compiler = Compiler(parameters, self.kernels is not False)
+            self._make_compilers()
             self.forget_checks()
         self.tracer.traces.clear()  # its code may read what it does not hold, such as a global
 
@@ -149,9 +160,8 @@ class BucketedBlock:
             _require_a_gradient(graph, learned)
         if rows or purpose.loss is None:
             with clear_block_failures(part):
-                Check(self.caller, self._compiler, self.parameters, graph, trace.start, purpose)(
-                    part
-                )
+                compiler = self._checking_compiler
+                Check(self.caller, compiler, self.parameters, graph, trace.start, purpose)(part)
             self._checked[key].append((rows, steps))
 
     def _check_layout_on_arrays(self, part: Part) -> None:
@@ -176,6 +186,7 @@ class BucketedBlock:
         return outputs
 
     def _noted(self, route: Route, part: Part, purpose: Purpose) -> Route:
+        require_products_on_kernels(route.swaps, self.precision)
         self.swaps |= dict.fromkeys(route.swaps)
         has_stock_rnn = any(
             swap.operator in ("RNN", "the whole block") and not swap.swapped for swap in route.swaps

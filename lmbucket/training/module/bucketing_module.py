@@ -10,6 +10,7 @@ from typing import Any
 from lmbucket.backend import Contexts, NDArray, mx, parse_contexts
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.kernels.native import Precision, require_trainable, usable_precision
 from lmbucket.models.graphs.program import Swap
 from lmbucket.numpy_mode import in_current_mode
 from lmbucket.randomness import keyed_seed
@@ -46,6 +47,7 @@ class BucketingModule:
     On a CPU, the C kernels stand in for the operators that they can; `swaps` says which. A graph
     is used only once it has given plain Gluon's losses and gradients on a few rows.
     `kernels=True` refuses a block that has no such graph, and False runs stock operators.
+    `precision` is that of the kernels' matrix products, in fitting, scoring and predicting.
     `loss` is a Gluon loss, or a dict of them by task; it is the softmax's if left out.
     `invalid_label` marks padding for data that does not say what its own is. A label that equals
     `ignore_label` never counts.
@@ -62,11 +64,17 @@ class BucketingModule:
         kernels: bool | None = None,
         loss: Any = None,
         ignore_label: int | None = None,
+        precision: Precision = "float32",
     ) -> None:
         self.contexts = parse_contexts(ctx)
-        if kernels and not (hybridize and all(map(is_host, self.contexts))):
+        can_use_kernels = hybridize and all(map(is_host, self.contexts))
+        if kernels and not can_use_kernels:
             raise LmbucketError("the kernels need a CPU and hybridize=True; leave out kernels")
-        self._bucketed = BucketedBlock(Caller(block), hybridize, kernels)
+        if usable_precision(precision) != "float32" and (kernels is False or not can_use_kernels):
+            raise LmbucketError(
+                f"precision {precision} needs the kernels, a CPU and hybridize=True; leave it out"
+            )
+        self._bucketed = BucketedBlock(Caller(block), hybridize, kernels, precision)
         for name, label in (("invalid_label", invalid_label), ("ignore_label", ignore_label)):
             if not isinstance(label, Real | None):
                 raise LmbucketError(f"{name} must be one number, not {label!r}")
@@ -127,6 +135,7 @@ class BucketingModule:
         With `out` the run is kept in that folder, and the same call resumes it, also with a fresh
         block; `num_epoch` is then the whole run's.
         """
+        require_trainable(self._bucketed.precision)
         if patience is not None and eval_data is None:
             raise LmbucketError("patience goes by validation; give eval_data")
         if isinstance(train_data, Mapping):

@@ -11,6 +11,7 @@ import numpy as np
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
+from lmbucket.kernels.native import Precision
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
 from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, kinds_of
@@ -47,9 +48,11 @@ def whole_block(reason: str) -> list[Swap]:
 
 
 class Compiler:
-    def __init__(self, parameters: Parameters, uses_kernels: bool) -> None:
+    def __init__(
+        self, parameters: Parameters, uses_kernels: bool, precision: Precision = "float32"
+    ) -> None:
         self._parameters, self._uses_kernels = parameters, uses_kernels
-        self._kernels = new_kernels()
+        self._kernels = new_kernels(precision)
         self._route = lru_cache(_MOST_PROGRAMS)(self._new_route)
         self._operator = lru_cache(_MOST_PROGRAMS)(_cached_operator)
 

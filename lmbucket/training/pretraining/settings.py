@@ -9,7 +9,7 @@ import tyro
 from lmbucket.batching.pairs.framing import room_for_pair
 from lmbucket.batching.pairs.masking import Strategy
 from lmbucket.errors import LmbucketError, refuse_settings, require_integers, unknown_choice
-from lmbucket.kernels.native import Precision
+from lmbucket.kernels.native import Precision, require_trainable
 from lmbucket.training.settings import Rates, RunSettings
 
 DEFAULT_MODEL = "bert"
@@ -92,13 +92,14 @@ class PretrainSettings(RunSettings):
     max_predictions: int | None = None
     """The most tokens to predict in a row."""
     precision: Precision = "float32"
-    """bf16 rounds the factors of matrix products, on a CPU that has it. All else stays float32."""
+    """int16 (on any CPU) and bf16 round the factors of matrix products. int8 cannot train."""
 
     COMMAND, RUN = "pretrain", "lmbucket.training.pretraining.job:run"
     SIZES = ("layers", "units", "hidden", "heads", "dropout")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_trainable(self.precision)
         require_integers(
             self, "layers", "units", "hidden", "heads", "batch_size", "max_predictions"
         )

@@ -86,14 +86,27 @@ def test_a_run_says_which_kernels_and_precision_it_used(tmp_path, cli, monkeypat
         train(out=tmp_path / "lacking", precision="bf16", **TINY)
 
 
-@NEEDS_BF16
-def test_bf16_trains_and_scores_nearly_as_float32_does(tmp_path, cli):
-    found = {p: train(out=tmp_path / p, precision=p, **TINY) for p in ("float32", "bf16")}
+@pytest.mark.parametrize(
+    ("precision", "model", "share"),
+    [
+        pytest.param("bf16", {}, 0.01, marks=NEEDS_BF16),
+        ("int16", {}, 1e-3),
+        ("int16", {"model": "gpt", "heads": 2, "samples": 30}, 1e-3),
+    ],
+    ids=str,
+)
+def test_rounded_products_train_and_score_nearly_as_float32_does(
+    tmp_path, cli, precision, model, share
+):
+    settings, folder = TINY | model, tmp_path / precision
+    found = {p: train(out=tmp_path / p, precision=p, **settings) for p in ("float32", precision)}
     exact, rough = (result["valid_perplexity"] for result in found.values())
-    assert found["bf16"]["precision"] == "bf16" and exact != rough == pytest.approx(exact, 0.01)
-    assert {array.dtype.name for array in last_state(tmp_path / "bf16").values()} == {"float32"}
-    report = json.loads(cli("eval", tmp_path / "bf16", VALID, "--precision", "bf16", "--json").out)
-    assert report["precision"] == "bf16" and 1e-6 < abs(report["perplexity"] / rough - 1) < 0.01
+    assert found[precision]["precision"] == precision
+    assert exact != rough == pytest.approx(exact, share)
+    assert {array.dtype.name for array in last_state(folder).values()} == {"float32"}
+    report = json.loads(cli("eval", folder, VALID, "--precision", precision, "--json").out)
+    assert report["precision"] == precision
+    assert rough != report["perplexity"] == pytest.approx(rough, share)
 
 
 @pytest.mark.parametrize("model", ["lstm", "gru", "awd"])
@@ -314,9 +327,16 @@ def test_keywords_take_python_objects_and_flags_take_commas(tmp_path, cli):
         train(out=tmp_path / "other", train=TRAIN, patience=1)
 
 
-def test_bf16_is_refused_where_it_would_be_ignored(tmp_path):
-    with pytest.raises(LmbucketError, match="bf16 is for models that run wholly on the C"):
-        train(out=tmp_path, precision="bf16", kernels=False, **TINY)
+@pytest.mark.parametrize("precision", ["bf16", "int16"])
+def test_a_precision_is_refused_where_it_would_be_ignored(tmp_path, precision):
+    with pytest.raises(LmbucketError, match=f"{precision} is for models that run on the C"):
+        train(out=tmp_path, precision=precision, kernels=False, **TINY)
+
+
+def test_training_refuses_int8(tmp_path):
+    with pytest.raises(LmbucketError, match=r"int8.*int16"):
+        train(out=tmp_path / "run", precision="int8", **TINY)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):

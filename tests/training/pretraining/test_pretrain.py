@@ -56,18 +56,24 @@ def test_a_run_that_the_released_version_paused_ends_where_that_version_would(tm
     assert result["valid"]["next_sentence"] == pytest.approx(recorded["valid"], rel=1e-4)
 
 
-def test_bf16_resumes_exactly_on_any_threads_and_stays_near_float32(tmp_path, monkeypatch):
-    if not library().runs_bf16():
+@pytest.mark.parametrize("precision", ["bf16", "int16"])
+def test_rounded_products_resume_exactly_and_stay_near_float32(tmp_path, monkeypatch, precision):
+    if precision == "bf16" and not library().runs_bf16():
         pytest.skip("this CPU has no bf16")
     exact = pretrain(out=tmp_path / "float32", config=RECIPE)["valid"]["masked_words"]["loss"]
-    settings = {"config": RECIPE, "precision": "bf16"}
+    settings = {"config": RECIPE, "precision": precision}
     result = pretrain(out=tmp_path / "unbroken", **settings)
     pretrain(out=tmp_path / "paused", max_steps=5, **settings)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     pretrain(out=tmp_path / "paused", **settings)
     np.testing.assert_equal(weights_of(tmp_path / "paused"), weights_of(tmp_path / "unbroken"))
-    assert result["precision"] == "bf16"
+    assert result["precision"] == precision
     assert exact != result["valid"]["masked_words"]["loss"] == pytest.approx(exact, rel=0.02)
+
+
+def test_pretraining_refuses_int8(tmp_path):
+    with pytest.raises(LmbucketError, match="int8 is for scoring"):
+        pretrain(out=tmp_path, config=RECIPE, precision="int8")
 
 
 def test_fine_tuning_starts_from_the_given_weights_and_adds_its_head(tmp_path):

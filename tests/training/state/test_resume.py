@@ -44,6 +44,7 @@ def without_times(folder):
             "accumulate": 2,
         },
         {"model": "gru", "accumulate": 4},
+        {"precision": "int16", "samples": 30, "accumulate": 3},
         {"model": "awd_lstm_lm_600", "embed": 8, "accumulate": 2},
         {"context": "stream", "window": 9, "samples": 30},
         {"ctx": "cpu:0,cpu:1", "context": "stream", "window": 17, "kernels": False},
