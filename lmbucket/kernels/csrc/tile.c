@@ -18,25 +18,35 @@ INLINE vec splat_cell(const float *from) {
     return (vec)(bits + (uvec){0});
 }
 
-INLINE void sum_rows(tile_shape shape, const factors *given, tile_sums out) {
+/* `sums` gain one cell of the depth. */
+INLINE void add_cell(tile_shape shape, const float *left, count_t row_stride, const float *panel,
+                     tile_sums sums) {
     const count_t step = vector_words(shape.format);
+    vec right[TILE_VECTORS];
+    EACH_VECTOR {
+        right[vector] = load_cells(shape.format, panel + vector * step);
+        if (vector * step % LINE_WORDS == 0) __builtin_prefetch(panel + FETCH_AHEAD + vector * step);
+    }
+    EACH_ROW {
+        vec value = splat_cell(left + row * row_stride);
+        EACH_VECTOR sums[row][vector] =
+            multiply_add(shape.format, shape.vnni, sums[row][vector], value, right[vector]);
+    }
+}
+
+INLINE void sum_rows(tile_shape shape, const factors *given, tile_sums out) {
+    const count_t step = shape.vectors * vector_words(shape.format);
     const count_t row_stride = given->row_stride, depth_stride = given->depth_stride;
-    const float *left = given->left, *panel = given->panel;
-    const float *end = panel + given->cells * shape.vectors * step;
+    const float *left = given->left, *panel = given->panel, *end = panel + given->cells * step;
     tile_sums sums;
     EACH_ROW EACH_VECTOR sums[row][vector] = splat(0);
+    if (arithmetic_of(shape.format) == INT16) { /* unrolled, these would spill registers */
+        for (; panel < end; panel += step, left += depth_stride)
+            add_cell(shape, left, row_stride, panel, sums);
+    } else {
 #pragma GCC unroll 4
-    for (; panel < end; panel += shape.vectors * step, left += depth_stride) {
-        vec right[TILE_VECTORS];
-        EACH_VECTOR {
-            right[vector] = load_cells(shape.format, panel + vector * step);
-            if (vector * step % LINE_WORDS == 0) __builtin_prefetch(panel + FETCH_AHEAD + vector * step);
-        }
-        EACH_ROW {
-            vec value = splat_cell(left + row * row_stride);
-            EACH_VECTOR sums[row][vector] =
-                multiply_add(shape.format, shape.vnni, sums[row][vector], value, right[vector]);
-        }
+        for (; panel < end; panel += step, left += depth_stride)
+            add_cell(shape, left, row_stride, panel, sums);
     }
     EACH_ROW EACH_VECTOR out[row][vector] = sums[row][vector];
 }
