@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks import encoder_work, harness
-from lmbucket.kernels.native import library
 
 PEER = "benchmarks.peers.transformers_bert"
 # Each work's function, here and in the peer, with its arguments and its unit.
@@ -86,8 +85,6 @@ def contestants(work: str, corpora: str, folder: str) -> dict[str, harness.Conte
     if work == "relevance":
         harness.isolated("benchmarks.encoders:export", path=f"{folder}/model.onnx")
         found["onnxruntime"] = f"{PEER}:onnx_relevance", {"path": f"{folder}/model.onnx"}
-    if library().runs_bf16():
-        found["lmbucket, bf16"] = found["lmbucket"][0], {"precision": "bf16"}
     for name, (_, own) in found.items():
         own |= {"corpora": corpora, **options}
         own |= {"scores": f"{folder}/{name}.npy"} if work in SCORING else {}

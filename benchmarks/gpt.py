@@ -13,7 +13,6 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.gpt_work import MODEL, NEW_TOKENS, WEIGHT_BYTES, prompts, sentences
 from benchmarks.training import steps
-from lmbucket.kernels.native import library
 
 TRANSFORMERS, CTRANSLATE2 = "benchmarks.peers.transformers_gpt", "benchmarks.peers.ctranslate2_gpt"
 WORKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -25,12 +24,16 @@ WORKS: dict[str, tuple[str, dict[str, Any]]] = {
 MEMORY = "memory"
 
 
+def surprisals(scores: list[Any]) -> list[float]:
+    return [surprisal for score in scores for _, surprisal in score.per_token]
+
+
 def scoring(corpora: str, answers: str, **options: Any) -> Iterator[int]:
     from lmbucket import load_model
 
     model, texts = load_model(f"hf:{MODEL}", **options), sentences(corpora)
+    np.save(answers, surprisals(model.score(texts, per_token=True)))
     while found := model.score(texts):
-        np.save(answers, [each.logprob for each in found])
         yield sum(each.tokens for each in found)
 
 
@@ -58,8 +61,6 @@ def contestants(work: str, corpora: str, folder: str) -> dict[str, harness.Conte
         harness.isolated(f"{TRANSFORMERS}:convert_to_ctranslate2", out=f"{folder}/ct2")
         for name, mkl in (("CTranslate2, oneDNN", False), ("CTranslate2, MKL", True)):
             found[name] = f"{CTRANSLATE2}:{function}", {"folder": f"{folder}/ct2", "mkl": mkl}
-    if library().runs_bf16():
-        found["lmbucket, bf16"] = found["lmbucket"][0], {"precision": "bf16"}
     for name, (_, own) in found.items():
         own |= {"corpora": corpora, "answers": f"{folder}/{name}.npy", **options}
     return {**found, MEMORY: ("benchmarks.peak:bandwidth", {})}

@@ -15,7 +15,7 @@ HIDDEN = 200
 _UPDATE = {"optimizer": "sgd", "optimizer_params": {"learning_rate": 1.0}, "clip": 0.25}
 
 
-def _module_and_data(corpora: str, kernels: bool) -> tuple[Any, Any]:
+def _module_and_data(corpora: str, **options: Any) -> tuple[Any, Any]:
     from lmbucket import BucketingModule, BucketSentenceIter
     from lmbucket.backend import mx
 
@@ -31,23 +31,23 @@ def _module_and_data(corpora: str, kernels: bool) -> tuple[Any, Any]:
             return self.decoder(self.lstm(embedded) + 0.5 * F.tanh(embedded))
 
     data = BucketSentenceIter.from_corpus(Path(corpora, "ptb.train.txt"), BATCH_SIZE)
-    return BucketingModule(Residual(data.vocab_size), kernels=kernels), data
+    return BucketingModule(Residual(data.vocab_size), **options), data
 
 
 def learned(corpora: str, kernels: bool, epochs: int) -> dict[str, float]:
     from lmbucket import BucketSentenceIter
 
-    module, data = _module_and_data(corpora, kernels)
+    module, data = _module_and_data(corpora, kernels=kernels)
     path = Path(corpora, "ptb.valid.txt")
     valid = BucketSentenceIter.from_corpus(path, BATCH_SIZE, tokenizer=data.tokenizer)
     module.fit(data, num_epoch=epochs, optimizer_params={"learning_rate": 0.003}, clip=0.25)
     return module.score(valid)
 
 
-def ours(corpora: str, kernels: bool) -> Iterator[int]:
+def ours(corpora: str, **module_options: Any) -> Iterator[int]:
     from lmbucket.backend import mx
 
-    module, data = _module_and_data(corpora, kernels)
+    module, data = _module_and_data(corpora, **module_options)
     done, wanted = SimpleQueue[int](), SimpleQueue[None]()
 
     def pause(place: Any) -> None:  # so that one call of fit can take turns with the others
@@ -62,10 +62,10 @@ def ours(corpora: str, kernels: bool) -> Iterator[int]:
         wanted.put(None)
 
 
-def compare_speed(corpora: str, rounds: int) -> None:
+def contestants(corpora: str) -> dict[str, harness.Contestant]:
     plain = {"corpora": corpora, "hidden": HIDDEN, "model": "lstm"}
     peer, torch = plain | {"residual": True}, "benchmarks.peers.pytorch_lm:training"
-    contestants = {
+    return {
         "BucketingModule": ("benchmarks.own_block:ours", {"corpora": corpora, "kernels": True}),
         "With kernels=False": ("benchmarks.own_block:ours", {"corpora": corpora, "kernels": False}),
         "`lmbucket train`, no residual": ("benchmarks.training:ours", plain),
@@ -73,7 +73,10 @@ def compare_speed(corpora: str, rounds: int) -> None:
         "PyTorch, oneDNN output layer": (torch, peer | {"onednn": True}),
         "mx.mod.BucketingModule": ("benchmarks.peers.mxnet_lm:bucketing_module", peer),
     }
-    figures = harness.steady_rates(contestants, rounds, warm_up=6)  # to meet most shapes
+
+
+def compare_speed(corpora: str, rounds: int) -> None:
+    figures = harness.steady_rates(contestants(corpora), rounds, warm_up=6)  # to meet most shapes
     lead = figures["BucketingModule"]["rate"]
     rows = [
         [name, f"{each['rate']:,.0f}", f"{lead / each['rate']:.2f}x", f"{each['peak_mb']:,.0f}"]
@@ -84,13 +87,13 @@ def compare_speed(corpora: str, rounds: int) -> None:
 
 def compare_learning(corpora: str, epochs: int) -> None:
     ours, torch = "benchmarks.own_block:learned", "benchmarks.peers.pytorch_lm:learned"
-    contestants = {
+    learners = {
         "BucketingModule": (ours, {"kernels": True}),
         "With kernels=False": (ours, {"kernels": False}),
         "PyTorch": (torch, {"hidden": HIDDEN}),
     }
     rows = []
-    for name, (function, options) in contestants.items():
+    for name, (function, options) in learners.items():
         result = harness.isolated(function, corpora=corpora, epochs=epochs, **options)
         rows.append([name, f"{result['perplexity']:.2f}"])
     harness.print_table(["Run by", "Validation perplexity"], rows)

@@ -14,14 +14,15 @@ ROOT = Path(__file__).parent.parent
 def main() -> None:
     parser = harness.parser(__doc__, rounds=1)
     parser.add_argument("--recipe", choices=["ptb-fast", "ptb-best", "ptb-gpt"], default="ptb-fast")
-    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--precision", help="if not the recipe's")
     parser.add_argument("--out", required=True, help="a new folder for the model")
     arguments = parser.parse_args()
     if arguments.rounds > 1 or Path(arguments.out).exists():
         parser.error("a finished run is not trained again: give one round and a new --out")
     command = [sys.executable, ROOT / "scripts" / "train_lm.py", "--json", "--out", arguments.out]
     command += ["--config", ROOT / "data" / "recipes" / f"{arguments.recipe}.toml"]
-    command += ["--precision", arguments.precision]
+    if arguments.precision:
+        command += ["--precision", arguments.precision]
     for split in ("train", "valid", "test"):
         command += [f"--{split}", Path(arguments.corpora, f"ptb.{split}.txt")]
     began = time.perf_counter()

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness, workload
-from lmbucket.kernels.native import library
 
 PTB_WORDS = 10_001
 MODELS: dict[str, dict[str, Any]] = {
@@ -61,9 +60,6 @@ def contestants(name: str, corpora: str) -> dict[str, harness.Contestant]:
     }
     if "hidden" in options:
         found["mx.mod.BucketingModule"] = "benchmarks.peers.mxnet_lm:bucketing_module", options
-    if name == "lstm-650" and library().runs_bf16():
-        for own in ("lmbucket", "PyTorch"):
-            found[f"{own}, bf16"] = found[own][0], {**options, "precision": "bf16"}
     return found
 
 

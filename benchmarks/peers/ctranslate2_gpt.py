@@ -1,4 +1,4 @@
-"""CTranslate2 in float32, from tokens to scores or tokens, on either of its matrix libraries."""
+"""CTranslate2, from tokens to scores or tokens, on either of its matrix libraries."""
 
 import os
 from collections.abc import Iterator
@@ -13,28 +13,28 @@ from lmbucket.threads import thread_count
 _END = "<|endoftext|>"
 
 
-def _load(folder: str, mkl: bool) -> tuple[Any, Any]:
+def _load(folder: str, mkl: bool, precision: str = "float32") -> tuple[Any, Any]:
     os.environ |= {"CT2_USE_MKL": str(int(mkl)), "CT2_USE_EXPERIMENTAL_PACKED_GEMM": str(int(mkl))}
     import ctranslate2
 
-    model = ctranslate2.Generator(folder, compute_type="float32", intra_threads=thread_count())
+    model = ctranslate2.Generator(folder, compute_type=precision, intra_threads=thread_count())
     return model, Tokenizer.from_file(f"{folder}/tokenizer.json")
 
 
-def scoring(corpora: str, answers: str, folder: str, mkl: bool) -> Iterator[int]:
-    model, tokenizer = _load(folder, mkl)
+def scoring(corpora: str, answers: str, **options: Any) -> Iterator[int]:
+    model, tokenizer = _load(**options)
     rows = [[_END, *tokenizer.encode(text).tokens, _END] for text in sentences(corpora)]
 
     def score(size: int) -> int:
         found = model.score_batch(rows, max_batch_size=size)  # which sorts them by length
-        np.save(answers, [sum(each.log_probs) for each in found])
+        np.save(answers, -np.concatenate([each.log_probs for each in found]))
         return sum(len(each.log_probs) for each in found)
 
     return at_best_batch_size(score)
 
 
-def generating(corpora: str, answers: str, count: int, folder: str, mkl: bool) -> Iterator[int]:
-    model, tokenizer = _load(folder, mkl)
+def generating(corpora: str, answers: str, count: int, **options: Any) -> Iterator[int]:
+    model, tokenizer = _load(**options)
     given = prompts(corpora, count)
     rows = [[_END, *tokenizer.encode(text).tokens] for text in given]
     while found := model.generate_batch(

@@ -32,6 +32,14 @@ def tuned(model: Any, onednn: bool) -> Any:
     return model
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    return {"float32": torch.float32, "bf16": torch.bfloat16}[precision]
+
+
+def autocast(precision: str) -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16")
+
+
 def stepper(model: nn.Module) -> Callable[[torch.Tensor], None]:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
 
@@ -44,7 +52,9 @@ def stepper(model: nn.Module) -> Callable[[torch.Tensor], None]:
     return step
 
 
-def masked_words(corpora: str, layers: int, units: int, onednn: bool) -> Iterator[int]:
+def masked_words(
+    corpora: str, layers: int, units: int, onednn: bool, precision: str = "float32"
+) -> Iterator[int]:
     words, (train,) = read_ptb(corpora, "train")
     config = transformers.BertConfig(
         vocab_size=words + 1,
@@ -63,8 +73,10 @@ def masked_words(corpora: str, layers: int, units: int, onednn: bool) -> Iterato
             real = ids != PAD
             hidden = real & (torch.rand(ids.shape) < 0.15)
             hidden[:, 0] = hidden[:, -1] = False
-            sequence = model.bert(ids.masked_fill(hidden, words), real).last_hidden_state
-            step(nn.functional.cross_entropy(model.cls(sequence[hidden]), ids[hidden]))
+            with autocast(precision):
+                sequence = model.bert(ids.masked_fill(hidden, words), real).last_hidden_state
+                loss = nn.functional.cross_entropy(model.cls(sequence[hidden]), ids[hidden])
+            step(loss)
             yield int(real.sum())
 
 
@@ -132,11 +144,13 @@ def onnx_relevance(corpora: str, scores: str, path: str) -> Iterator[int]:
 
 
 @torch.inference_mode()
-def pseudo_likelihoods(corpora: str, scores: str, onednn: bool) -> Iterator[int]:
+def pseudo_likelihoods(
+    corpora: str, scores: str, onednn: bool, precision: str = "float32"
+) -> Iterator[int]:
     """A sentence's masked copies are one batch, which has no padding at all."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder_work.BERT)
     load = transformers.AutoModelForMaskedLM.from_pretrained
-    model = tuned(load(encoder_work.BERT, **LOADING), onednn).eval()
+    model = tuned(load(encoder_work.BERT, dtype=dtype_of(precision), **LOADING), onednn).eval()
     encoded = tokenizer(encoder_work.sentences(corpora, 3))["input_ids"]
 
     def score(ids: torch.Tensor) -> float:
@@ -144,7 +158,7 @@ def pseudo_likelihoods(corpora: str, scores: str, onednn: bool) -> Iterator[int]
         copies = ids.repeat(len(rows), 1)
         copies[rows, rows + 1] = tokenizer.mask_token_id
         logits = model.cls(model.bert(copies).last_hidden_state[rows, rows + 1])
-        return -float(nn.functional.cross_entropy(logits, ids[1:-1], reduction="sum"))
+        return -float(nn.functional.cross_entropy(logits.float(), ids[1:-1], reduction="sum"))
 
     while True:
         np.save(scores, [score(torch.tensor(ids)) for ids in encoded])

@@ -10,7 +10,7 @@ from more_itertools import chunked
 from torch import nn
 
 from benchmarks.gpt_work import END, MODEL, NEW_TOKENS, at_best_batch_size, prompts, sentences
-from benchmarks.peers.transformers_bert import LOADING, stepper, tuned
+from benchmarks.peers.transformers_bert import LOADING, autocast, dtype_of, stepper, tuned
 from benchmarks.workload import BATCH_SIZE, PAD, read_ptb, sorted_batches
 
 _GELU = {"activation_function": "gelu_pytorch_tanh"}  # the same function, in one operator
@@ -26,8 +26,10 @@ def _with_linear_layers(model: Any, onednn: bool) -> Any:
     return tuned(model, onednn)
 
 
-def _load(onednn: bool) -> tuple[Any, Any]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, **LOADING, **_GELU)
+def _load(onednn: bool, precision: str = "float32") -> tuple[Any, Any]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=dtype_of(precision), **LOADING, **_GELU
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     return _with_linear_layers(model, onednn).eval(), tokenizer
 
@@ -44,10 +46,10 @@ def convert_to_ctranslate2(out: str) -> dict[str, float]:
 
 
 @torch.inference_mode()
-def scoring(corpora: str, answers: str, onednn: bool) -> Iterator[int]:
-    model, tokenizer = _load(onednn)
+def scoring(corpora: str, answers: str, **options: Any) -> Iterator[int]:
+    model, tokenizer = _load(**options)
     rows = [torch.tensor([END, *ids, END]) for ids in tokenizer(sentences(corpora))["input_ids"]]
-    order, found = np.argsort([len(row) for row in rows]), np.zeros(len(rows))
+    order, found = np.argsort([len(row) for row in rows]), {}
 
     def score(size: int) -> int:
         for numbers in chunked(order, size):
@@ -55,19 +57,19 @@ def scoring(corpora: str, answers: str, onednn: bool) -> Iterator[int]:
             real = ids[:, 1:] >= 0
             features = model.transformer(ids[:, :-1].clamp(0), use_cache=False).last_hidden_state
             losses = nn.functional.cross_entropy(
-                model.lm_head(features[real]), ids[:, 1:][real], reduction="none"
+                model.lm_head(features[real]).float(), ids[:, 1:][real], reduction="none"
             )
-            found[numbers] = [-float(own.sum()) for own in losses.split(real.sum(1).tolist())]
-        np.save(answers, found)
+            found.update(zip(numbers, losses.split(real.sum(1).tolist()), strict=True))
+        np.save(answers, torch.cat([found[number] for number in sorted(found)]).tolist())
         return sum(map(len, rows)) - len(rows)
 
     yield from at_best_batch_size(score)
 
 
 @torch.inference_mode()
-def generating(corpora: str, answers: str, count: int, onednn: bool) -> Iterator[int]:
+def generating(corpora: str, answers: str, count: int, **options: Any) -> Iterator[int]:
     """A bare loop, which is faster than `generate`."""
-    model, tokenizer = _load(onednn)
+    model, tokenizer = _load(**options)
     given = torch.tensor([[END, *ids] for ids in tokenizer(prompts(corpora, count))["input_ids"]])
     while True:
         parts, past = [given], None
@@ -78,7 +80,9 @@ def generating(corpora: str, answers: str, count: int, onednn: bool) -> Iterator
         yield count * NEW_TOKENS
 
 
-def training(corpora: str, answers: str, layers: int, hidden: int, onednn: bool) -> Iterator[int]:
+def training(
+    corpora: str, answers: str, layers: int, hidden: int, onednn: bool, precision: str = "float32"
+) -> Iterator[int]:
     words, (train,) = read_ptb(corpora, "train")
     sizes = {"n_layer": layers, "n_embd": hidden, "n_head": hidden // 32, "n_positions": 83}
     config = transformers.GPT2Config(vocab_size=words, **sizes, **_GELU, attn_implementation="sdpa")
@@ -88,6 +92,8 @@ def training(corpora: str, answers: str, layers: int, hidden: int, onednn: bool)
         for batch in sorted_batches(train, BATCH_SIZE, generator):
             ids = torch.from_numpy(batch.T.copy())
             real = ids[:, 1:] != PAD
-            features = model.transformer(ids[:, :-1], use_cache=False).last_hidden_state
-            step(nn.functional.cross_entropy(model.lm_head(features[real]), ids[:, 1:][real]))
+            with autocast(precision):
+                features = model.transformer(ids[:, :-1], use_cache=False).last_hidden_state
+                loss = nn.functional.cross_entropy(model.lm_head(features[real]), ids[:, 1:][real])
+            step(loss)
             yield int(real.sum())

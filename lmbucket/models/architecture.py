@@ -113,6 +113,6 @@ def choose_precision(
     require_choice("precision", wanted, get_args(Precision))
     if wanted != "float32" and not all(block.runs_packed(ctx, tuned) for ctx in contexts):
         raise LmbucketError(
-            f"precision {wanted} is for models that run on the C kernels of a CPU; leave it out"
+            f"precision {wanted} is for models that run on the C kernels of a CPU; choose float32"
         )
     return usable_precision(wanted)
