@@ -4,8 +4,17 @@ import ctypes
 
 import numpy as np
 
-from lmbucket.kernels.native import COUNT, FLOAT, POINTER, Workspace, address, fields, library
-from lmbucket.kernels.product import strided_rows
+from lmbucket.kernels.native import (
+    COUNT,
+    FLOAT,
+    POINTER,
+    Workspace,
+    address,
+    fields,
+    library,
+    strided_rows,
+)
+from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
 
 _TASKS_A_THREAD = 4
@@ -57,9 +66,26 @@ class Reach:
             if len(key_rows) != self.keys or key_rows.min() < 0:
                 raise ValueError("each key needs its row")
             self.keys = int(key_rows.max()) + 1
-        lists = starts_of(query_counts), starts_of(key_counts), key_rows, visible
-        self._lists = [None if own is None else own.astype(np.int32) for own in lists]
-        self.addresses = [address(own, np.int32) for own in self._lists]
+        self._query_starts, self._key_starts = starts_of(query_counts), starts_of(key_counts)
+        self._key_rows = None if key_rows is None else key_rows.astype(np.int32)
+        self._visible = None if visible is None else visible.astype(np.int32)
+
+    @property
+    def addresses(self) -> list[int | None]:
+        lists = self._query_starts, self._key_starts, self._key_rows, self._visible
+        return [address(numbers, np.int32) for numbers in lists]
+
+    def reserve(self, more_keys: int) -> None:
+        """Make room for each sequence to gain so many keys, through `take_keys`."""
+        assert self._key_rows is not None
+        self.longest += more_keys
+        self._key_rows = np.resize(self._key_rows, self.sequences * self.longest)
+
+    def take_keys(self, other: "Reach") -> None:
+        """Copy its keys into this one's arrays, which recorded calls go on reading."""
+        assert self._key_rows is not None and other._key_rows is not None
+        self._key_starts[:] = other._key_starts
+        self._key_rows[: len(other._key_rows)] = other._key_rows
 
 
 class Attention:
@@ -100,6 +126,6 @@ class Attention:
         call, kernels, threads = self._call, library(), thread_count()
         call.mixed = address(mixed)
         call.tasks = min(call.sequences * call.heads, threads * _TASKS_A_THREAD)
-        scratch = self._space("attention", kernels.attention_scratch_size(ctypes.byref(call)))
-        call.scratch = address(scratch)
-        kernels.attend(threads, ctypes.byref(call))
+        self._scratch = self._space("attention", kernels.attention_scratch_size(ctypes.byref(call)))
+        call.scratch = address(self._scratch)
+        launch(kernels.attend, call)

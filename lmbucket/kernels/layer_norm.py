@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 
 from lmbucket.kernels.native import COUNT, FLOAT, POINTER, Pair, Workspace, address, fields, library
+from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
 
 
@@ -53,7 +54,7 @@ class LayerNorm:
             *(*_addresses((width,), *gamma_and_beta), *_addresses(branch.shape, out)),
             *(*map(address, moments), seed, rate, self._epsilon),
         )
-        library().layer_norm_forward(thread_count(), ctypes.byref(self._call))
+        launch(library().layer_norm_forward, self._call)
         return out
 
     def backward(

@@ -44,6 +44,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "dropout": [None, *[COUNT] * 3, *[POINTER] * 3, FLOAT, COUNT, COUNT],
     "dot_rows": [None, *[COUNT] * 3, *[POINTER] * 4],
     "add_rows": [None, *[COUNT] * 2, *[POINTER] * 3],
+    "put_rows": [None, COUNT, POINTER],
+    "replay": [None, COUNT, COUNT, POINTER],
     "word_choice_scratch_bytes": [COUNT, COUNT],
     "choose_words": [None, POINTER],
     "sum_of_squares": [ctypes.c_double, COUNT, POINTER],
@@ -129,6 +131,13 @@ def address(array: np.ndarray | None, dtype: type = np.float32) -> int | None:
     if array.dtype != dtype or not array.flags.c_contiguous:
         raise TypeError(f"a kernel needs a dense {np.dtype(dtype)} array, not this {array.dtype}")
     return start_of(array)
+
+
+def strided_rows(array: np.ndarray) -> tuple[int, int]:
+    """The address and stride of dense rows, which may have gaps between them."""
+    if array.dtype != np.float32 or (array.strides[1] != 4 and array.shape[1] > 1):
+        raise TypeError(f"a kernel needs dense float32 rows, not this {array.dtype} array")
+    return start_of(array), array.strides[0] // 4
 
 
 def check_ids(ids: np.ndarray, size: int) -> None:

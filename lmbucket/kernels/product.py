@@ -7,7 +7,16 @@ from typing import Literal
 import numpy as np
 
 from lmbucket.kernels import native
-from lmbucket.kernels.native import COUNT, POINTER, Precision, Workspace, address, fields
+from lmbucket.kernels.native import (
+    COUNT,
+    POINTER,
+    Precision,
+    Workspace,
+    address,
+    fields,
+    strided_rows,
+)
+from lmbucket.kernels.recording import launch
 from lmbucket.kernels.rows import take_rows
 from lmbucket.threads import thread_count
 
@@ -84,13 +93,6 @@ class PackedMatrix:
         return out
 
 
-def strided_rows(array: np.ndarray) -> tuple[int, int]:
-    """The address and stride of dense rows, which may have gaps between them."""
-    if array.dtype != np.float32 or (array.strides[1] != 4 and array.shape[1] > 1):
-        raise TypeError(f"a product needs dense float32 rows, not this {array.dtype} array")
-    return native.start_of(array), array.strides[0] // 4
-
-
 def _vector(array: np.ndarray | None, size: int) -> int | None:
     if array is not None and array.shape != (size,):
         raise ValueError(f"a product needs {size} values here, not {array.shape}")
@@ -103,7 +105,7 @@ def _multiply(
     if left_shape[1] != right.shape[0] or out.shape != (left_shape[0], right.shape[1]):
         raise ValueError(f"cannot multiply {left_shape} by {right.shape} into {out.shape}")
     work.rows, work.right, (work.out, work.out_stride) = len(out), right.address, strided_rows(out)
-    right.kernels.multiply(thread_count(), ctypes.byref(work))
+    launch(right.kernels.multiply, work)
     return out
 
 

@@ -1,9 +1,29 @@
 """Small kernels over rows. Their twins are nn.Dropout, nn.Embedding and nd.log_softmax."""
 
+import ctypes
+
 import numpy as np
 
-from lmbucket.kernels.native import address, check_ids, library
+from lmbucket.kernels.native import (
+    COUNT,
+    POINTER,
+    address,
+    check_ids,
+    fields,
+    library,
+    strided_rows,
+)
+from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
+
+
+class _RowCopy(ctypes.Structure):
+    _fields_ = (
+        *fields(COUNT, "rows", "width"),
+        ("values", POINTER),
+        ("stride", COUNT),
+        *fields(POINTER, "ids", "table"),
+    )
 
 
 def drop_out(
@@ -54,6 +74,13 @@ def add_rows(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
     """`table[ids] += values`, with repeated ids adding up."""
     _require_fit(table, ids, values)
     library().add_rows(*values.shape, address(ids, np.int32), address(values), address(table))
+
+
+def put_rows(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
+    """`table[ids] = values`"""
+    _require_fit(table, ids, values)
+    job = _RowCopy(*values.shape, *strided_rows(values), address(ids, np.int32), address(table))
+    launch(library().put_rows, job)
 
 
 def log_softmax(scores: np.ndarray) -> np.ndarray:

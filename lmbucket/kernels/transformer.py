@@ -7,6 +7,7 @@ only in what the residual carries on, the sum or its normalised form.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from lmbucket.kernels.attention import Attention, Reach, Triple, starts_of
 from lmbucket.kernels.layer_norm import LayerNorm
 from lmbucket.kernels.native import Pair, Precision, Workspace
 from lmbucket.kernels.product import Activation, JointLinear, Linear, PackedMatrix
-from lmbucket.kernels.rows import add_rows, take_rows
+from lmbucket.kernels.recorded_step import RecordedStep, StepInputs
+from lmbucket.kernels.rows import add_rows, put_rows, take_rows
 
 # A layer's (weight, bias) or (gamma, beta) pairs, in the order of their use. Weights are
 # (outputs, inputs). With LayerNorm first, a layer's last norm is the first of the layer above.
@@ -132,7 +134,8 @@ class _Layer:
         queries, keys, values = _split(projected)
         if call.past:
             table = call.past.tables[number]
-            table[call.past.new_rows, :units], table[call.past.new_rows, units:] = keys, values
+            with_keys = projected[_PROJECTED if self._read is None else _PROJECTED[1:]]
+            put_rows(table, call.past.new_rows, with_keys[:, -2 * units :])
             keys, values = table[:, :units], table[:, units:]
         self._mixed = self._attention.forward(
             (queries, keys, values),
@@ -239,14 +242,15 @@ class PackedTransformer:
         self, design: Design, precision: Precision, packing: PackedMatrix | None = None
     ) -> None:
         self._design, self._space = design, Workspace()
-        self._first_norm = LayerNorm(design.epsilon)
+        self._first_norm, self._keeps_weights = LayerNorm(design.epsilon), packing is None
+        self._recorded: RecordedStep | None = None
         self._layers = [
             _Layer(design, precision, packing, self._space) for _ in range(design.layers)
         ]
 
     def use(self, arrays: StackArrays, *, forward_only: bool = False) -> None:
         """If `forward_only`, each layer's weights are packed and let go before the next's come."""
-        self._first_arrays = arrays.first_norm
+        self._first_arrays, self._recorded = arrays.first_norm, None
         for layer, own in zip(self._layers, arrays.layers, strict=True):
             layer.use(own)
             if forward_only:
@@ -262,10 +266,28 @@ class PackedTransformer:
     ) -> np.ndarray:
         """The normalised features of the tokens numbered in `read`, in order, or of all.
 
-        `embedded` is overwritten. Pass `dropout`, even at rates of 0, if `backward` is to follow.
+        `embedded` is used up. Pass `dropout`, even at rates of 0, if `backward` is to follow.
         """
+        if past:
+            past = past._replace(new_rows=past.new_rows.astype(np.int32))
+            if read is None and dropout is None and self._keeps_weights and (lengths == 1).all():
+                return self._step(embedded.copy(), lengths, past)
+        self._recorded = None  # since its buffers may move
         read = None if read is None else read.astype(np.int32)
-        call = _Pass(self._design.causal, lengths, read, dropout, past)
+        return self._run(embedded, _Pass(self._design.causal, lengths, read, dropout, past))
+
+    def _step(self, embedded: np.ndarray, lengths: np.ndarray, past: Past) -> np.ndarray:
+        """As in generating, where the Python between the kernels would be much of the time."""
+        call = _Pass(False, lengths, None, None, past)  # a last token sees every key anyway
+        inputs = StepInputs(embedded, call.reach, past.tables, past.new_rows)
+        if self._recorded and self._recorded.fits(inputs):
+            self._recorded.replay(inputs)
+        else:
+            self._recorded = None  # also if the new one is interrupted
+            self._recorded = RecordedStep(partial(self._run, embedded, call), inputs)
+        return self._recorded.features
+
+    def _run(self, embedded: np.ndarray, call: _Pass) -> np.ndarray:
         out = self._space("first_norm", *embedded.shape)
         self._first_norm.forward(
             embedded, None, self._first_arrays, out, call.embedding_rate, next(call.seeds)

@@ -6,6 +6,7 @@ import pytest
 from lmbucket.kernels.attention import Attention, Reach, starts_of
 from lmbucket.kernels.native import Workspace
 from lmbucket.kernels.product import Linear, PackedMatrix
+from lmbucket.kernels.recording import Recording
 from lmbucket.kernels.transformer import (
     PARTS,
     Design,
@@ -146,6 +147,42 @@ def test_kept_keys_continue_a_sequence_and_may_be_shared(variant):
     wholes = [embedded[np.append(start, own)] for own in (one, other)]
     expected = [plain(GPT, [len(whole)], whole, arrays)[-1] for whole in wholes]
     np.testing.assert_allclose(feed((start, one), (start, other)), expected, atol=3e-5)
+
+
+def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
+    """Through all that ends a recording: more keys than it has room for, new tables, another
+    number of sequences, a longer pass between two steps, and new weights."""
+    replays, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: replays.append(replay(self)))
+
+    def features(replayed):
+        stack, arrays, embedded, rng = problem(GPT, [300], 8)
+        tables = [np.full((300, 16), np.nan, np.float32) for _ in range(GPT.layers)]
+        free, histories, steps = iter(rng.permutation(300)), [[], [], []], []
+        for step in range(100):
+            if step == 70:
+                tables = [table.copy() for table in tables]
+            if step == 76:
+                histories.pop(0)
+            if step == 82:
+                stack.forward(embedded.copy(), np.array([300]))
+            if step == 88:
+                stack.use(arranged([array * 2 for array in arrays]))
+            if step == 94:
+                histories[0] = histories[1][:-3]  # as a beam's rows do
+            new = np.array([next(free) for _ in histories])
+            histories = [[*history, row] for history, row in zip(histories, new, strict=True)]
+            past = Past(tables, new, np.array(list(map(len, histories))), np.concatenate(histories))
+            read = None if replayed else np.arange(len(new))
+            steps.append(
+                stack.forward(embedded[new], np.ones(len(new), int), read, past=past).copy()
+            )
+        return np.concatenate(steps)
+
+    expected = features(replayed=False)
+    assert not replays and np.isfinite(expected).all()
+    np.testing.assert_array_equal(features(replayed=True), expected)
+    assert len(replays) == 100 - 6
 
 
 def learnt(precision, lengths=(70, 30, 9, 55) * 2):

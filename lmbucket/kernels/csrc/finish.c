@@ -11,7 +11,8 @@ INLINE void finish_rows(const tile *work, int activation, int vectors, count_t l
                         const vec sums[][TILE_VECTORS]) {
     const tile copy = *work; /* which the stores cannot be aliases of */
     vec bias[TILE_VECTORS];
-    EACH_VECTOR bias[vector] = copy.bias ? load_some(copy.bias + vector * LANES, REAL_LANES) : splat(-0.0f);
+    EACH_VECTOR bias[vector] = splat(-0.0f); /* adding it changes no bit */
+    if (copy.bias) EACH_VECTOR bias[vector] = load_some(copy.bias + vector * LANES, REAL_LANES);
     vec spare_lanes = choose(first_lanes(last), splat(0), splat(-INFINITY));
     for (count_t row = 0; row < copy.in.rows; row++) {
         float *out = copy.out + row * copy.out_stride;

@@ -91,8 +91,8 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
 
 /* How often an integer tile's prefetcher gets a turn, in a sweep of the block's panels. */
 static count_t prefetch_turns(const block *part) {
-    count_t blocks = parts_of(part->cells.end - part->cells.begin, scaled_cells(part->work->right->format));
-    return blocks * (part->panels.end - part->panels.begin);
+    count_t cells = part->cells.end - part->cells.begin, panels = part->panels.end - part->panels.begin;
+    return most(1, panels * parts_of(cells, scaled_cells(part->work->right->format)));
 }
 
 static void sweep_rows(const block *part, span rows) {

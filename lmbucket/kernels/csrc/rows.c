@@ -53,3 +53,18 @@ EXPORT void add_rows(count_t rows, count_t width, const int32_t *ids, const floa
     for (count_t row = 0; row < rows; row++)
         for (count_t at = 0; at < width; at++) table[ids[row] * width + at] += values[row * width + at];
 }
+
+typedef struct {
+    count_t rows, width;
+    const float *values;
+    count_t stride; /* of `values` */
+    const int32_t *ids;
+    float *table;
+} row_copy;
+
+/* table[ids] = values, on the calling thread. */
+EXPORT void put_rows(count_t threads, const row_copy *job) {
+    for (count_t row = 0; row < job->rows; row++)
+        memcpy(job->table + job->ids[row] * job->width, job->values + row * job->stride,
+               job->width * sizeof(float));
+}
