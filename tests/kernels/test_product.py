@@ -66,9 +66,20 @@ def product_of(left, right, precision="float32"):
 def test_a_row_has_the_same_bits_alone_and_on_any_threads(precision, monkeypatch):
     left, right = draw(150, 700), draw(700, 400)
     whole = product_of(left, right, precision)
-    for threads, rows in ((1, 150), (5, 150), (2, 1), (4, 11)):
+    for threads, rows in ((1, 150), (5, 150), (2, 1), (4, 11), (40, 33)):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         assert np.array_equal(product_of(left[-rows:], right, precision), whole[-rows:])
+
+
+def test_a_weights_gradient_has_the_same_bits_on_many_threads(precision, monkeypatch):
+    d_outputs, inputs = draw(300, 150), PackedMatrix(precision).pack(draw(300, 40))
+
+    def gradients(threads):
+        monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+        d_weight, d_bias = np.ones((150, 40), np.float32), np.zeros(150, np.float32)
+        return multiply_transposed(d_outputs, inputs, d_weight, add=True, sums=d_bias), d_bias
+
+    np.testing.assert_equal(gradients(40), gradients(1))
 
 
 def test_a_layer_keeps_its_packing_until_it_is_given_weights_again(variant):

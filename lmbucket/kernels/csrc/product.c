@@ -160,11 +160,14 @@ typedef struct {
     count_t row_parts, column_parts;
 } grid;
 
+static count_t row_grain(const product *work) {
+    return work->left_transposed ? STRIPS * STRIP_ROWS : TILE_ROWS;
+}
+
 static void multiply_task(const void *job, count_t task) {
     const grid *cut = job;
     const product *work = cut->work;
-    count_t grain = work->left_transposed ? STRIPS * STRIP_ROWS : TILE_ROWS;
-    span rows = part_of(work->rows, grain, task % cut->row_parts, cut->row_parts);
+    span rows = part_of(work->rows, row_grain(work), task % cut->row_parts, cut->row_parts);
     span panels = part_of(panel_count(work->right), 1, task / cut->row_parts, cut->column_parts);
     count_t column = panel_start(work->right, panels.begin);
     multiply_part(work, rows, panels, work->out + rows.begin * work->out_stride + column);
@@ -180,5 +183,9 @@ void multiply(count_t threads, const product *work) {
         cut.row_parts = round_up(cut.row_parts, threads);
     else
         cut.column_parts = least(panels, round_up(cut.column_parts, threads));
+    /* Threads that are left over even then take fewer rows each. */
+    count_t most_row_parts = parts_of(work->rows, row_grain(work));
+    if (cut.column_parts && cut.row_parts * cut.column_parts < threads)
+        cut.row_parts = least(most_row_parts, parts_of(threads, cut.column_parts));
     run_tasks(threads, cut.row_parts * cut.column_parts, multiply_task, &cut);
 }

@@ -12,8 +12,6 @@
 #define MOST_THREADS 256
 #define SPINS_BEFORE_YIELDING 64
 #define AWAKE_NANOSECONDS 1000000 /* outlasts the Python between two kernels */
-#define SPAN_VALUES 8192          /* less than this is not worth handing over */
-#define SPANS_A_THREAD 4
 
 typedef struct {
     _Alignas(128) _Atomic uint64_t tasks; /* the unclaimed: next in the low half, end in the high */
@@ -152,22 +150,4 @@ void run_tasks(count_t threads, count_t tasks, task_function *function, const vo
         for (count_t task = 0; task < tasks; task++) function(job, task);
     }
     restore_denormals(float_mode);
-}
-
-typedef struct {
-    count_t items, parts;
-    span_function *function;
-    const void *job;
-} spans;
-
-static void run_span(const void *job, count_t task) {
-    const spans *cut = job;
-    cut->function(cut->job, part_of(cut->items, 1, task, cut->parts));
-}
-
-void run_spans(count_t threads, count_t items, count_t values_each, span_function *function,
-               const void *job) {
-    count_t parts = least(items * values_each / SPAN_VALUES, threads * SPANS_A_THREAD);
-    parts = least(items, parts > threads ? parts / threads * threads : most(parts, 1));
-    run_tasks(threads, parts, run_span, &(spans){items, parts, function, job});
 }
