@@ -5,9 +5,9 @@ The public names stand in __init__.pyi. They load on first use, so text tools st
 
 import lazy_loader
 
-from lmbucket.compatibility import supply_removed_names
+from lmbucket import compatibility
 
 __version__ = "0.1.0"
 
-supply_removed_names()
+compatibility.install()
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import lmbucket  # noqa: F401  (on Python 3.12, MXNet imports only after it)
+import lmbucket  # noqa: F401  (on a current NumPy, MXNet imports only after it)
 from lmbucket.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

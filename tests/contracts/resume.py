@@ -5,7 +5,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-import lmbucket  # noqa: F401  (on Python 3.12, MXNet imports only after it)
+import lmbucket  # noqa: F401  (on a current NumPy, MXNet imports only after it)
 from tests.contracts.subjects import Run, subjects
 
 
