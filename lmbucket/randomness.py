@@ -1,8 +1,10 @@
 """Keyed randomness: every draw is a function of the seed, a purpose and a place."""
 
 import zlib
+from functools import cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lmbucket.errors import require_integer
 
@@ -20,3 +22,33 @@ def keyed_generator(seed: int, purpose: str, epoch: int = 0, index: int = 0) -> 
 def keyed_seed(seed: int, purpose: str, epoch: int = 0, index: int = 0) -> int:
     """A 31-bit seed, for generators that take a plain integer (MXNet's and the kernels')."""
     return int(_sequence(seed, purpose, epoch, index).generate_state(1)[0]) >> 1
+
+
+def count_heads(generator: np.random.Generator, tosses: ArrayLike) -> np.ndarray:
+    """`generator.binomial(tosses, 0.5)` as it was until NumPy 2.5 changed it.
+
+    RandomState keeps the old algorithm for good. It differs only in using up a draw for no tosses.
+    """
+    tosses = np.asarray(tosses)
+    heads, tossed = np.zeros(tosses.shape, np.int64), tosses > 0
+    heads[tossed] = np.random.RandomState(generator.bit_generator).binomial(tosses[tossed], 0.5)
+    return heads
+
+
+@cache
+def draws_checksum() -> int:
+    """Of a sample of each kind of draw that batches are made from.
+
+    NumPy may change a Generator's algorithms in any release, and this then changes too.
+    """
+    generator = keyed_generator(0, "checksum")
+    samples = [
+        generator.random(4096) * 2**53,
+        generator.integers(2**31, size=4096),
+        generator.integers(np.arange(1, 4096) ** 3),
+        generator.permutation(4096),  # which shuffles
+        generator.choice(100, 50, replace=False),
+        generator.choice(20_000, 4096, replace=False),  # by another algorithm
+        generator.choice(3, 4096, p=[0.2, 0.3, 0.5]),
+    ]
+    return zlib.crc32(np.concatenate(samples).astype("<i8").tobytes())

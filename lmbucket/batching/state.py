@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.randomness import draws_checksum
 
 STATE_VERSION = 1
+# `draws_checksum()` on NumPy 1.23 to 2.5. A state names its own only if that is another.
+USUAL_DRAWS = 2643549507
 State = Mapping[str, Any]
 
 
@@ -45,7 +49,10 @@ class Resumable:
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able, and the same on every rank."""
-        return as_json({"version": STATE_VERSION, "fingerprint": self.fingerprint, **self._place()})
+        state = {"version": STATE_VERSION, "fingerprint": self.fingerprint, **self._place()}
+        if draws_checksum() != USUAL_DRAWS:
+            state |= {"draws": draws_checksum(), "numpy": np.__version__}
+        return as_json(state)
 
     def load_state_dict(self, state: State) -> None:
         whole = isinstance(state, Mapping) and {"version", "fingerprint", "position"} <= set(state)
@@ -55,6 +62,12 @@ class Resumable:
             raise LmbucketError(
                 f"the state has version {state['version']!r}, and this release reads "
                 f"{STATE_VERSION}; upgrade lmbucket"
+            )
+        if state.get("draws", USUAL_DRAWS) != draws_checksum():
+            raise LmbucketError(
+                f"cannot resume: NumPy {np.__version__} draws other random numbers than the one "
+                "that the state was saved under, so the batches would differ. Install NumPy "
+                f"{state.get('numpy', '2.5 or older')}, or start afresh"
             )
         if changes := describe_changes(state["fingerprint"], as_json(self.fingerprint)):
             raise LmbucketError(

@@ -10,6 +10,7 @@ from lmbucket.batching.state import as_json, describe_changes
 from lmbucket.devices import clear_failures
 from lmbucket.errors import LmbucketError, log
 from lmbucket.models.folder import WEIGHTS, Model, read_model
+from lmbucket.randomness import draws_checksum
 from lmbucket.reports.progress import Progress
 from lmbucket.training.job import Job, Result
 from lmbucket.training.learner import Learner
@@ -35,6 +36,7 @@ def _agree(settings: RunSettings, job: Job, loop: Loop, identity: Identity) -> N
     own = {name: getattr(settings, name) for name in ("patience", "checkpoint_every")}
     group = loop.learner.group
     own |= {"steps": loop.schedule.stop, "shards": group.size}
+    own |= {"NumPy's random draws": draws_checksum()}
     own |= {**identity, "test data": fingerprints(job.test)}
     if changes := describe_changes(group.from_leader(lambda: own, dict), own):
         raise LmbucketError(

@@ -12,7 +12,7 @@ from lmbucket.batching.pairs.pair_stream import PairStream
 from lmbucket.batching.stream import Batch
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log, require_choice, require_integer
-from lmbucket.randomness import keyed_generator
+from lmbucket.randomness import count_heads, keyed_generator
 from lmbucket.tokenization.special_tokens import SpecialTokens
 
 Pairing = Literal["next", "order", "none"]
@@ -120,7 +120,7 @@ class DocumentRows:
             sides[negative, 1] = self._elsewhere(self._anchors[negative], generator)
         whole = self._sizes[sides]
         kept = np.column_stack(trimmed_lengths(whole[:, 0], whole[:, 1], self._room))
-        starts = self._starts[sides] + generator.binomial(whole - kept, 0.5)
+        starts = self._starts[sides] + count_heads(generator, whole - kept)
         truncated = int((kept < whole).any(axis=1).sum())
         return DrawnRows(self._tokens, starts, kept, negative.astype(np.int32), truncated)
 

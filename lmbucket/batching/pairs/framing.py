@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.errors import LmbucketError, require_integer
-from lmbucket.randomness import keyed_generator
+from lmbucket.randomness import count_heads, keyed_generator
 from lmbucket.tokenization.special_tokens import SpecialTokens
 
 Ids = Sequence[int] | np.ndarray
@@ -40,7 +40,7 @@ def truncate_input_sequence(
     lengths = len(sides[0]), len(sides[1])
     generator = keyed_generator(seed, "truncation", *lengths)
     for side, kept in zip(sides, trimmed_lengths(*lengths, room), strict=True):
-        start = generator.binomial(len(side) - kept, 0.5)
+        start = int(count_heads(generator, len(side) - kept))
         side[:] = side[start : start + kept]
 
 
