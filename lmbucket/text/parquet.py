@@ -16,7 +16,16 @@ from lmbucket.text.json_lines import missing_field
 from lmbucket.text.lines import Record
 
 _ROWS_AT_A_TIME = 32  # few, since one may hold a book
-_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
+
+
+def _encodable(value: Any) -> Any:
+    """Where pandas is installed, pyarrow gives its Timestamps. They are written as Python's are."""
+    if hasattr(value, "to_pydatetime") and not value.nanosecond:
+        return value.to_pydatetime()
+    return str(value)
+
+
+_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=_encodable)
 
 
 def is_parquet(path: Path) -> bool:

@@ -142,7 +142,8 @@ def test_the_advice_for_a_file_without_a_mark_works(codec, tmp_path):
 
 @pytest.mark.parametrize("opening", ["[", '{"a":'])
 def test_an_array_that_nests_without_end_is_refused(opening, tmp_path):
-    (tmp_path / "a.json").write_text('[{"text": "[[[["},\n' + opening * 20_000)
+    depth = 500_000  # Python 3.14 goes as deep as its stack allows
+    (tmp_path / "a.json").write_text('[{"text": "[[[["},\n' + opening * depth)
     with pytest.raises(LmbucketError, match=r"line 2: .*nested past Python's limit"):
         texts(tmp_path / "a.json")
 
