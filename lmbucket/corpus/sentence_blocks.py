@@ -40,8 +40,8 @@ def _clean_bytes(sentences: list[str]) -> int:
     total = 0
     for piece in slices(" ".join(sentences)):
         _, in_word = word_bytes(normalise(piece))
-        total += np.count_nonzero(in_word[1:] | in_word[:-1])
-    return int(total)
+        total += int(np.count_nonzero(in_word[1:] | in_word[:-1]))
+    return total
 
 
 def _plain_bytes(sentences: list[str]) -> int:

@@ -137,7 +137,8 @@ def _pad(examples: Sequence[Any], real: int, rows: int, fill: float, what: str) 
     padded = np.full((rows, *shape[1:]), fill, np.int64 if whole else np.float32)
     for at, array in runs:
         if at[0] < real:
-            padded[(*at, *map(slice, array.shape))] = array
+            place: tuple[Any, ...] = (*at, *map(slice, array.shape))
+            padded[place] = array
     if whole and _INT32.min <= padded.min() and padded.max() <= _INT32.max:
         return padded.astype(np.int32)
     return padded

@@ -133,7 +133,7 @@ class CarryingRunner(Runner):
         states, lengths = self.zero_states(len(prefixes)), np.array([len(ids) for ids in prefixes])
         for length in np.unique(lengths[lengths > 0]):
             rows = np.flatnonzero(lengths == length)
-            ids = np.array([prefixes[row] for row in rows], np.int32)
+            ids = np.array([prefixes[row] for row in rows.tolist()], np.int32)
             own = last(self.encode(ids, lengths[rows], None)).states
             for whole, part in zip(states, own, strict=True):
                 whole[rows] = part

@@ -60,7 +60,7 @@ def evidence(part: Part) -> tuple[int, int]:
     """Its rows and its steps, up to enough of each. One row or one step would hide many faults,
     so a check on such a batch does not stand for a fuller one."""
     counts = _real_labels_by_row(part)
-    return min(np.count_nonzero(counts), 2), min(int(counts.max()), 3)
+    return min(int(np.count_nonzero(counts)), 2), min(int(counts.max()), 3)
 
 
 def few_rows(part: Part) -> Part:

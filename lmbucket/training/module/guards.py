@@ -49,8 +49,8 @@ def _stands_for_padding(part: Part, ids: np.ndarray) -> np.ndarray:
     ]
     plain, excused = ids.squeeze(), np.zeros(ids.size, bool)
     for turn in (np.asarray, np.transpose):
-        by_row, places = np.atleast_2d(turn(plain)), turn(np.arange(ids.size).reshape(plain.shape))
-        places = np.atleast_2d(places)
+        by_row = np.atleast_2d(turn(plain))
+        places = np.atleast_2d(turn(np.arange(ids.size).reshape(plain.shape)))
         fitting = [mask for mask in masks if mask.shape[1:] == by_row.shape[1:]]
         if fitting and (by_row == by_row[:1]).all():
             excused[places[:, np.vstack(fitting).all(axis=0)]] = True

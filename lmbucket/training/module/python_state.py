@@ -2,7 +2,7 @@
 
 import random
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import is_dataclass
@@ -42,7 +42,7 @@ class Generators:
         np.random.set_state(self._numpy)
 
     def have_moved(self) -> bool:
-        numpy_parts = zip(self._numpy, np.random.get_state(), strict=True)
+        numpy_parts: Iterable[Any] = zip(self._numpy, np.random.get_state(), strict=True)
         numpy_stands = all(np.array_equal(before, now) for before, now in numpy_parts)
         return not numpy_stands or self._python != random.getstate()
 
