@@ -3,10 +3,12 @@ unexport PYTHONDONTWRITEBYTECODE
 VENV ?= .venv
 GPU_VENV ?= .venv-gpu
 PYTHON ?=
+OLDEST ?= python3.10
+NEWEST ?= python3.14
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard lmbucket/kernels/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard requirements/* lmbucket/kernels/csrc/*)
 
-.PHONY: demo test lint test-install test-hub gpu install clean
+.PHONY: demo test test-pythons lint test-install test-hub gpu install clean
 
 install: $(VENV)/.installed
 
@@ -18,8 +20,14 @@ demo: $(VENV)/.installed
 	$(BIN)/lmbucket generate runs/demo --count 5 --temperature 0.7 --seed 0
 
 # Two processes of one thread each get through small tests faster than one of two.
-test: lint
+# Up to Python 3.12 they run on NumPy 1, so those about NumPy run again on NumPy 2.
+test: lint $(VENV)/numpy2
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -q -m "not hub and not install"
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/numpy2 $(BIN)/pytest -n 2 -q tests/compatibility
+
+test-pythons:
+	$(MAKE) test PYTHON=$(OLDEST) VENV=.venv-oldest
+	$(MAKE) test PYTHON=$(NEWEST) VENV=.venv-newest
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -28,7 +36,8 @@ lint: $(VENV)/.developer
 	$(BIN)/lint-imports
 
 test-install: $(VENV)/.developer
-	$(BIN)/pytest -q -m install
+	$(BIN)/pip install --quiet uv
+	LMBUCKET_NEWEST_PYTHON=$(NEWEST) $(BIN)/pytest -q -m install
 
 # transformers gets a folder of its own, because it wants an older tokenizers.
 test-hub: $(VENV)/.developer
@@ -49,13 +58,19 @@ $(GPU_VENV)/.cuda: $(BUILD_INPUTS)
 $(BIN)/python:
 	sh scripts/make_venv.sh $(VENV) $(PYTHON)
 
+# From Python 3.13 on, MXNet is installed apart and its wish for numpy<2 is ignored.
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-warn-conflicts --editable .
+	$(BIN)/pip install --quiet --no-deps mxnet==1.9.1
 	touch $@
 
 $(VENV)/.developer: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-warn-conflicts --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps mxnet==1.9.1
 	touch $@ $(VENV)/.installed
 
+$(VENV)/numpy2: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-warn-conflicts --only-binary numpy --target $@ 'numpy>=2'
+
 clean:
-	rm -rf $(VENV) $(GPU_VENV) build dist *.egg-info lmbucket/kernels/*.so
+	rm -rf $(VENV) $(GPU_VENV) .venv-oldest .venv-newest build dist *.egg-info lmbucket/kernels/*.so

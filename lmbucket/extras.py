@@ -1,17 +1,30 @@
-"""Libraries that only some jobs need."""
+"""Libraries that may be missing, and the command that installs them."""
 
+import shlex
+import sys
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import numpy as np
 
+from lmbucket.compatibility import HAS_NUMPY_2
 from lmbucket.errors import LmbucketError
+
+
+def install_command(*arguments: str) -> str:
+    """For this interpreter, whichever is first on the PATH. uv's environments have no pip."""
+    if find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
 
 
 def require_extra(module: str, job: str, *others: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        # Without the pin, pip would bring a NumPy that MXNet cannot load with.
-        packages = " ".join([module.partition(".")[0], *others, f"numpy=={np.__version__}"])
-        raise LmbucketError(f"{job} needs an extra ({error}): pip install {packages}") from error
+        package = module.partition(".")[0]
+        if package == "pyarrow" and not HAS_NUMPY_2:
+            package = "pyarrow<26"  # later ones need NumPy 2, and do not tell pip
+        command = install_command(package, *others, f"numpy=={np.__version__}")
+        raise LmbucketError(f"{job} needs an extra ({error}): {command}") from error

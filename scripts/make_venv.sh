@@ -3,7 +3,7 @@
 set -eu
 folder=$1
 shift
-[ $# -gt 0 ] || set -- python3 python3.11 python3.12 python3.10
+[ $# -gt 0 ] || set -- python3 python3.11 python3.12 python3.10 python3.13 python3.14
 
 missing() {
     echo "lmbucket needs $1. On Debian and Ubuntu: sudo apt-get install $2" >&2
@@ -12,12 +12,12 @@ missing() {
 
 python=
 for candidate in "$@"; do
-    if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null; then
+    if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 15))' 2>/dev/null; then
         python=$candidate
         break
     fi
 done
-[ -n "$python" ] || missing "Python 3.10, 3.11 or 3.12 (name yours with PYTHON=...)" python3.11
+[ -n "$python" ] || missing "Python 3.10 to 3.14 (name yours with PYTHON=...)" python3.11
 name=$("$python" -c 'import sys; print("python%d.%d" % sys.version_info[:2])')
 headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
