@@ -119,6 +119,22 @@ def test_the_same_command_joins_a_cluster_with_no_shared_folder(tmp_path):
     assert_same_run(written, tmp_path / "whole", 1e-5)
 
 
+def test_workers_whose_numpys_draw_otherwise_are_refused(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import lmbucket.randomness; lmbucket.randomness.draws_checksum = lambda: 1"
+    )
+    environment = cluster_environment(2)
+    odd_one = environment | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    settings = {"out": tmp_path / "run", "worker_timeout": 20, **UNEVEN}
+    with ExitStack() as stack:
+        for role in "scheduler", "server":
+            join(stack, environment, role, **settings)
+        workers = [join(stack, host, "worker", **settings) for host in (environment, odd_one)]
+        wait_until(lambda: any(worker.poll() is not None for worker in workers))
+        ended = next(worker for worker in workers if worker.poll() is not None)
+        assert "differs from worker 0: NumPy's random draws" in ended.communicate()[1]
+
+
 def test_a_cluster_worker_gives_up_on_absent_peers(tmp_path):
     environment = cluster_environment(2)
     with ExitStack() as stack:
