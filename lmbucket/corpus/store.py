@@ -120,7 +120,7 @@ class Store:
         """One document, from lists, arrays or NDArrays of ids."""
         rows = [row.asnumpy() if hasattr(row, "asnumpy") else row for row in sentences]
         ids = _checked_ids(rows, len(tokenizer.vocabulary) if tokenizer else 1 << 31)
-        kind = token_type(len(tokenizer.vocabulary) if tokenizer else ids.max(initial=0) + 1)
+        kind = token_type(len(tokenizer.vocabulary) if tokenizer else int(ids.max(initial=0)) + 1)
         values = (ids, list(map(len, rows)), [0, len(rows)] if rows else [0])
         arrays = {
             name: np.array(value, dtype)

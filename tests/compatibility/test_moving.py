@@ -14,6 +14,7 @@ from lmbucket.batching.pairs.documents import DocumentRows, Documents
 from lmbucket.batching.pairs.framing import truncate_input_sequence
 from lmbucket.batching.state import USUAL_DRAWS
 from lmbucket.compatibility import HAS_NUMPY_2
+from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.randomness import count_heads, draws_checksum
 
@@ -108,3 +109,8 @@ def test_runs_go_to_numpy_2_and_back_and_end_as_if_unbroken(tmp_path, monkeypatc
             run(out=out, max_steps=6, **settings)
         moved = load_model(name).score("the sun").logprob
         assert before != moved == load_model(f"unbroken {name}").score("the sun").logprob
+
+
+def test_a_store_keeps_the_largest_int32():
+    """On NumPy 2, one more than that id wraps round, which chose too narrow a type."""
+    assert Store.from_sentences([np.array([2**31 - 1], np.int32)]).tokens.tolist() == [2**31 - 1]

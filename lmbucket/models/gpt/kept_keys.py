@@ -31,9 +31,9 @@ class KeyStore:
             for user in list(self.users):
                 for rows in user.rows:
                     is_used[rows] = True
-            needed = int(is_used.sum()) + count
+            needed = int(is_used.sum() + count)  # an int32 would overflow as bytes
             if needed + needed // 4 > self._size:
-                wanted = needed + max(needed // 2, _ROOM_A_TEXT * texts)
+                wanted = needed + max(needed // 2, _ROOM_A_TEXT * int(texts))
                 self._grow(self._affordable_size(needed, wanted))
             spare = np.arange(len(is_used), self._size)
             self._free = np.append(np.flatnonzero(~is_used), spare).astype(np.int32)
