@@ -63,11 +63,8 @@ def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32
         raise LmbucketError(f"a loaded model runs on one context, not on {ctx!r}; name one")
     model = open_model(name, [])
     if is_host(contexts[0]):
-        require_memory(
-            weight_bytes(model.block) / _SHRINKAGE.get(precision, 1),
-            str(name),
-            "choose a smaller model",
-        )
+        shrinkage = _SHRINKAGE.get(precision, 1) if model.block.packs_from_file else 1
+        require_memory(weight_bytes(model.block) / shrinkage, str(name), "choose a smaller model")
     loaded = LoadedModel(model, contexts[0], precision=precision)
     loaded._block_is_shared, loaded._name = False, name_from_anywhere(name)
     return loaded

@@ -39,7 +39,7 @@ class GraphScorer(SteppingScorer):
         super().__init__(tokenizer, precision, block.config.vocab_size)
         self._config, self._graphs, self._ctx = block.config, block.graphs, ctx
         self.rules = ("sentence", "stream")[: 1 + self._config.carries]
-        self._parameters = block._reg_params
+        self._block, self._parameters = block, block._reg_params
         self._kernels, self._plan = new_kernels(precision), lru_cache(256)(self._new_plan)
         self._positions = Positions(self._config, self._graphs, dict(kinds_of(self._weights())))
         self._told_of_pieces = False
@@ -83,6 +83,8 @@ class GraphScorer(SteppingScorer):
     @cached_property
     def _is_causal(self) -> bool:
         """By trial: no output may change with a later id."""
+        if self.precision != "float32":  # whose rounding could make float32's noise look like that
+            return GraphScorer(self._block, self.tokenizer, self._ctx, "float32")._is_causal
         positions, rows = self._positions, self._config.rows or 2
         width = positions.within_limit(6) if 0 in self._graphs else positions.bucket_widths[-1]
         ids = keyed_generator(0, "causality").integers(self._words, size=(rows, width))

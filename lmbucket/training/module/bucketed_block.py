@@ -45,6 +45,7 @@ class BucketedBlock:
         self._said: set[str] = set()
         self._checked: dict[Any, list[tuple[int, int]]] = defaultdict(list)  # with what evidence
         self._layouts_tried: set[str] = set()  # by task
+        self._heeds_precision: set[str] = set()  # by task
         self._make_compilers()
         self.look_again()
 
@@ -186,7 +187,10 @@ class BucketedBlock:
         return outputs
 
     def _noted(self, route: Route, part: Part, purpose: Purpose) -> Route:
-        require_products_on_kernels(route.swaps, self.precision)
+        # Once for each task, so that a fit is refused at its first step or not at all.
+        if part.bucket.task not in self._heeds_precision:
+            require_products_on_kernels(route.swaps, self.precision)
+            self._heeds_precision.add(part.bucket.task)
         self.swaps |= dict.fromkeys(route.swaps)
         has_stock_rnn = any(
             swap.operator in ("RNN", "the whole block") and not swap.swapped for swap in route.swaps

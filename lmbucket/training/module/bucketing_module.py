@@ -154,6 +154,7 @@ class BucketingModule:
             contexts=len(self.contexts),
             invalid_label=self.invalid_label,
             ignore_label=self.ignore_label,
+            precision=self._bucketed.precision,
             optimizer_settings=self._optimizer_settings,
         )
         # A run in a folder shuffles alike however it was resumed, and a second fit shuffles anew.

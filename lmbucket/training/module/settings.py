@@ -16,6 +16,7 @@ class FitSettings(RunSettings):
     contexts: int = 1  # the task splits a batch over them, so the loop sees only one
     invalid_label: int | None = None
     ignore_label: int | None = None
+    precision: str = "float32"
     optimizer_settings: dict[str, Any] = field(default_factory=dict)
     worker_timeout: Any = None  # it works alone
 
@@ -38,5 +39,6 @@ class FitSettings(RunSettings):
     def as_json(self) -> dict[str, Any]:
         optimizer = dict(self.optimizer_settings)
         shown = self._named("seed", "clip", "num_epoch", "num_batch", "accumulate", "patience")
-        shown |= {"checkpoint_every": self.checkpoint_every, "optimizer": optimizer.pop("name")}
+        shown |= self._named("checkpoint_every", "precision")
+        shown["optimizer"] = optimizer.pop("name")
         return shown | optimizer

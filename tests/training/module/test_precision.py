@@ -1,5 +1,7 @@
 """`BucketingModule(precision=...)` is heeded or refused."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from lmbucket.backend import mx
 from lmbucket.models.graphs import swaps
 from lmbucket.models.weights import get_weights
 from tests.training.module import blocks
-from tests.training.module.blocks import Hybrid, plain, rnn
+from tests.training.module.blocks import Hybrid, nn, plain, rnn
 from tests.training.module.test_kept_fit import dropping, text
 from tests.training.module.test_kernels import CASES, batches, fitted
 
@@ -56,6 +58,10 @@ def test_an_int16_fit_resumes_exactly_and_its_model_scores_in_any_precision(tmp_
 
     fit("paused", 1)
     np.testing.assert_array_equal(fit("paused", 2), fit("unbroken", 2))
+    assert (
+        json.loads((tmp_path / "paused" / "run.json").read_text())["settings"]["precision"]
+        == "int16"
+    )
     exact, by_int16, by_int8 = (
         load_model(tmp_path / "paused", precision=precision).score("the sun is warm").logprob
         for precision in ("float32", "int16", "int8")
@@ -87,6 +93,29 @@ def test_a_stored_block_with_no_product_on_the_kernels_is_refused(tmp_path):
     BucketingModule(block).fit(text(), num_batch=1, out=tmp_path, initializer=mx.init.Xavier())
     with pytest.raises(LmbucketError, match="int16 is for products on the kernels"):
         load_model(tmp_path, precision="int16").score("the sun")
+
+
+def test_a_fit_that_has_begun_is_not_refused_at_its_validation():
+    def samples_always(self, F, flow):
+        return self.decoder(F.Dropout(self.rnn(flow), 0.2, mode="always"))
+
+    block = Hybrid(samples_always, rnn=rnn.LSTM(8))
+    module, history = fitted(block, batches(), kernels=None, precision="int16")
+    assert len(history) == 2 and {swap.swapped for swap in module.swaps} == {True, False}
+
+
+def test_rounding_does_not_make_a_stored_block_seem_to_look_ahead(tmp_path):
+    """Its features move with later ids by float32's noise, which tips some of their roundings."""
+
+    def noisy(self, F, flow):
+        later = 2 * F.mean(F.abs(flow), axis=0, keepdims=True)
+        return self.decoder(F.broadcast_sub(F.broadcast_add(flow, later), later))
+
+    block = Hybrid(noisy, text().vocab_size, embedding=nn.Embedding(text().vocab_size, 2048))
+    BucketingModule(block).fit(text(), num_batch=1, out=tmp_path, initializer=mx.init.Normal(0.15))
+    exact = load_model(tmp_path).score("the sun").logprob
+    rounded = load_model(tmp_path, precision="int16").score("the sun").logprob
+    assert rounded == pytest.approx(exact, abs=0.01)
 
 
 def test_fit_refuses_int8():
