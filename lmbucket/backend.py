@@ -14,7 +14,7 @@ import numpy as np
 
 from lmbucket.cuda import preload_libraries, require_supported_card
 from lmbucket.errors import LmbucketError
-from lmbucket.extras import install_command
+from lmbucket.extras import missing_mxnet
 from lmbucket.threads import use_threads
 
 use_threads()  # left alone, MXNet takes half the cores
@@ -29,10 +29,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "mxnet":
         raise
-    command = install_command("--no-deps", "mxnet==1.9.1")
-    raise LmbucketError(
-        f"MXNet is not installed. This adds it and leaves NumPy as it is: {command}"
-    ) from error
+    raise LmbucketError(missing_mxnet()) from error
 except OSError as error:
     remedy = "On Debian and Ubuntu, install the system packages libgomp1 and libquadmath0"
     if "libcuda" in str(error) and "libcudart" not in str(error):

@@ -6,9 +6,11 @@ these views. `_REPAIRS` mends the few modules for which an old name is not enoug
 """
 
 import builtins
+import json
 import multiprocessing
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -16,10 +18,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 from looseversion import LooseVersion
+from packaging.version import Version
 
 from lmbucket.errors import LmbucketError
 
 HAS_NUMPY_2 = int(np.__version__.partition(".")[0]) >= 2
+_PACKAGES = ("mxnet", "gluonnlp")
 
 
 def install() -> None:
@@ -34,12 +38,17 @@ def install() -> None:
         and not find_spec("distutils")
     ):
         sys.modules.update({"distutils": _DISTUTILS, "distutils.version": _DISTUTILS.version})
+    # An `import mxnet` that failed, as in a notebook, has left modules that were not repaired.
+    for name in list(sys.modules):
+        package = name.partition(".")[0]
+        if package in _PACKAGES and package not in sys.modules:
+            del sys.modules[name]
     sys.meta_path.insert(0, _Finder())
 
 
 def _module(name: str, **attributes: Any) -> ModuleType:
     module = ModuleType(name)
-    vars(module).update(attributes)
+    vars(module).update(attributes, __spec__=ModuleSpec(name, None))
     return module
 
 
@@ -88,12 +97,20 @@ def _multiprocessing_attribute(name: str) -> Any:
     return getattr(multiprocessing, name)
 
 
+def _as_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else json.JSONEncoder().default(value)
+
+
 _DISTUTILS = _module(
     "distutils",
     __path__=[],
-    version=_module("distutils.version", LooseVersion=LooseVersion, StrictVersion=LooseVersion),
+    version=_module("distutils.version", LooseVersion=LooseVersion, StrictVersion=Version),
 )
 _VIEWS = {"numpy": _numpy_view()}
+if HAS_NUMPY_2:  # where a setting such as `0.1 * float32` is no longer a float
+    _VIEWS["json"] = _module(
+        "json", __getattr__=partial(getattr, json), dumps=partial(json.dumps, default=_as_number)
+    )
 if sys.version_info >= (3, 14):
     _VIEWS["multiprocessing"] = _module("multiprocessing", __getattr__=_multiprocessing_attribute)
 # Modules that may not exist at all. They are only asked to compare versions.
@@ -144,25 +161,27 @@ def _write_scalars_plainly(module: ModuleType) -> None:
     vars(module)["str"] = _SettingText("str", (), {})
 
 
-class _Float64Total:
-    """`0.0 + float32` was a float64. On NumPy 2 it is a float32, which stops growing at 2**24."""
+def _keep_totals_in_64_bits(metric: ModuleType) -> None:
+    """`0.0 + float32` was a float64, and `0 + int32` an int64. On NumPy 2 they keep to 32 bits."""
+    totals = ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst")
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def attribute(self: object, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if name in totals and isinstance(value, float | np.floating):
+            return np.float64(value)
+        return np.int64(value) if name in totals and isinstance(value, np.integer) else value
 
-    def __get__(self, metric: object, owner: type) -> Any:
-        if self.name not in getattr(metric, "__dict__", ()):
-            raise AttributeError(f"{owner.__name__} has no attribute {self.name!r}")
-        total = vars(metric)[self.name]
-        return np.float64(total) if isinstance(total, float | np.floating) else total
-
-    def __set__(self, metric: object, total: Any) -> None:
-        vars(metric)[self.name] = total
+    metric.EvalMetric.__getattribute__ = attribute
 
 
-def _keep_totals_in_float64(metric: ModuleType) -> None:
-    for name in ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst"):
-        setattr(metric.EvalMetric, name, _Float64Total(name))
+def _take_named_tuples(multiarray: ModuleType) -> None:
+    """Since NumPy 1.25, `qr`, `svd` and their like return tuples that are not made from a list."""
+    convert = multiarray._as_mx_np_array
+
+    def convert_plainly(value: Any, ctx: Any = None) -> Any:
+        return convert(tuple(value) if isinstance(value, tuple) else value, ctx)
+
+    vars(multiarray)["_as_mx_np_array"] = convert_plainly
 
 
 def _call_tobytes(recordio: ModuleType) -> None:
@@ -179,22 +198,24 @@ def _hash_bytes_as_an_array(subwords: ModuleType) -> None:
         vars(subwords)["_fasttext_hash"] = lambda ngram: hash_bytes(np.frombuffer(ngram, np.uint8))
 
 
-_REPAIRS = {
-    "mxnet._ctypes.ndarray": _write_scalars_plainly,
-    "mxnet._ctypes.symbol": _write_scalars_plainly,
-    "mxnet.symbol.symbol": _write_scalars_plainly,
-    "mxnet.io.io": _write_scalars_plainly,
-    "mxnet.metric": _keep_totals_in_float64,
-    "mxnet.recordio": _call_tobytes,
-    "gluonnlp.vocab.subwords": _hash_bytes_as_an_array,
-}
+_REPAIRS: dict[str, Callable[[ModuleType], None]] = {"mxnet.numpy.multiarray": _take_named_tuples}
+if HAS_NUMPY_2:
+    _REPAIRS |= {
+        "mxnet._ctypes.ndarray": _write_scalars_plainly,
+        "mxnet._ctypes.symbol": _write_scalars_plainly,
+        "mxnet.symbol.symbol": _write_scalars_plainly,
+        "mxnet.io.io": _write_scalars_plainly,
+        "mxnet.metric": _keep_totals_in_64_bits,
+        "mxnet.recordio": _call_tobytes,
+        "gluonnlp.vocab.subwords": _hash_bytes_as_an_array,
+    }
 
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
         super().exec_module(module)
-        if HAS_NUMPY_2 and self.name in _REPAIRS:
+        if self.name in _REPAIRS:
             _REPAIRS[self.name](module)
 
 
@@ -204,7 +225,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] not in ("mxnet", "gluonnlp"):
+        if name.partition(".")[0] not in _PACKAGES:
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and isinstance(spec.loader, SourceFileLoader):

@@ -19,6 +19,20 @@ def install_command(*arguments: str) -> str:
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
 
 
+def missing_mxnet() -> str:
+    command = install_command("--no-deps", "mxnet==1.9.1")
+    return f"MXNet is not installed. This adds it and leaves NumPy as it is: {command}"
+
+
+class MissingMxnetFinder:
+    """As the last finder, it gives a user's own `import mxnet` the command too."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        # Code that only asks, through importlib.util.find_spec, must go on getting None.
+        if name == "mxnet" and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise ModuleNotFoundError(missing_mxnet(), name=name)
+
+
 def require_extra(module: str, job: str, *others: str) -> ModuleType:
     try:
         return import_module(module)

@@ -49,11 +49,37 @@ if __name__ == "__main__":
     data = mx.gluon.data.SimpleDataset([0]).transform(look)
     assert list(mx.gluon.data.DataLoader(data, 1, batchify_fn=list, num_workers=1)) == [[False]]
 """
-
-
-@pytest.mark.parametrize(
-    "script", [NOTHING_ELSE_CHANGES, LOADERS, SPAWNED], ids=["others' NumPy", "loaders", "spawn"]
+AFTER_A_FAILED_IMPORT = """
+import contextlib, numpy as np
+with contextlib.suppress(Exception):
+    import mxnet
+import lmbucket, mxnet as mx
+assert mx.nd.ones((np.int64(2),)).shape == (2,) and mx.util.is_np_shape() is False
+"""
+WITHOUT_MXNET = """
+import importlib.machinery, importlib.util, sys
+search = importlib.machinery.PathFinder.find_spec
+importlib.machinery.PathFinder.find_spec = lambda name, *rest: (
+    None if name == "mxnet" else search(name, *rest)
 )
+import lmbucket
+assert importlib.util.find_spec("mxnet") is None
+try:
+    import mxnet
+except ModuleNotFoundError as error:
+    sys.exit("install" not in str(error) or not str(error).endswith("--no-deps mxnet==1.9.1"))
+sys.exit(1)
+"""
+SCRIPTS = {
+    "others' NumPy": NOTHING_ELSE_CHANGES,
+    "loaders": LOADERS,
+    "spawn": SPAWNED,
+    "after a failed import": AFTER_A_FAILED_IMPORT,
+    "without MXNet": WITHOUT_MXNET,
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=list(SCRIPTS))
 def test_a_script_runs(script, tmp_path):
     (tmp_path / "script.py").write_text(script)
     subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=120)
@@ -64,7 +90,7 @@ def test_without_mxnet_the_error_gives_the_command():
     command = [sys.executable, "-c", f"{script}; sys.exit(cli.main(['eval', 'model', 'text']))"]
     outcome = subprocess.run(command, capture_output=True, text=True)
     assert outcome.returncode == 2 and outcome.stderr.count("\n") == 1
-    assert outcome.stderr.endswith(f": {install_command('--no-deps', 'mxnet==1.9.1')}\n")
+    assert outcome.stderr.endswith(" --no-deps mxnet==1.9.1\n")
 
 
 def test_the_command_is_for_this_interpreter_and_its_installer(monkeypatch):

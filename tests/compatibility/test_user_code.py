@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmbucket import BucketingModule, BucketSentenceIter, temperature_weights
 from lmbucket.backend import gluonnlp, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.training.module.places import numbers_of, restored
@@ -68,6 +69,47 @@ def test_a_resumed_metric_goes_on_in_float64():
     resumed = restored(mx.metric.Loss(), json.loads(json.dumps(numbers_of(metric))))
     resumed.update(None, mx.nd.array([1]))
     assert float(resumed.sum_metric) == 2**26 + 1
+
+
+def test_a_metrics_totals_neither_wrap_round_nor_stall():
+    class Total(mx.metric.EvalMetric):
+        sum_metric = 0.0  # which hides anything of that name in EvalMetric
+
+        def update(self, value, count):
+            self.sum_metric += value
+            self.num_inst += count
+
+    metric = Total("total")
+    for value in (2**26, 1, 1, 1):
+        metric.update(np.float32(value), np.int32(2**30))
+    assert (float(metric.sum_metric), int(metric.num_inst)) == (2**26 + 3, 2**32)
+
+
+def test_numpys_named_results_come_back_as_arrays():
+    matrix = np.array([[1, 2], [3, 5]], np.float32)
+    q, r = mx.np.linalg.qr(mx.np.array(matrix))
+    np.testing.assert_allclose(mx.np.dot(q, r).asnumpy(), matrix, atol=1e-5)
+
+
+def test_an_initializer_may_be_scaled_by_a_float32():
+    layer = mx.gluon.nn.Dense(3, weight_initializer=mx.init.Uniform(0.5 * np.float32(3)))
+    assert "1.5" in layer(mx.sym.var("x")).tojson()
+    with pytest.raises(TypeError, match="not JSON serializable"):
+        mx.init.Uniform(object()).dumps()
+
+
+def test_a_fit_in_a_folder_takes_numpys_scalars(tmp_path):
+    block = mx.gluon.nn.HybridSequential()
+    block.add(mx.gluon.nn.Embedding(5, 2), mx.gluon.nn.Dense(5, flatten=False))
+    data = BucketSentenceIter.from_sentences([[1, 2, 3]] * 4, 2)
+    settings = {"clip": np.float32(0.5), "num_epoch": np.int64(2), "accumulate": np.int32(2)}
+    assert len(BucketingModule(block).fit(data, out=tmp_path, **settings)) == 2
+
+
+def test_a_float32_temperature_gives_the_shares_of_a_float():
+    sizes = {"a": 3, "b": 9}
+    shares = temperature_weights(sizes, np.float32(3))
+    assert list(map(float, shares.values())) == list(temperature_weights(sizes, 3.0).values())
 
 
 @pytest.mark.parametrize("name", ["mirr", "npv", "pmt", "ppmt", "pv", "rate"])

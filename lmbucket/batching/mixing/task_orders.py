@@ -63,7 +63,7 @@ def temperature_weights(sizes: Mapping[str, float], temperature: float = 1.0) ->
     require_temperature(temperature)
     sizes = checked_weights(sizes, "the sizes")
     largest = max(sizes.values())  # scaled first, so that a low temperature cannot overflow
-    powers = {name: (size / largest) ** (1 / temperature) for name, size in sizes.items()}
+    powers = {name: (size / largest) ** (1 / float(temperature)) for name, size in sizes.items()}
     total = math.fsum(powers.values())
     return {name: power / total for name, power in powers.items()}
 

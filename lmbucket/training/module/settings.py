@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from lmbucket.errors import LmbucketError, require_integers
 from lmbucket.training.settings import RunSettings
 
@@ -21,6 +23,9 @@ class FitSettings(RunSettings):
     worker_timeout: Any = None  # it works alone
 
     def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, np.generic):  # which a run's JSON cannot hold
+                object.__setattr__(self, name, value.item())
         require_integers(self, "num_epoch", "num_batch")
         if self.clip is not None and not self.clip > 0:
             raise LmbucketError(f"clip must be above 0, or None, not {self.clip!r}")
