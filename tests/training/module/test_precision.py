@@ -42,8 +42,12 @@ def test_scores_are_rounded_and_the_block_stays_on_the_kernels(precision, most):
 
 
 def test_the_check_is_as_strict_as_in_float32(monkeypatch):
-    """A fault that is smaller than int8's own rounding."""
-    block = fitted(Hybrid(plain, rnn=rnn.LSTM(8)), batches(), kernels=True)[0].block
+    """It passes int8's rounding of large weights, and finds a fault that is smaller."""
+    block = Hybrid(plain, rnn=rnn.LSTM(8))
+    mx.random.seed(0)
+    block.initialize(mx.init.Normal(2))
+    module = BucketingModule(block, precision="int8", kernels=True)
+    assert module.score(batches())["tokens"] > 0
     losses = swaps.OutputLayer.losses
     monkeypatch.setattr(swaps.OutputLayer, "losses", lambda *given: 1.001 * losses(*given))
     with pytest.raises(LmbucketError, match="other results than plain Gluon"):
