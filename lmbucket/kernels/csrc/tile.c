@@ -1,6 +1,6 @@
 /* One tile, written once and compiled for each format and size, so that its loops unroll into
    registers. */
-#include "tile.h"
+#include "finish.h"
 
 #define EACH_ROW UNROLLED for (int row = 0; row < shape.rows; row++)
 #define EACH_VECTOR UNROLLED for (int vector = 0; vector < shape.vectors; vector++)
@@ -180,12 +180,30 @@ INLINE void sum_tile(const tile *work, tile_sums out) {
         sum_by_format[work->format](&work->in, out);
 }
 
-void run_tile(const tile *work) {
+INLINE void prefetch_results(const tile *work, count_t rows) {
     const float *out = work->out + LANES - 1;
-    for (count_t row = 0; row < work->in.rows; row++, out += work->out_stride)
+    for (count_t row = 0; row < rows; row++, out += work->out_stride)
         UNROLLED for (int vector = 0; vector < TILE_VECTORS; vector++)
             __builtin_prefetch(out + vector * LANES, 1);
+}
+
+/* The commonest tile is finished in its registers, which gains a few percent at small depths. */
+INLINE void run_full_float32_tile(const tile *work, int activation) {
+    const tile_shape shape = {FLOAT32, 0, TILE_ROWS, TILE_VECTORS};
     tile_sums sums;
+    prefetch_results(work, TILE_ROWS);
+    sum_rows(shape, &work->in, sums);
+    const tile copy = *work;
+    EACH_ROW finish_row(&copy, activation, TILE_VECTORS, LANES, row, sums[row]);
+}
+
+void run_tile(const tile *work) {
+    if (work->format == FLOAT32 && work->in.rows == TILE_ROWS && work->columns == TILE_COLUMNS) {
+        if (work->activation == EXPONENTIAL) return run_full_float32_tile(work, EXPONENTIAL);
+        if (work->activation != TANH) return run_full_float32_tile(work, IDENTITY);
+    }
+    tile_sums sums;
+    prefetch_results(work, work->in.rows);
     sum_tile(work, sums);
     finish_tile(work, sums);
 }
