@@ -8,7 +8,7 @@ NEWEST ?= python3.14
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard requirements/* lmbucket/kernels/csrc/*)
 
-.PHONY: demo test test-pythons lint test-install test-hub gpu install clean
+.PHONY: demo test test-slow test-pythons lint test-install test-hub gpu install clean
 
 install: $(VENV)/.installed
 
@@ -20,10 +20,16 @@ demo: $(VENV)/.installed
 	$(BIN)/lmbucket generate runs/demo --count 5 --temperature 0.7 --seed 0
 
 # Two processes of one thread each get through small tests faster than one of two.
-# Up to Python 3.12 they run on NumPy 1, so those about NumPy run again on NumPy 2.
+# Up to Python 3.12 they run on NumPy 1, so those about NumPy run apart, on NumPy 2. Moving a run
+# between the two starts from NumPy 1.
 test: lint $(VENV)/numpy2
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -q -m "not hub and not install"
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -q \
+		-m "not hub and not install and not slow" --ignore tests/compatibility/test_user_code.py \
+		--ignore tests/compatibility/test_processes.py
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/numpy2 $(BIN)/pytest -n 2 -q tests/compatibility
+
+test-slow: $(VENV)/.developer
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -q -m slow
 
 test-pythons:
 	$(MAKE) test PYTHON=$(OLDEST) VENV=.venv-oldest

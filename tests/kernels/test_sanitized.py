@@ -30,7 +30,9 @@ sys.exit(pytest.main(["-q", "-s", "-x", "-p", "no:cacheprovider", "-k", name, *s
 """
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("portable", marks=pytest.mark.slow), "avx2", "avx512"]
+)
 def test_the_kernels_stay_inside_their_arrays(tmp_path, name):
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={library}"], text=True).strip()

@@ -148,6 +148,7 @@ def test_rows_keep_within_a_trained_models_positions(tmp_path, no_report, caplog
         train(**run, model="gpt", hidden=8, embed=4, out=tmp_path / "c")
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_penn_treebank(corpora, tmp_path, no_report):
     lines = (corpora / "ptb.train.txt").read_text().splitlines(keepends=True)
     (tmp_path / "part.txt").write_text("".join(lines[:6000]))
