@@ -32,7 +32,7 @@ def _train(corpora, batches, padded):
     network.initialize_weights(0, [mx.cpu()])
     parameters = network.collect_params()
     parameters.setattr("grad_req", "add")
-    trainer, task = mx.gluon.Trainer(parameters, "adam"), BertTask(network, tuned=False)
+    trainer, task = mx.gluon.Trainer(parameters, "adam"), BertTask(network, use_kernels=False)
 
     tokens = slots = 0
     for position in range(WARM_UP + batches):

@@ -67,7 +67,7 @@ class Cache:
             return cls(size, share, theta)
         thetas = _THETAS if theta is None else np.array([theta])
         memory, parts = CacheMemory(size, thetas), []
-        for labels, plain_losses, features in scorer.traced(valid, rule):
+        for labels, plain_losses, features in scorer.losses_with_features(valid, rule):
             parts.append((plain_losses, memory.read(features, labels)))
         losses, chances = map(np.concatenate, zip(*parts, strict=True))
         tried = []
@@ -79,7 +79,7 @@ class Cache:
 
     def losses(self, scorer: Scorer, store: Store, rule: str) -> Iterator[Losses]:
         memory = CacheMemory(self.size, np.array([self.theta]))
-        for labels, losses, features in scorer.traced(store, rule):
+        for labels, losses, features in scorer.losses_with_features(store, rule):
             if self.theta_is_default:
                 _require_default_theta_fits(features)
             yield 0, labels, _mixed_losses(losses, memory.read(features, labels)[:, 0], self.share)

@@ -12,7 +12,7 @@ from lmbucket import resources
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.inference.prompts import Prompt, encoded_prompts
-from lmbucket.kernels.rows import words_at_shares
+from lmbucket.kernels.rows import sample_categorical
 from lmbucket.models.scorer import Scorer
 from lmbucket.numpy_mode import in_classic_mode
 from lmbucket.randomness import keyed_generator
@@ -82,11 +82,11 @@ def draw_words(scores: np.ndarray, options: GenerateOptions, shares: np.ndarray)
     if options.temperature == 0:
         return scores.argmax(axis=1)
     if options.top_k is None and options.top_p == 1:
-        return words_at_shares(scores, options.temperature, shares)
+        return sample_categorical(scores, options.temperature, shares)
     drawn = []
     for own, share in zip(scores, shares[:, None], strict=True):
         ids = _likeliest(np.exp((own - own.max()) / max(options.temperature, 1e-20)), options)
-        drawn.append(ids[words_at_shares(own[None, ids], options.temperature, share)[0]])
+        drawn.append(ids[sample_categorical(own[None, ids], options.temperature, share)[0]])
     return np.array(drawn)
 
 

@@ -42,7 +42,7 @@ def starts_of(counts: np.ndarray) -> np.ndarray:
     return starts
 
 
-class Reach:
+class AttentionLayout:
     """Which keys each query sees: those of its sequence, or the first `visible` of them.
 
     The queries lie sequence after sequence. So do the keys, or their numbers in `key_rows`.
@@ -81,7 +81,7 @@ class Reach:
         self.longest += more_keys
         self._key_rows = np.resize(self._key_rows, self.sequences * self.longest)
 
-    def take_keys(self, other: "Reach") -> None:
+    def take_keys(self, other: "AttentionLayout") -> None:
         """Copy its keys into this one's arrays, which recorded calls go on reading."""
         assert self._key_rows is not None and other._key_rows is not None
         self._key_starts[:] = other._key_starts
@@ -95,7 +95,12 @@ class Attention:
         self._heads, self._space = heads, space
 
     def forward(
-        self, inputs: Triple, reach: Reach, out: np.ndarray, rate: float = 0.0, seed: int = 0
+        self,
+        inputs: Triple,
+        reach: AttentionLayout,
+        out: np.ndarray,
+        rate: float = 0.0,
+        seed: int = 0,
     ) -> np.ndarray:
         queries, keys, values = inputs
         width, spare = divmod(queries.shape[1], self._heads)

@@ -68,12 +68,12 @@ class FusedSoftmax:
         self._full.use(weight, bias)
         return self
 
-    def keep_packed_alone(self) -> None:
+    def drop_unpacked(self) -> None:
         """For scoring. bf16 keeps the plain weight too, and takes its embeddings from that."""
         if self._precision == "bf16":
             self._full.packed(transposed=True)
         else:
-            self._full.keep_packed_alone()
+            self._full.drop_unpacked()
 
     def embeddings(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
         """The weight's rows, for a model that ties the two."""

@@ -25,8 +25,8 @@ class _PerThread(threading.local):
 _own = _PerThread()
 
 
-def runs_kernels(ctx: mx.Context, tuned: bool) -> bool:
-    return tuned and is_host(ctx)
+def runs_kernels(ctx: mx.Context, use_kernels: bool) -> bool:
+    return use_kernels and is_host(ctx)
 
 
 def _stock_losses(logits: NDArray, labels: np.ndarray) -> NDArray:
@@ -34,12 +34,12 @@ def _stock_losses(logits: NDArray, labels: np.ndarray) -> NDArray:
 
 
 def score_output(
-    features: NDArray, decoder: Dense, labels: np.ndarray, *, tuned: bool = True
+    features: NDArray, decoder: Dense, labels: np.ndarray, *, use_kernels: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """For (tokens, width) features: each token's loss, and whether its label came top."""
     ctx, words = features.context, decoder.weight.shape[0]
     layer = decoder.weight.data(ctx), decoder.bias.data(ctx)
-    if runs_kernels(ctx, tuned):
+    if runs_kernels(ctx, use_kernels):
         return _own.softmax.use(*map(numpy_view, layer)).score(numpy_view(features), labels)
     check_ids(labels, words)
     losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
@@ -55,7 +55,7 @@ def learn_output(
     decoder: Dense,
     labels: np.ndarray,
     scale: float,
-    tuned: bool,
+    use_kernels: bool,
     candidates: Candidates | None = None,
 ) -> tuple["float | NDArray", NDArray]:
     """Add the gradient of `scale` times the summed loss to the weight's and the bias's.
@@ -64,7 +64,7 @@ def learn_output(
     `autograd.record`, with grad_req "add" on both parameters.
     """
     ctx, weight, bias = features.context, decoder.weight, decoder.bias
-    if runs_kernels(ctx, tuned):
+    if runs_kernels(ctx, use_kernels):
         layer = numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx))
         gradients = numpy_view(weight.grad(ctx)), numpy_view(bias.grad(ctx))
         losses, d_features = _own.softmax.use(*layer).learn(

@@ -151,15 +151,15 @@ class Linear:
     """`inputs @ weight[ids].T + bias`. Each form of the weight is packed when it is first needed,
     and kept until `use` is called again, as it must be whenever the weight has changed.
 
-    Layers that share a `packing` keep nothing, and pack each factor there just before its product.
+    Layers that share a `scratch` keep nothing, and pack each factor there just before its product.
     """
 
     def __init__(
-        self, precision: Precision = "float32", packing: PackedMatrix | None = None
+        self, precision: Precision = "float32", scratch: PackedMatrix | None = None
     ) -> None:
-        self._forms = {form: packing or PackedMatrix(precision) for form in (False, True)}
-        self._inputs, self._packed = packing or PackedMatrix(precision), set[bool]()
-        self._keeps = packing is None
+        self._forms = {form: scratch or PackedMatrix(precision) for form in (False, True)}
+        self._inputs, self._packed = scratch or PackedMatrix(precision), set[bool]()
+        self._keeps = scratch is None
 
     def use(
         self, weight: np.ndarray, bias: np.ndarray | None = None, ids: np.ndarray | None = None
@@ -180,7 +180,7 @@ class Linear:
     def _whole(self) -> np.ndarray:
         return self.weight
 
-    def keep_packed_alone(self) -> None:
+    def drop_unpacked(self) -> None:
         """Pack the weight for going forward, and let go of it. `weight` is then empty."""
         self._forms[True].pack(self._whole(), transposed=True, ids=self.ids, compact=True)
         self._packed.add(True)
@@ -243,8 +243,8 @@ class JointLinear(Linear):
     def _whole(self) -> np.ndarray:
         return np.concatenate(self._weights)
 
-    def keep_packed_alone(self) -> None:
-        super().keep_packed_alone()
+    def drop_unpacked(self) -> None:
+        super().drop_unpacked()
         self._weights = ()
 
     def weight_gradients(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmbucket.kernels.attention import Reach
+from lmbucket.kernels.attention import AttentionLayout
 from lmbucket.kernels.native import address, check_ids
 from lmbucket.kernels.recording import Recording
 
@@ -14,7 +14,7 @@ _MORE_KEYS = 64  # that each sequence may gain before the step is recorded anew
 
 class StepInputs(NamedTuple):
     embedded: np.ndarray
-    reach: Reach
+    reach: AttentionLayout
     tables: Sequence[np.ndarray]  # each layer's keys and values
     new_rows: np.ndarray  # where in them the new tokens' go
 

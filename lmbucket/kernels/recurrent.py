@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lmbucket.kernels.native import COUNT, POINTER, Precision, Workspace, address, fields
-from lmbucket.kernels.packing import Packing
 from lmbucket.kernels.product import Linear
 from lmbucket.kernels.rows import drop_out
+from lmbucket.kernels.token_layout import TokenLayout
 from lmbucket.threads import thread_count
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1, "rnn_relu": 1}  # in the order that the C numbers the cells
@@ -71,7 +71,7 @@ class PackedRecurrent:
 
     def forward(
         self,
-        packing: Packing,
+        layout: TokenLayout,
         inputs: np.ndarray,
         state: Sequence[np.ndarray] | None = None,
         weight_drop: float = 0.0,
@@ -79,11 +79,11 @@ class PackedRecurrent:
     ) -> list[np.ndarray]:
         """Each token's h (and c), from (tokens, width) inputs and the padded rows' first state."""
         layer, space = self._layer, self._space
-        rows, tokens = len(packing.order), len(packing.ranks)
+        rows, tokens = len(layout.order), len(layout.ranks)
         histories = []
         for number, width in enumerate(self.state_widths):
             histories.append(history := space("hc"[number], rows + tokens, width))
-            history[:rows] = 0 if state is None else state[number][packing.order]
+            history[:rows] = 0 if state is None else state[number][layout.order]
         h2h = self._h2h
         if weight_drop:
             kept = drop_out(h2h.weight, weight_drop, seed, space("dropped", *h2h.shape))
@@ -92,12 +92,12 @@ class PackedRecurrent:
         gates = histories[0][rows:] if GATES[self._cell] == 1 else space("gates", *shape)
         echoes = space("echoes", *shape) if self._cell == "gru" else gates
         unprojected = space("unprojected", tokens, layer.hidden) if self._projected else None
-        layer.steps, layer.from_zeros = len(packing.starts) - 1, state is None
-        layer.starts = address(packing.starts, np.int64)
+        layer.steps, layer.from_zeros = len(layout.starts) - 1, state is None
+        layer.starts = address(layout.starts, np.int64)
         layer.gates, layer.echoes = address(self._i2h.forward(inputs, gates)), address(echoes)
         layer.outputs, layer.cells = address(histories[0]), address(histories[-1])
         layer.unprojected = address(unprojected)
-        self._pass = packing, inputs, histories, gates, echoes, unprojected, h2h, weight_drop, seed
+        self._pass = layout, inputs, histories, gates, echoes, unprojected, h2h, weight_drop, seed
         self._run("recurrent_forward", h2h, transposed=True)
         return [history[rows:] for history in histories]
 
@@ -112,8 +112,8 @@ class PackedRecurrent:
 
         `d_states` come as the gradients of the padded rows' last states, and become the first's.
         """
-        packing, inputs, histories, gates, echoes, unprojected, h2h, weight_drop, seed = self._pass
-        layer, space, order = self._layer, self._space, packing.order
+        layout, inputs, histories, gates, echoes, unprojected, h2h, weight_drop, seed = self._pass
+        layer, space, order = self._layer, self._space, layout.order
         if d_outputs.shape != (len(inputs), layer.width):
             raise ValueError(f"gradients {d_outputs.shape} do not fit the layer's outputs")
         if GATES[self._cell] == 1:
@@ -122,7 +122,7 @@ class PackedRecurrent:
         d_cells[:] = d_states[1][order] if len(d_states) > 1 else 0
         d_first = np.zeros((len(order), layer.width), np.float32) if d_states else None
         if d_states:
-            d_outputs[packing.last_tokens] += d_states[0][order]
+            d_outputs[layout.last_tokens] += d_states[0][order]
         layer.echoes, layer.d_outputs, layer.d_first = map(address, (echoes, d_outputs, d_first))
         layer.d_cells, layer.d_unprojected = address(d_cells), address(d_unprojected)
         self._run("recurrent_backward", h2h, transposed=False)
@@ -133,7 +133,7 @@ class PackedRecurrent:
         d_h2h = space("dropped", *h2h.shape) if weight_drop else gradients["h2h_weight"]
         h2h.weight_gradient(
             histories[0], echoes, d_h2h, gradients["h2h_bias"],
-            input_ids=packing.before, add=not weight_drop,
+            input_ids=layout.before, add=not weight_drop,
         )  # fmt: skip
         if weight_drop:
             drop_out(d_h2h, weight_drop, seed, gradients["h2h_weight"], add=True)

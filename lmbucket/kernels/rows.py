@@ -89,7 +89,7 @@ def log_softmax(scores: np.ndarray) -> np.ndarray:
     return scores
 
 
-def words_at_shares(scores: np.ndarray, temperature: float, shares: np.ndarray) -> np.ndarray:
+def sample_categorical(scores: np.ndarray, temperature: float, shares: np.ndarray) -> np.ndarray:
     """For each row, the word at which the running sum of the chances passes a share below 1."""
     if shares.shape != scores.shape[:1]:
         raise ValueError(f"{len(scores)} rows need as many shares, not {shares.shape}")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmbucket.kernels.attention import Attention, Reach, Triple, starts_of
+from lmbucket.kernels.attention import Attention, AttentionLayout, Triple, starts_of
 from lmbucket.kernels.layer_norm import LayerNorm
 from lmbucket.kernels.native import Pair, Precision, Workspace
 from lmbucket.kernels.product import Activation, JointLinear, Linear, PackedMatrix
@@ -83,22 +83,24 @@ class _Pass:
         starts, visible = starts_of(lengths), None
         if causal:
             visible = np.arange(1, starts[-1] + 1) + np.repeat(keys - starts[1:], lengths)
-        self.reach = self.last_reach = Reach(lengths, keys, visible, rows)
+        self.reach = self.last_reach = AttentionLayout(lengths, keys, visible, rows)
         if read is not None:
             if (np.diff(read) < 0).any():
                 raise ValueError("the tokens to read must be in order")
             counts = np.diff(np.searchsorted(read, starts))
-            self.last_reach = Reach(counts, keys, None if visible is None else visible[read], rows)
+            self.last_reach = AttentionLayout(
+                counts, keys, None if visible is None else visible[read], rows
+            )
 
 
 class _Layer:
     def __init__(
-        self, design: Design, precision: Precision, packing: PackedMatrix | None, shared: Workspace
+        self, design: Design, precision: Precision, scratch: PackedMatrix | None, shared: Workspace
     ) -> None:
         self._design, self._shared, self._kept = design, shared, Workspace()
         groups = _PROJECTED, _PROJECTED[:1], _PROJECTED[1:]
-        self._projections = {names: JointLinear(precision, packing) for names in groups}
-        self._dense = {name: Linear(precision, packing) for name in ("mix", "expand", "contract")}
+        self._projections = {names: JointLinear(precision, scratch) for names in groups}
+        self._dense = {name: Linear(precision, scratch) for name in ("mix", "expand", "contract")}
         self._norms = {name: LayerNorm(design.epsilon) for name in ("mix", "contract")}
         self._attention = Attention(design.heads, shared)
 
@@ -109,11 +111,11 @@ class _Layer:
         for name, dense in self._dense.items():
             dense.use(*arrays[name])
 
-    def keep_packed_alone(self, is_last: bool) -> None:
+    def drop_unpacked(self, is_last: bool) -> None:
         if not is_last:
             self._projections = {_PROJECTED: self._projections[_PROJECTED]}
         for linear in (*self._projections.values(), *self._dense.values()):
-            linear.keep_packed_alone()
+            linear.drop_unpacked()
 
     def forward(self, flow: _Flow, number: int, call: _Pass) -> _Flow:
         """The last layer computes all keys and values, and the rest only for what is read."""
@@ -234,18 +236,18 @@ def _norm_backward(norm: LayerNorm, d_flow: _Flow, gradients: Pair, space: Works
 class PackedTransformer:
     """Call `use` first, and again whenever the weights have changed. Results are buffers.
 
-    With a `packing`, each weight is packed there just before its product, which suits training:
+    With a `scratch`, each weight is packed there just before its product, which suits training:
     it changes at every step anyway. Without, each is packed once and kept.
     """
 
     def __init__(
-        self, design: Design, precision: Precision, packing: PackedMatrix | None = None
+        self, design: Design, precision: Precision, scratch: PackedMatrix | None = None
     ) -> None:
         self._design, self._space = design, Workspace()
-        self._first_norm, self._keeps_weights = LayerNorm(design.epsilon), packing is None
+        self._first_norm, self._keeps_weights = LayerNorm(design.epsilon), scratch is None
         self._recorded: RecordedStep | None = None
         self._layers = [
-            _Layer(design, precision, packing, self._space) for _ in range(design.layers)
+            _Layer(design, precision, scratch, self._space) for _ in range(design.layers)
         ]
 
     def use(self, arrays: StackArrays, *, forward_only: bool = False) -> None:
@@ -254,7 +256,7 @@ class PackedTransformer:
         for layer, own in zip(self._layers, arrays.layers, strict=True):
             layer.use(own)
             if forward_only:
-                layer.keep_packed_alone(layer is self._layers[-1])
+                layer.drop_unpacked(layer is self._layers[-1])
 
     def forward(
         self,

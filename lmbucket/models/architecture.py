@@ -79,7 +79,7 @@ class Architecture(mx.gluon.Block):
         require_memory(needed, "this model", "lower its hidden size, layers or vocabulary")
         set_weights(self, self.fresh_weights(seed), "the fresh weights", contexts)
 
-    def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
+    def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
         """Whether its body runs in the C kernels there, and not on stock operators."""
         return False
 
@@ -107,11 +107,11 @@ class Architecture(mx.gluon.Block):
 
 
 def choose_precision(
-    wanted: Precision, block: Architecture, contexts: list[mx.Context], tuned: bool = True
+    wanted: Precision, block: Architecture, contexts: list[mx.Context], use_kernels: bool = True
 ) -> Precision:
     """`wanted`, or an error if the products cannot run in it."""
     require_choice("precision", wanted, get_args(Precision))
-    if wanted != "float32" and not all(block.runs_packed(ctx, tuned) for ctx in contexts):
+    if wanted != "float32" and not all(block.runs_packed(ctx, use_kernels) for ctx in contexts):
         raise LmbucketError(
             f"precision {wanted} is for models that run on the C kernels of a CPU; choose float32"
         )

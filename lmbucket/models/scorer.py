@@ -17,10 +17,10 @@ from lmbucket.tokenization.tokenizer import Tokenizer
 # A stretch of text: its sentence's number, its target ids, and each one's loss.
 Losses = tuple[int, np.ndarray, np.ndarray]
 # A stretch's target ids, their losses, and the (tokens, width) features that predicted them.
-Traced = tuple[np.ndarray, np.ndarray, np.ndarray]
+LossesWithFeatures = tuple[np.ndarray, np.ndarray, np.ndarray]
 _IN_TURN: tuple[str, ...] = (
     "losses",
-    "traced",
+    "losses_with_features",
     "shared_losses",
     "read",
     "step",
@@ -58,7 +58,7 @@ class Scorer(ABC):
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         """Every target once, in the order that is fastest."""
 
-    def traced(self, store: Store, rule: str) -> Iterator[Traced]:
+    def losses_with_features(self, store: Store, rule: str) -> Iterator[LossesWithFeatures]:
         """Every target once, in the order of the text."""
         raise LmbucketError("a cache needs a model that reads left to right; leave it out")
 

@@ -87,16 +87,16 @@ class RunnerTask(Task, Generic[R]):
     def __init__(
         self,
         new_runner: Callable[[mx.Context, bool, Precision], R],
-        tuned: bool,
+        use_kernels: bool,
         precision: Precision,
     ) -> None:
-        self._new_runner, self._tuned, self._precision = new_runner, tuned, precision
+        self._new_runner, self._use_kernels, self._precision = new_runner, use_kernels, precision
         self._runners: dict[tuple[mx.Context, Precision], R] = {}
 
     def _runner(self, ctx: mx.Context, precision: Precision | None = None) -> R:
         key = ctx, precision or self._precision
         if key not in self._runners:
-            self._runners[key] = self._new_runner(ctx, self._tuned, key[1])
+            self._runners[key] = self._new_runner(ctx, self._use_kernels, key[1])
         return self._runners[key]
 
     def uses_operators(self, ctx: mx.Context) -> bool:

@@ -131,7 +131,7 @@ class RunOptimizer(Optimizer):
     )
 
     def __init__(self, block: mx.gluon.Block, settings: RunSettings) -> None:
-        self._tuned = settings.kernels
+        self._use_kernels = settings.kernels
         self._clip, self._decay = settings.rates.clip, settings.rates.weight_decay
         self.parameters = {n: p for n, p in named_parameters(block).items() if p.grad_req != "null"}
         for parameter in self.parameters.values():
@@ -152,7 +152,7 @@ class RunOptimizer(Optimizer):
         self._updates = []
 
     def _new_updates(self, copy: int, ctx: mx.Context) -> dict[str, StockUpdate]:
-        kind = FusedUpdate if runs_kernels(ctx, self._tuned) else StockUpdate
+        kind = FusedUpdate if runs_kernels(ctx, self._use_kernels) else StockUpdate
         return {
             name: kind(
                 parameter.data(ctx),

@@ -138,7 +138,7 @@ def test_a_weight_kept_packed_alone_gives_the_rows_that_it_multiplies_by(
 ):
     weight, ids = uneven(rows, depth), np.arange(rows, dtype=np.int32)[::-1].copy()
     layer = Linear(integer_precision).use(weight)
-    layer.keep_packed_alone()
+    layer.drop_unpacked()
     kept = layer.rows(ids, np.empty_like(weight))[::-1]
     assert (np.abs(kept - weight) <= 0.51 * right_steps(weight.T, integer_precision).T).all()
     used = layer.forward(np.eye(depth, dtype=np.float32), np.empty((depth, rows), np.float32))

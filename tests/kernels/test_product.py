@@ -128,7 +128,7 @@ def test_an_unknown_build_lists_the_choices(monkeypatch):
 def test_a_weight_that_is_kept_packed_alone_still_gives_its_rows(variant, rows):
     weight = np.random.default_rng(0).normal(size=(7, rows)).astype(np.float32).T
     layer, ids = Linear().use(weight), np.arange(rows, dtype=np.int32)[::-1].copy()
-    layer.keep_packed_alone()
+    layer.drop_unpacked()
     assert not layer.weight.size
     np.testing.assert_array_equal(layer.rows(ids, np.empty((rows, 7), np.float32)), weight[ids])
 
@@ -142,7 +142,7 @@ def every_finite(dtype):
 def test_every_16_bit_value_comes_back_from_half_the_memory(variant, dtype):
     weight = every_finite(dtype).reshape(-1, 256)
     layer, ids = Linear().use(weight), np.arange(len(weight), dtype=np.int32)
-    layer.keep_packed_alone()
+    layer.drop_unpacked()
     assert layer.packed(transposed=True).nbytes <= 0.52 * weight.nbytes
     assert layer.rows(ids, np.empty_like(weight)).tobytes() == weight.tobytes()
 
@@ -163,5 +163,5 @@ def test_one_value_that_needs_more_bits_keeps_a_matrix_whole(variant, misfit):
     weight = np.ones((21, 35), np.float32)
     weight[-1, -1] = misfit
     layer = Linear().use(weight)
-    layer.keep_packed_alone()
+    layer.drop_unpacked()
     assert layer.rows(np.array([20], np.int32), np.empty((1, 35), np.float32))[0, -1] == misfit

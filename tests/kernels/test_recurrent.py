@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from lmbucket.kernels.packing import Packing
 from lmbucket.kernels.recurrent import GATES, PackedRecurrent
 from lmbucket.kernels.rows import drop_out
+from lmbucket.kernels.token_layout import TokenLayout
 from tests.kernels import reference
 
 CASES = [
@@ -38,16 +38,16 @@ def test_matches_a_plain_layer_and_its_finite_differences(
     variant, kind, lengths, below, hidden, carried, weight_drop
 ):
     cell, weights, state, inputs, pull = problem(kind, lengths, below, hidden, carried)
-    packing = Packing(np.array(lengths))
+    layout = TokenLayout(np.array(lengths))
     mask = drop_out(np.ones_like(weights["h2h_weight"]), weight_drop, 5)
 
     def plain(inputs, *arrays):
         own = dict(zip(weights, arrays, strict=True))
         own["h2h_weight"] = own["h2h_weight"] * mask
-        return reference.recurrent(cell, inputs, packing.places, own, state)
+        return reference.recurrent(cell, inputs, layout.places, own, state)
 
     layer = PackedRecurrent(cell).use(weights)
-    found = layer.forward(packing, inputs, state if carried else None, weight_drop, 5)
+    found = layer.forward(layout, inputs, state if carried else None, weight_drop, 5)
     for ours, expected in zip(found, plain(inputs, *weights.values()), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
@@ -64,17 +64,17 @@ def test_matches_a_plain_layer_and_its_finite_differences(
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients_pass_from_the_last_states_to_the_first(variant, kind, lengths, below, hidden):
     cell, weights, state, inputs, pull = problem(kind, lengths, below, hidden, True)
-    packing, d_last = Packing(np.array(lengths)), [np.flip(each).copy() for each in state]
+    layout, d_last = TokenLayout(np.array(lengths)), [np.flip(each).copy() for each in state]
 
     def plain(inputs, *first):
-        found, last = reference.recurrent(cell, inputs, packing.places, weights, first), []
+        found, last = reference.recurrent(cell, inputs, layout.places, weights, first), []
         for before, values in zip(first, found, strict=True):
             last.append(before.copy())
-            last[-1][packing.order] = values[packing.last_tokens]
+            last[-1][layout.order] = values[layout.last_tokens]
         return sum((a * b).sum() for a, b in zip([found[0], *last], [pull, *d_last], strict=True))
 
     layer, d_states = PackedRecurrent(cell).use(weights), [each.copy() for each in d_last]
-    layer.forward(packing, inputs, state)
+    layer.forward(layout, inputs, state)
     gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
     found = [layer.backward(pull.copy(), gradients, d_states), *d_states]
     reference.assert_gradients(plain, [inputs, *state], found, np.random.default_rng(0))
@@ -89,7 +89,7 @@ def test_threads_change_no_bit_and_rounding_changes_little(precision, kind, monk
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         layer = PackedRecurrent(cell, precision).use(weights)
         gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
-        outputs = layer.forward(Packing(np.array(lengths)), inputs, state)
+        outputs = layer.forward(TokenLayout(np.array(lengths)), inputs, state)
         return [*outputs, layer.backward(pull.copy(), gradients), *gradients.values()]
 
     alone = results(precision, 1)
@@ -105,7 +105,7 @@ def test_threads_change_no_bit_and_rounding_changes_little(precision, kind, monk
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
 def test_saturated_gates_stay_finite(variant, cell):
     _, weights, state, _, _ = problem(cell, [3], 1, 2, False)
-    inputs, packing = np.array([[1e6], [-1e6], [1e30]], np.float32), Packing(np.array([3]))
-    found = PackedRecurrent(cell).use(weights).forward(packing, inputs)
-    expected = reference.recurrent(cell, inputs, packing.places, weights, state)
+    inputs, layout = np.array([[1e6], [-1e6], [1e30]], np.float32), TokenLayout(np.array([3]))
+    found = PackedRecurrent(cell).use(weights).forward(layout, inputs)
+    expected = reference.recurrent(cell, inputs, layout.places, weights, state)
     np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lmbucket.kernels.rows import add_rows, dot_rows, drop_out, words_at_shares
+from lmbucket.kernels.rows import add_rows, dot_rows, drop_out, sample_categorical
 
 
 def test_dropout_keeps_the_mean_and_repeats_only_for_its_seed(variant):
@@ -36,5 +36,5 @@ def test_rows_are_dotted_with_their_ids_rows(variant):
 def test_the_extreme_shares_draw_the_first_and_last_possible_words(variant, words):
     scores = np.full((2, words + 300), -np.inf, np.float32)
     scores[:, 1:words] = np.random.default_rng(0).normal(size=words - 1)
-    drawn = words_at_shares(scores, 0.8, np.array([0, 1 - 2**-53]))
+    drawn = sample_categorical(scores, 0.8, np.array([0, 1 - 2**-53]))
     assert drawn.tolist() == [1, words - 1]

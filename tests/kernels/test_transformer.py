@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lmbucket.kernels.attention import Attention, Reach, starts_of
+from lmbucket.kernels.attention import Attention, AttentionLayout, starts_of
 from lmbucket.kernels.native import Workspace
 from lmbucket.kernels.product import Linear, PackedMatrix
 from lmbucket.kernels.recording import Recording
@@ -48,9 +48,9 @@ def arranged(arrays):
     return StackArrays(first, [dict(zip(PARTS, own, strict=True)) for own in layers])
 
 
-def problem(design, lengths, units, precision="float32", packing=None):
+def problem(design, lengths, units, precision="float32", scratch=None):
     rng = np.random.default_rng(units)
-    arrays, stack = draw_arrays(design, units, rng), PackedTransformer(design, precision, packing)
+    arrays, stack = draw_arrays(design, units, rng), PackedTransformer(design, precision, scratch)
     stack.use(arranged(arrays))
     return stack, arrays, rng.normal(size=(sum(lengths), units)).astype(np.float32), rng
 
@@ -68,7 +68,7 @@ def gradients_of(stack, arrays, pull):
 @pytest.mark.parametrize(("lengths", "units", "read"), CASES)
 @pytest.mark.parametrize("design", DESIGNS)
 def test_matches_plain_layers_and_their_finite_differences(variant, design, lengths, units, read):
-    stack, arrays, embedded, rng = problem(design, lengths, units, packing=PackedMatrix())
+    stack, arrays, embedded, rng = problem(design, lengths, units, scratch=PackedMatrix())
     given = np.array(lengths), read and np.array(read)
 
     def expected(embedded, *arrays):
@@ -112,7 +112,7 @@ def test_the_backward_pass_drops_what_the_forward_one_did(variant, design, rates
 def test_attention_drops_each_weight_on_its_own(variant):
     lengths, zeros = np.array([64, 64]), np.zeros((128, 128), np.float32)
     values = np.tile(np.eye(64, dtype=np.float32), (2, 2))  # so that the output is the weights
-    inputs, reach = (zeros, zeros, values), Reach(lengths, lengths)
+    inputs, reach = (zeros, zeros, values), AttentionLayout(lengths, lengths)
     weights = Attention(2, Workspace()).forward(inputs, reach, zeros.copy(), 0.25, 1) * 64
     assert np.unique(weights) == pytest.approx([0, 4 / 3])
     assert weights.mean() == pytest.approx(1, abs=0.02)
@@ -207,4 +207,4 @@ def test_the_number_of_threads_changes_no_bit(variant, precision, monkeypatch):
 )
 def test_a_reach_outside_the_keys_is_refused(arguments):
     with pytest.raises(ValueError, match="each"):
-        Reach(*(own and np.array(own) for own in arguments))
+        AttentionLayout(*(own and np.array(own) for own in arguments))

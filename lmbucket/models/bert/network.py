@@ -85,22 +85,24 @@ class BertNetwork(Architecture):
                 width = config.hidden if name.endswith("ffn_2.weight") else config.units
                 parameter.shape = (parameter.shape[0], width)
 
-    def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
-        return runs_kernels(ctx, tuned)
+    def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
+        return runs_kernels(ctx, use_kernels)
 
     def runner(
-        self, ctx: mx.Context, tuned: bool, precision: Precision, *, trains: bool = False
+        self, ctx: mx.Context, use_kernels: bool, precision: Precision, *, trains: bool = False
     ) -> EncoderRunner:
         """A runner owns its buffers: keep it for many batches, and to one thread at a time."""
-        if self.runs_packed(ctx, tuned):
+        if self.runs_packed(ctx, use_kernels):
             return PackedEncoder(self, ctx, precision, trains)
         return StockEncoder(self, ctx)
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         return BertScorer(self.runner(ctx, True, precision), tokenizer, precision)
 
-    def task(self, tuned: bool, precision: Precision, unigrams: Mapping[str, np.ndarray]) -> Task:
-        return BertTask(self, tuned=tuned, precision=precision, unigrams=unigrams)
+    def task(
+        self, use_kernels: bool, precision: Precision, unigrams: Mapping[str, np.ndarray]
+    ) -> Task:
+        return BertTask(self, use_kernels=use_kernels, precision=precision, unigrams=unigrams)
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
         inputs = ["ids", "lengths"] if self.config.roberta else ["ids", "segments", "lengths"]

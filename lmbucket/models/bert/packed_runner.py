@@ -37,10 +37,10 @@ class PackedEncoder(KernelRunner, EncoderRunner):
 
     def __init__(self, block: Any, ctx: mx.Context, precision: Precision, trains: bool) -> None:
         super().__init__(block, ctx)
-        config, packing = block.config, PackedMatrix(precision) if trains else None
+        config, scratch = block.config, PackedMatrix(precision) if trains else None
         design = Design(config.layers, config.heads, config.activation, config.layer_norm_eps)
-        self._stack, self._space = PackedTransformer(design, precision, packing), Workspace()
-        self._transform, self._softmax = Linear(precision, packing), FusedSoftmax(precision)
+        self._stack, self._space = PackedTransformer(design, precision, scratch), Workspace()
+        self._transform, self._softmax = Linear(precision, scratch), FusedSoftmax(precision)
         self._norm, self._pooler, self._head = LayerNorm(design.epsilon), Linear(), Linear()
         self._trains = trains
 
@@ -49,7 +49,7 @@ class PackedEncoder(KernelRunner, EncoderRunner):
         large = value if self._trains else self._uncached_value
         self._softmax.use(*layer_arrays(self.block.decoder, large))
         if not self._trains:
-            self._softmax.keep_packed_alone()
+            self._softmax.drop_unpacked()
         self._stack.use(_stack_arrays(bert.encoder, large), forward_only=not self._trains)
         self._transform.use(*layer_arrays(bert.decoder[0], value))
         if not self.block.config.roberta:

@@ -74,13 +74,13 @@ class StockEncoder(EncoderRunner):
         return self.block.decoder(self._features).log_softmax().asnumpy()
 
     def score(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return score_output(self._features, self.block.decoder, labels, tuned=False)
+        return score_output(self._features, self.block.decoder, labels, use_kernels=False)
 
     def learn(self, labels: np.ndarray, scale: float, d_logits: Any) -> "float | NDArray":
         loss, ends = 0.0, []
         if len(labels):
             decoder = self.block.decoder
-            loss, gradient = learn_output(self._features, decoder, labels, scale, tuned=False)
+            loss, gradient = learn_output(self._features, decoder, labels, scale, use_kernels=False)
             ends.append((self._features, gradient))
         if len(d_logits):
             ends.append((self._logits, upload(d_logits, self.ctx)))

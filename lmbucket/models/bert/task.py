@@ -75,11 +75,11 @@ class BertTask(RunnerTask[EncoderRunner]):
         self,
         block: Any,
         *,
-        tuned: bool = True,
+        use_kernels: bool = True,
         precision: Precision = "float32",
         unigrams: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        super().__init__(partial(block.runner, trains=True), tuned, precision)
+        super().__init__(partial(block.runner, trains=True), use_kernels, precision)
         self.block, self._unigrams = block, unigrams or {}
 
     def tokens(self, batch: Batch) -> int:

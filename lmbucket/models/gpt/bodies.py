@@ -45,17 +45,17 @@ class PackedBody(KernelRunner):
 
     def __init__(self, block: Any, ctx: mx.Context, precision: Precision, trains: bool) -> None:
         super().__init__(block, ctx)
-        config, packing = block.config, PackedMatrix(precision) if trains else None
+        config, scratch = block.config, PackedMatrix(precision) if trains else None
         sizes = config.layers, config.heads, config.activation, config.layer_norm_eps
         design = Design(*sizes, causal=True, norm_first=True)
-        self._stack, self._space = PackedTransformer(design, precision, packing), Workspace()
+        self._stack, self._space = PackedTransformer(design, precision, scratch), Workspace()
         self._softmax, self._trains = FusedSoftmax(precision), trains
 
     def _load(self) -> None:
         large = self._value if self._trains else self._uncached_value
         self._softmax.use(*layer_arrays(self.block.decoder, large))
         if not self._trains:  # first, while there is room for the largest matrix twice
-            self._softmax.keep_packed_alone()
+            self._softmax.drop_unpacked()
         self._stack.use(_stack_arrays(self.block, large), forward_only=not self._trains)
 
     def _embed(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -152,18 +152,18 @@ class GptLM(LanguageBlock):
         """Each row stands alone, also in a stream."""
         return self.features(ids, ())[0], [], None
 
-    def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
-        return runs_kernels(ctx, tuned)
+    def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
+        return runs_kernels(ctx, use_kernels)
 
-    def _body(self, ctx: mx.Context, tuned: bool, precision: Precision, trains: bool) -> Body:
-        if self.runs_packed(ctx, tuned):
+    def _body(self, ctx: mx.Context, use_kernels: bool, precision: Precision, trains: bool) -> Body:
+        if self.runs_packed(ctx, use_kernels):
             return PackedBody(self, ctx, precision, trains)
-        return StockBody(self, ctx, tuned)
+        return StockBody(self, ctx, use_kernels)
 
     def runner(
-        self, ctx: mx.Context, tuned: bool = True, precision: Precision = "float32"
+        self, ctx: mx.Context, use_kernels: bool = True, precision: Precision = "float32"
     ) -> Runner:
-        return GptRunner(self._body(ctx, tuned, precision, trains=True))
+        return GptRunner(self._body(ctx, use_kernels, precision, trains=True))
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         return GptScorer(GptRunner(self._body(ctx, True, precision, False)), tokenizer, precision)

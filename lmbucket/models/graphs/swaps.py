@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lmbucket.kernels.fused_softmax import FusedSoftmax
-from lmbucket.kernels.packing import Packing
 from lmbucket.kernels.product import Linear
 from lmbucket.kernels.recurrent import GATES, PackedRecurrent, by_layer, fused_shapes
 from lmbucket.kernels.rows import add_rows, drop_out
+from lmbucket.kernels.token_layout import TokenLayout
 from lmbucket.models.graphs.flow import Flow
 from lmbucket.models.graphs.graph import Entry, Shape, SymbolGraph
 
@@ -91,7 +91,7 @@ class Recurrent:
     def _turned(self, tokens: np.ndarray, place: int) -> np.ndarray:
         """In the order that a layer reads them. Both ways, every row that is kept is whole."""
         if place % self._ways:
-            rows = len(self._packing.order)
+            rows = len(self._layout.order)
             tokens = tokens.reshape(-1, rows, tokens.shape[1])[::-1].reshape(tokens.shape)
         return np.ascontiguousarray(tokens)
 
@@ -112,29 +112,29 @@ class Recurrent:
         steps, rows, _ = data.shape
         lengths = np.full(rows, steps) if isinstance(wanted, str) else self.reads(wanted).sum(0)
         lengths[0] = lengths[0] if lengths.any() else steps  # a kernel needs a token
-        packing = self._packing = Packing(lengths)
+        layout = self._layout = TokenLayout(lengths)
         first = self._stacked(self._states, flow.array, rows)
         last, weights = [np.zeros_like(each) for each in first], self._by_layer(flow.array)
-        tokens = data[packing.places[::-1]]
+        tokens = data[layout.places[::-1]]
         for level in range(0, len(self._layers), self._ways):
             tokens, outputs = self._dropped(tokens, level, flow), []
             for place in range(level, level + self._ways):
                 layer = self._layers[place].use(weights[place])
                 state = [each[place] for each in first] if any(self._states) else None
-                found = layer.forward(packing, self._turned(tokens, place), state)
+                found = layer.forward(layout, self._turned(tokens, place), state)
                 for whole, values in zip(last, found, strict=True):
-                    whole[place, packing.order] = values[packing.last_tokens]
+                    whole[place, layout.order] = values[layout.last_tokens]
                 outputs.append(self._turned(found[0], place))
             tokens = np.hstack(outputs) if outputs[1:] else outputs[0]
         padded = np.zeros((steps, rows, tokens.shape[1]), np.float32)
-        padded[packing.places[::-1]] = tokens
+        padded[layout.places[::-1]] = tokens
         flow.values.update({(self._number, n): each for n, each in enumerate([padded, *last])})
 
     def backward(self, flow: Flow) -> None:
         output, *lasts = ((self._number, n) for n in range(1 + len(self._states)))
         if not any(entry in flow.learned for entry in self.inputs):
             return
-        places, pulled = self._packing.places[::-1], [entry in flow.gradients for entry in lasts]
+        places, pulled = self._layout.places[::-1], [entry in flow.gradients for entry in lasts]
         d_states = []
         if any(pulled) or any(entry in flow.learned for entry in self._states):
             own = [entry if used else None for entry, used in zip(lasts, pulled, strict=True)]

@@ -44,10 +44,10 @@ class LanguageBlock(Architecture):
         return *self.features(ids, states), None
 
     def runner(
-        self, ctx: mx.Context, tuned: bool = True, precision: Precision = "float32"
+        self, ctx: mx.Context, use_kernels: bool = True, precision: Precision = "float32"
     ) -> Runner:
         """A runner owns its buffers: keep it for many batches, and to one thread at a time."""
-        return StockRunner(self, ctx, tuned)
+        return StockRunner(self, ctx, use_kernels)
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         return LanguageScorer(self.runner(ctx, True, precision), tokenizer, precision)

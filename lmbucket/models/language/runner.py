@@ -156,9 +156,9 @@ def _grouped(keys: np.ndarray, count: int) -> list[np.ndarray]:
 class StockRunner(CarryingRunner):
     """Any body on stock operators, with the output layer on real tokens alone."""
 
-    def __init__(self, block: Any, ctx: mx.Context, tuned_output: bool) -> None:
+    def __init__(self, block: Any, ctx: mx.Context, use_kernels: bool) -> None:
         super().__init__(block, ctx)
-        self._tuned = tuned_output
+        self._use_kernels = use_kernels
 
     def _enter(
         self, inputs: np.ndarray, lengths: np.ndarray, states: States | None
@@ -180,7 +180,7 @@ class StockRunner(CarryingRunner):
         return Encoded(kept, np.nonzero(real)[::-1], [state.asnumpy() for state in after])
 
     def score(self, features: NDArray, labels: np.ndarray) -> np.ndarray:
-        return score_output(features, self.block.decoder, labels, tuned=self._tuned)[0]
+        return score_output(features, self.block.decoder, labels, use_kernels=self._use_kernels)[0]
 
     def log_probabilities(self, features: NDArray) -> np.ndarray:
         return self.block.decoder(features).log_softmax().asnumpy()
@@ -195,7 +195,7 @@ class StockRunner(CarryingRunner):
             features, after, penalty = self.block.training_features(ids, first, mask)
             kept = self._real_rows(features, real)
         decoder, targets = self.block.decoder, labels[np.nonzero(real)[::-1]]
-        loss, d_rows = learn_output(kept, decoder, targets, scale, self._tuned, drawn)
+        loss, d_rows = learn_output(kept, decoder, targets, scale, self._use_kernels, drawn)
         if penalty is None:
             kept.backward(d_rows)
         else:

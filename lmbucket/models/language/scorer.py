@@ -11,7 +11,7 @@ from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
 from lmbucket.models.language.runner import Runner
-from lmbucket.models.scorer import Losses, Scorer, Traced
+from lmbucket.models.scorer import Losses, LossesWithFeatures, Scorer
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 
@@ -105,7 +105,7 @@ class LanguageScorer(SteppingScorer):
             for row, (number, length) in enumerate(zip(batch.index, lengths, strict=True)):
                 yield number, labels[row, :length], losses[row, :length]
 
-    def traced(self, store: Store, rule: str) -> Iterator[Traced]:
+    def losses_with_features(self, store: Store, rule: str) -> Iterator[LossesWithFeatures]:
         states = None
         for batch in held_out_stream(store, "stream", start_id=self._start_id).epoch():
             for part in self._runner.encode(batch["inputs"], batch["lengths"], states):

@@ -46,11 +46,11 @@ class LanguageTask(RunnerTask[Runner]):
     def __init__(
         self,
         block: LanguageBlock,
-        tuned: bool,
+        use_kernels: bool,
         precision: Precision,
         sampler: CandidateSampler | None,
     ) -> None:
-        super().__init__(block.runner, tuned, precision)
+        super().__init__(block.runner, use_kernels, precision)
         self.block, self._sampler = block, sampler
         self._training_states: Carried = {}
         self._measuring_states: Carried = {}

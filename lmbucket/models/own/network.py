@@ -40,8 +40,8 @@ class OwnLM(Architecture):
         except (ValueError, LookupError, TypeError) as error:
             raise LmbucketError(f"the model's graph is damaged ({error}); restore it") from error
 
-    def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
-        return runs_kernels(ctx, tuned)
+    def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
+        return runs_kernels(ctx, use_kernels)
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         if not is_host(ctx):

@@ -25,7 +25,7 @@ from lmbucket.models.graphs.program import new_kernels, require_products_on_kern
 from lmbucket.models.language.scorer import SteppingScorer
 from lmbucket.models.own.plan import Plan, Reading
 from lmbucket.models.own.positions import Positions
-from lmbucket.models.scorer import Losses, Traced
+from lmbucket.models.scorer import Losses, LossesWithFeatures
 from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
 
@@ -171,7 +171,7 @@ class GraphScorer(SteppingScorer):
             parts = np.split(self._scored(rows, batch_size)[1], ends[:-1])
             yield from ((r.number, r.labels, own) for r, own in zip(rows, parts, strict=True))
 
-    def traced(self, store: Store, rule: str) -> Iterator[Traced]:
+    def losses_with_features(self, store: Store, rule: str) -> Iterator[LossesWithFeatures]:
         rows = [_whole_text(store)] if rule == "stream" else sorted(sentence_rows(store))
         return (self._scored(some, BATCH_SIZE, traces=True) for some in chunked(rows, 1024))
 

@@ -41,15 +41,15 @@ class RecurrentBlock(LanguageBlock):
     def _is_its_stack(self) -> bool:
         return "stack" in vars(type(self))  # a subclass that does not say so may compute anything
 
-    def runs_packed(self, ctx: mx.Context, tuned: bool = True) -> bool:
-        return self._is_its_stack and runs_kernels(ctx, tuned)
+    def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
+        return self._is_its_stack and runs_kernels(ctx, use_kernels)
 
     def runner(
-        self, ctx: mx.Context, tuned: bool = True, precision: Precision = "float32"
+        self, ctx: mx.Context, use_kernels: bool = True, precision: Precision = "float32"
     ) -> Runner:
-        if self.runs_packed(ctx, tuned):
+        if self.runs_packed(ctx, use_kernels):
             return PackedRunner(self, ctx, self.stack(), precision)
-        return super().runner(ctx, tuned)
+        return super().runner(ctx, use_kernels)
 
     def touched_rows(self, read: list[np.ndarray], drawn: list[np.ndarray]) -> dict[str, list]:
         if not self._is_its_stack:

@@ -10,10 +10,10 @@ from lmbucket.backend import mx
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.fused_softmax import FusedSoftmax
 from lmbucket.kernels.native import Precision, Workspace
-from lmbucket.kernels.packing import Packing
 from lmbucket.kernels.product import Linear
 from lmbucket.kernels.recurrent import PARAMETERS, PackedRecurrent
 from lmbucket.kernels.rows import add_rows, drop_out, take_rows
+from lmbucket.kernels.token_layout import TokenLayout
 from lmbucket.models.language.block import LanguageBlock
 from lmbucket.models.language.runner import CarryingRunner, Encoded, Rows, States
 from lmbucket.models.runner import KernelRunner
@@ -44,16 +44,16 @@ def fused_layers(layers: Iterable[mx.gluon.Block]) -> list[dict[str, mx.gluon.Pa
 
 
 @lru_cache(64)
-def _one_step(rows: int) -> Packing:
-    return Packing(np.ones(rows, np.int32))
+def _one_step(rows: int) -> TokenLayout:
+    return TokenLayout(np.ones(rows, np.int32))
 
 
 class _Noise:
     """One batch's dropout. Each mask is a function of the seed, so it serves both directions."""
 
-    def __init__(self, of: Regularisers, packing: Packing, ids: np.ndarray, seed: int) -> None:
+    def __init__(self, of: Regularisers, layout: TokenLayout, ids: np.ndarray, seed: int) -> None:
         self.of, self._seed, self._ids = of, seed, ids
-        self._rows = packing.ranks if of.locked else None
+        self._rows = layout.ranks if of.locked else None
 
     def units(self, level: int, flow: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Level 0 is the embeddings, and level n the output of layer n, counted from 1."""
@@ -88,7 +88,7 @@ class PackedRunner(KernelRunner, CarryingRunner):
 
     def _forward(
         self,
-        packing: Packing,
+        layout: TokenLayout,
         ids: np.ndarray,
         states: States | None,
         rows: int,
@@ -103,10 +103,10 @@ class PackedRunner(KernelRunner, CarryingRunner):
         for level, layer in enumerate(self._layers, 1):
             first = states[len(last) : len(last) + len(layer.state_widths)] if states else None
             weight_drop, seed = noise.weights(level) if noise else (0.0, 0)
-            found = layer.forward(packing, flow, first, weight_drop, seed)
+            found = layer.forward(layout, flow, first, weight_drop, seed)
             for values in found:
                 last.append(np.zeros((rows, values.shape[1]), np.float32))
-                last[-1][packing.order] = values[packing.last_tokens]
+                last[-1][layout.order] = values[layout.last_tokens]
             flow = raw = found[0]
             if noise:
                 flow = noise.units(level, raw, self._space(f"dropped {level}", *raw.shape))
@@ -119,13 +119,13 @@ class PackedRunner(KernelRunner, CarryingRunner):
         return self._projection.forward(top, out)
 
     def _encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
-        packing = Packing(lengths)
-        _, top, last = self._forward(packing, inputs[packing.places], states, len(inputs))
-        return Encoded(self._features(top), packing.places, last)
+        layout = TokenLayout(lengths)
+        _, top, last = self._forward(layout, inputs[layout.places], states, len(inputs))
+        return Encoded(self._features(top), layout.places, last)
 
     def _encode_one(self, ids: np.ndarray, states: States | None) -> Encoded:
-        _, top, last = self._forward(packing := _one_step(len(ids)), ids, states, len(ids))
-        return Encoded(self._features(top), packing.places, last)
+        _, top, last = self._forward(layout := _one_step(len(ids)), ids, states, len(ids))
+        return Encoded(self._features(top), layout.places, last)
 
     def score(self, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self._softmax.score(features, labels)[0]
@@ -138,13 +138,13 @@ class PackedRunner(KernelRunner, CarryingRunner):
     ) -> tuple[float, States]:
         inputs, labels, lengths = rows
         stack, decoder, gradient = self._stack, self.block.decoder, self._gradient
-        packing = Packing(lengths)
-        ids = inputs[packing.places].astype(np.int32, copy=False)
-        noise = _Noise(stack.regularisers, packing, ids, seed)
-        raw, top, last = self._forward(packing, ids, states, len(inputs), noise)
+        layout = TokenLayout(lengths)
+        ids = inputs[layout.places].astype(np.int32, copy=False)
+        noise = _Noise(stack.regularisers, layout, ids, seed)
+        raw, top, last = self._forward(layout, ids, states, len(inputs), noise)
         gradients = gradient(decoder.weight), gradient(decoder.bias)
         losses, d_flow = self._softmax.learn(
-            self._features(top), labels[packing.places], gradients, scale, drawn
+            self._features(top), labels[layout.places], gradients, scale, drawn
         )
         if stack.projection is not None:
             self._projection.weight_gradient(top, d_flow, gradient(stack.projection))
@@ -154,7 +154,7 @@ class PackedRunner(KernelRunner, CarryingRunner):
             d_flow += stack.regularisers.alpha * per_unit * top
         noise.units(len(self._layers), d_flow)
         if stack.regularisers.beta:
-            _add_change_gradient(d_flow, raw, packing, stack.regularisers.beta * per_unit)
+            _add_change_gradient(d_flow, raw, layout, stack.regularisers.beta * per_unit)
         for level in reversed(range(len(self._layers))):
             own = {name: gradient(parameter) for name, parameter in stack.layers[level].items()}
             d_flow = self._layers[level].backward(d_flow, own)
@@ -164,11 +164,11 @@ class PackedRunner(KernelRunner, CarryingRunner):
 
 
 def _add_change_gradient(
-    d_outputs: np.ndarray, outputs: np.ndarray, packing: Packing, factor: float
+    d_outputs: np.ndarray, outputs: np.ndarray, layout: TokenLayout, factor: float
 ) -> None:
     """Of `factor` / 2 times the squared change from each token's output to the next one's."""
-    rows = len(packing.order)
-    earlier = packing.before[rows:] - rows
+    rows = len(layout.order)
+    earlier = layout.before[rows:] - rows
     change = factor * (outputs[rows:] - outputs[earlier])
     d_outputs[rows:] += change
     add_rows(d_outputs, earlier, np.negative(change, out=change))

@@ -101,16 +101,16 @@ class TrainerOptimizer(Optimizer):
         trainer: mx.gluon.Trainer,
         parameters: Mapping[str, mx.gluon.Parameter],
         clip: float | None,
-        tuned: bool,
+        use_kernels: bool,
     ) -> None:
-        self._trainer, self._clip, self._tuned = trainer, clip, tuned
+        self._trainer, self._clip, self._use_kernels = trainer, clip, use_kernels
         self.parameters = {n: p for n, p in parameters.items() if p.name in trainer._param2idx}
 
     @cached_property
     def fuses(self) -> bool:
         optimizer, parameters = self._trainer.optimizer, self.parameters.values()
         return (
-            self._tuned
+            self._use_kernels
             and type(self._trainer) in (_Trainer, mx.gluon.Trainer)
             and type(optimizer) in (mx.optimizer.SGD, mx.optimizer.Adam, AdamW)
             and not optimizer.clip_gradient

@@ -22,10 +22,13 @@ CPU = mx.cpu()
 TINY = ROOT / "tests" / "fixtures" / "bert-hub"
 
 
-def largest_difference(model, reference, tuned=True):
+def largest_difference(model, reference, use_kernels=True):
     """Between our log-probabilities and those of transformers, if the inputs agree."""
     ids, real = reference["input_ids"], reference["attention_mask"]
-    runner, segments = model.block.runner(CPU, tuned, "float32"), reference.get("token_type_ids")
+    runner, segments = (
+        model.block.runner(CPU, use_kernels, "float32"),
+        reference.get("token_type_ids"),
+    )
     assert not real.all()
     for row, pair in zip(ids, bert_reference.PAIRS, strict=True):
         first = model.tokenizer.encode(pair[0])
@@ -74,12 +77,13 @@ def test_a_local_folder_gives_the_logits_of_transformers(edited, change):
     assert model.block.config.trained_heads == ("masked_words", "next_sentence")
 
 
-@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("use_kernels", [True, False])
 @pytest.mark.parametrize("kind", bert_reference.FIXTURES)
-def test_each_family_gives_the_logits_of_transformers(kind, tuned):
+def test_each_family_gives_the_logits_of_transformers(kind, use_kernels):
     folder = TINY.with_name(f"{kind}-hub")
     assert (
-        largest_difference(load_hf(folder, [CPU]), np.load(folder / "expected.npz"), tuned) < 1e-4
+        largest_difference(load_hf(folder, [CPU]), np.load(folder / "expected.npz"), use_kernels)
+        < 1e-4
     )
 
 
@@ -107,8 +111,8 @@ def test_attention_keeps_a_dropout_rate_of_its_own(edited, tmp_path):
         load_hf(folder, [CPU]).block,
         Rows(*np.array([[[5, 6, 7]], [[0] * 3]]), np.array([3])),
     )
-    for tuned in (True, False):
-        runner = block.runner(CPU, tuned, "float32")
+    for use_kernels in (True, False):
+        runner = block.runner(CPU, use_kernels, "float32")
         plain, dropped = (runner.encode(rows, None, "next_sentence", seed) for seed in (None, 1))
         assert abs(plain - dropped) > 1e-3
     tasks = {"relevance": {"train": SAMPLES / "relevance.tsv"}}

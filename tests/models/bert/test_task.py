@@ -27,10 +27,10 @@ def labelled(folder, **options):
     return LabelledPairStream(folder / "pairs.tsv", TOKENIZER, max_length=32, **options)
 
 
-def task_for(contexts=None, tuned=True, **changes):
+def task_for(contexts=None, use_kernels=True, **changes):
     network = tiny_network(contexts, **changes)
     network.collect_params().setattr("grad_req", "add")
-    return BertTask(network, tuned=tuned)
+    return BertTask(network, use_kernels=use_kernels)
 
 
 def gradients(task):
@@ -43,9 +43,13 @@ def assert_close(found, expected):
         np.testing.assert_allclose(found[name], expected[name], 1e-3, 1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-def test_losses_and_gradients_are_those_of_gluonnlps_whole_model(tmp_path, tuned):
-    batch, task, plain = documents(tmp_path).batch_at(0), task_for(tuned=tuned), task_for()
+@pytest.mark.parametrize("use_kernels", [True, False])
+def test_losses_and_gradients_are_those_of_gluonnlps_whole_model(tmp_path, use_kernels):
+    batch, task, plain = (
+        documents(tmp_path).batch_at(0),
+        task_for(use_kernels=use_kernels),
+        task_for(),
+    )
     sums = task.accumulate(batch, CPU, SCALES, 0)
 
     own = {name: mx.nd.array(array[: -batch.pad]) for name, array in batch.arrays.items()}
@@ -84,7 +88,7 @@ def test_a_pair_heads_gradient_matches_finite_differences(tmp_path, head):
 )
 def test_the_kernels_give_the_stock_gradients_for_every_task(tmp_path, changes):
     streams = [documents(tmp_path, pairing="none" if changes else "next"), labelled(tmp_path)]
-    packed, stock = (task_for(tuned=tuned, **changes) for tuned in (True, False))
+    packed, stock = (task_for(use_kernels=use_kernels, **changes) for use_kernels in (True, False))
     assert (packed.uses_operators(CPU), stock.uses_operators(CPU)) == (False, True)
     for stream in (*streams, labelled(tmp_path, ranking=True)):
         found, expected = (

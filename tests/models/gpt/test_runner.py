@@ -94,23 +94,23 @@ def test_the_block_goes_on_from_its_states_up_to_its_positions():
 def test_the_kernels_give_the_gradients_of_autograd(settings):
     inputs, labels = np.random.default_rng(0).integers(10, size=(2, 4, 7), dtype=np.int32)
     found = []
-    for tuned in (True, False):
+    for use_kernels in (True, False):
         block = random_model("gpt", dropout=0, **settings).block
         block.collect_params().setattr("grad_req", "add")
         rows = inputs, labels, np.array([3, 7, 1, 0], np.int32)
-        loss, _ = block.runner(mx.cpu(), tuned).learn(rows, None, 0.5, 0, None)
+        loss, _ = block.runner(mx.cpu(), use_kernels).learn(rows, None, 0.5, 0, None)
         found.append([loss, *(p.grad().asnumpy() for p in named_parameters(block).values())])
     for ours, stock in zip(*found, strict=True):
         np.testing.assert_allclose(ours, stock, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("use_kernels", [True, False])
 @pytest.mark.parametrize("rate", ["dropout", "attention_dropout", "embedding_dropout"])
-def test_each_dropout_rate_acts_in_training(rate, tuned):
+def test_each_dropout_rate_acts_in_training(rate, use_kernels):
     rates = {"dropout": 0, "attention_dropout": 0, "embedding_dropout": 0, rate: 0.5}
     ids = np.array([SENTENCES[4]], np.int32)
     runner, rows = (
-        random_model("gpt", **rates).block.runner(mx.cpu(), tuned),
+        random_model("gpt", **rates).block.runner(mx.cpu(), use_kernels),
         (ids, ids, np.array([19])),
     )
     assert abs(runner.learn(rows, None, 1, 0, None)[0] - runner.losses(rows)[0].sum()) > 0.01

@@ -61,9 +61,9 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(
     "ctx", [mx.cpu(1), pytest.param(mx.gpu(0), marks=pytest.mark.gpu)], ids=str
 )
-@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("use_kernels", [True, False])
 @pytest.mark.parametrize("name", MODELS)
-def test_losses_gradients_and_states_match_plain_gluon(ctx, tuned, name):
+def test_losses_gradients_and_states_match_plain_gluon(ctx, use_kernels, name):
     block, real = make(name, ctx), mx.nd.array(REAL.T, ctx, "float32")
     states = [RNG.random((5, width), np.float32) for width in block.state_widths]
     with mx.autograd.record():
@@ -75,7 +75,7 @@ def test_losses_gradients_and_states_match_plain_gluon(ctx, tuned, name):
     half.backward()
     expected = take_gradients(block)
 
-    path = block.runner(ctx, tuned)
+    path = block.runner(ctx, use_kernels)
     scored, _ = path.losses(ROWS, states)
     np.testing.assert_allclose(scored, losses.asnumpy(), atol=1e-5)
     total, carried = path.learn(ROWS, states, 0.5, 0, None)
@@ -89,16 +89,16 @@ def test_losses_gradients_and_states_match_plain_gluon(ctx, tuned, name):
 def test_a_cpu_takes_the_packed_path_unless_the_block_is_a_subclass(name):
     block = make(name)
     assert isinstance(block.runner(mx.cpu()), PackedRunner)
-    assert not isinstance(block.runner(mx.cpu(), tuned=False), PackedRunner)
+    assert not isinstance(block.runner(mx.cpu(), use_kernels=False), PackedRunner)
     assert not isinstance(block.runner(mx.gpu()), PackedRunner)
     own = type("Own", (type(block),), {})(block.config)
     assert not isinstance(own.runner(mx.cpu()), PackedRunner)
 
 
-@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("use_kernels", [True, False])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_after_a_prefix_gives_the_whole_rows_loss(name, tuned, monkeypatch):
-    path, rows = make(name).runner(mx.cpu(), tuned), np.arange(4)
+def test_a_step_after_a_prefix_gives_the_whole_rows_loss(name, use_kernels, monkeypatch):
+    path, rows = make(name).runner(mx.cpu(), use_kernels), np.arange(4)
     ends = LENGTHS[:4] - 1
     expected = path.losses(ROWS)[0][rows, ends]
     monkeypatch.setattr(runner, "WINDOW_TOKENS", 8)
@@ -111,15 +111,15 @@ def test_sampled_softmax_is_the_same_on_both_paths():
     block, found = make(), []
     candidates = CandidateSampler(np.arange(WORDS), 4).draw(LABELS[REAL], RNG)
     assert len(candidates.ids) < WORDS
-    for tuned in (True, False):
-        block.runner(mx.cpu(), tuned).learn(ROWS, None, 1, 0, candidates)
+    for use_kernels in (True, False):
+        block.runner(mx.cpu(), use_kernels).learn(ROWS, None, 1, 0, candidates)
         found.append(take_gradients(block))
     assert_same(*found)
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-def test_long_rows_keep_their_whole_context(tuned, monkeypatch):
-    path = make(layers=2).runner(mx.cpu(), tuned)
+@pytest.mark.parametrize("use_kernels", [True, False])
+def test_long_rows_keep_their_whole_context(use_kernels, monkeypatch):
+    path = make(layers=2).runner(mx.cpu(), use_kernels)
     whole, _ = path.losses(ROWS)
     monkeypatch.setattr(runner, "WINDOW_TOKENS", 10)
     np.testing.assert_allclose(path.losses(ROWS)[0], whole, atol=1e-5)
@@ -181,7 +181,7 @@ def test_dropout_acts_between_the_stock_layers(cell):
     assert 0.3 < (seen[1] == 0).mean() < 0.7
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-def test_ids_past_the_vocabulary_are_refused(tuned):
+@pytest.mark.parametrize("use_kernels", [True, False])
+def test_ids_past_the_vocabulary_are_refused(use_kernels):
     with pytest.raises(LmbucketError, match="outside the model's vocabulary of 23"):
-        make().runner(mx.cpu(), tuned).losses((INPUTS + WORDS, LABELS, LENGTHS))
+        make().runner(mx.cpu(), use_kernels).losses((INPUTS + WORDS, LABELS, LENGTHS))

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 
-class Packing:
+class TokenLayout:
     """Tokens lie step after step, longest row first. Rows of no tokens are left out.
 
     A *history* holds a first state for each row that is kept, and then one for each token.
