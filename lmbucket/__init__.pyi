@@ -71,12 +71,14 @@ from .iterators.mxnet_example import (
     default_text2id,
 )
 from .iterators.pair_iter import PairIter
-from .models.architecture import Architecture, Preset
+from .models.architecture import Architecture
 from .models.folder import Model
 from .models.language.block import LanguageBlock
-from .models.recurrent.standard import RecurrentConfig, RecurrentLM
+from .models.recurrent.config import RecurrentConfig
+from .models.recurrent.standard import RecurrentLM
 from .models.registry import register_architecture
 from .models.scorer import Scorer
+from .models.settings import Preset
 from .models.zoo.loading import get_model
 from .tokenization.tokenizer import TextOptions, Tokenizer, load_tokenizer, word_tokenizer
 from .tokenization.vocabulary import Vocabulary

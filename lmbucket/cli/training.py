@@ -24,28 +24,35 @@ def _switch(word: str) -> bool:
 
 
 def _example_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Those of MXNet's examples, which the help leaves out, and the other words."""
+    """Returns the flags of MXNet's examples, which the help leaves out, and the other words."""
     parser = ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=SUPPRESS
     )
     for name, (kind, _) in EXAMPLE_FLAGS.items():
-        how: Any = (
-            {"type": _switch, "nargs": "?", "const": True} if kind is bool else {"type": kind}
-        )
-        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, **how)
+        spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
+        if kind is bool:
+            parser.add_argument(*spellings, type=_switch, nargs="?", const=True)
+        else:
+            parser.add_argument(*spellings, type=kind)
     try:
-        found, rest = parser.parse_known_args(argv)
+        flags, rest = parser.parse_known_args(argv)
     except ArgumentError as error:
         raise LmbucketError(f"{error}; see --help") from None
-    return vars(found), rest
+    return vars(flags), rest
 
 
 def main(command: str, argv: list[str]) -> None:
-    theirs, argv = ({}, argv) if command == "pretrain" else _example_flags(argv)
+    example_flags: dict[str, Any] = {}
+    if command != "pretrain":
+        example_flags, argv = _example_flags(argv)
     parsed = vars(parse(command, SETTINGS[command], argv))
     # A flag that spells out a default still beats the recipe.
-    named = (word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--")
-    flags = {name: parsed[name] for name in (each.removeprefix("no_") for each in named) if name}
-    settings = resolve_settings(SETTINGS[command], flags | theirs)
+    flags = {}
+    for word in argv:
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0].replace("-", "_").removeprefix("no_")
+            if name:
+                flags[name] = parsed[name]
+    settings = resolve_settings(SETTINGS[command], flags | example_flags)
     if result := launch(settings):
         print_result(result, settings.json)

@@ -12,7 +12,7 @@ from lmbucket.kernels.native import Precision
 from lmbucket.models.scorer import Scorer
 
 _PROBE_TOKENS = 6
-# In nats a token; another CPU rounds otherwise.
+# How far another CPU's rounding may move a score, in nats a token.
 _TOLERANCE = {"float32": 1e-3, "int16": 0.02, "bf16": 0.1, "int8": 0.1}
 
 
@@ -37,7 +37,7 @@ class Ticket:
 
 
 def name_from_anywhere(name: str | os.PathLike[str]) -> str:
-    """With absolute paths, since another process has its own working folder."""
+    """Returns the name with absolute paths, since another process has its own working folder."""
     name = os.fspath(name)
     if Path(name).is_dir():
         return str(Path(name).absolute())
@@ -48,7 +48,7 @@ def name_from_anywhere(name: str | os.PathLike[str]) -> str:
 
 
 def probe_answers(scorer: Scorer) -> tuple[float, ...]:
-    """What it makes of one fixed text. Unlike a checksum, this needs no copy of the weights."""
+    """Returns its scores for one fixed text. A checksum would need a copy of the weights."""
     tokenizer = scorer.tokenizer
     ids = np.linspace(0, len(tokenizer.vocabulary) - 1, _PROBE_TOKENS).astype(int).tolist()
     try:

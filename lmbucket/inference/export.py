@@ -14,8 +14,9 @@ from lmbucket.files.atomic import atomic_path, partial_path, write_atomically
 from lmbucket.files.manifests import encode_manifest, read_manifest
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model
+from lmbucket.models.forms.gluonnlp import write_params
 from lmbucket.models.onnx_graph import Graph
-from lmbucket.models.weights import value_of
+from lmbucket.models.weights import weights_of
 from lmbucket.models.zoo.exports import (
     DESCRIPTION,
     EXPORT_VERSION,
@@ -26,7 +27,6 @@ from lmbucket.models.zoo.exports import (
     beside,
     checksum_of,
 )
-from lmbucket.models.zoo.params import write_params
 from lmbucket.tokenization.standalone import standalone_document
 from lmbucket.tokenization.tokenizer import SUBWORD_FILE
 
@@ -34,24 +34,22 @@ Details = dict[str, Any]  # what the loader of a format needs to know
 
 
 def _require_replaceable(path: Path, names: list[str]) -> None:
-    """Each of these files is new, or is what an earlier export to `path` wrote."""
-    place, earlier = beside(path, DESCRIPTION), None
+    """Refuses unless each of these files is new, or is what an earlier export to `path` wrote."""
+    description_file = beside(path, DESCRIPTION)
+    earlier = None
     with suppress(LmbucketError):
-        earlier = read_manifest(place, "export", EXPORT_VERSION, Description)
+        earlier = read_manifest(description_file, "export", EXPORT_VERSION, Description)
+
+    def was_exported(name: str, file: Path) -> bool:
+        if earlier is None or not file.is_file():
+            return False
+        if file == description_file or not earlier.checksums:  # version 1 began without them
+            return True
+        return earlier.checksums.get(name) == checksum_of(file)
+
     for name in names:
-        if not (file := path.parent / name).exists():
-            continue
-        # Format version 1 began without checksums.
-        is_ours = (
-            earlier
-            and file.is_file()
-            and (
-                file == place
-                or not earlier.checksums
-                or earlier.checksums.get(name) == checksum_of(file)
-            )
-        )
-        if not is_ours:
+        file = path.parent / name
+        if file.exists() and not was_exported(name, file):
             raise LmbucketError(
                 f"{file} exists, and no export wrote it; choose another --out, or give --force"
             )
@@ -60,7 +58,7 @@ def _require_replaceable(path: Path, names: list[str]) -> None:
 def export(
     model: Model, out: str | os.PathLike[str], format: str | None = None, force: bool = False
 ) -> list[Path]:
-    """Write the model at `out`, a file, a prefix (for a symbol) or a folder; return the paths."""
+    """Writes the model at `out`: a file, a prefix (for a symbol) or a folder. Returns the paths."""
     path = Path(out)
     format = format or ("gluonnlp" if path.suffix == ".params" else "onnx")
     require_choice("format", format, _FORMATS)
@@ -74,7 +72,8 @@ def export(
 
     # All is made aside, so that a failure leaves an earlier export whole.
     with atomic_path(place) as described, ExitStack() as stack:
-        (aside := partial_path(place, "files")).mkdir()
+        aside = partial_path(place, "files")
+        aside.mkdir()
         stack.callback(shutil.rmtree, aside, ignore_errors=True)
         made = aside / path.name
         details = write(model.block, made)
@@ -107,12 +106,15 @@ def _write_tokenizer(model: Model, path: Path) -> None:
 
 
 def _write_gluonnlp(block: Architecture, path: Path) -> Details:
-    if (form := block.gluonnlp) is None:
+    form = block.gluonnlp
+    if form is None:
         raise LmbucketError(f"GluonNLP has no model of kind {block.kind}; choose another format")
     name, arguments = form.arguments(block)
     write_params(path, form.arrays(block))
-    if heads := form.head_parameters(block):
-        write_params(beside(path, HEADS), {n: value_of(p) for n, p in heads.items()})
+    heads = form.head_parameters(block)
+    if heads:
+        read = weights_of(block).read
+        write_params(beside(path, HEADS), {head: read(heads[head]) for head in heads})
     return {"name": name, "arguments": arguments}
 
 
@@ -129,11 +131,13 @@ def _write_symbol(block: Architecture, path: Path) -> Details:
     inputs, outputs = block.symbol()
     used = dict.fromkeys(outputs.list_arguments(), "arg")
     used |= dict.fromkeys(outputs.list_auxiliary_states(), "aux")
-    parameters = block.collect_params().items()
-    arrays = {f"{used[n]}:{n}": value_of(p) for n, p in parameters if n in used}
-    files = [beside(path, "-symbol.json"), beside(path, "-0000.params")]
-    write_params(files[1], arrays)
-    write_atomically(files[0], outputs.tojson())
+    arrays = {
+        f"{used[name]}:{name}": weights_of(block).read(parameter)
+        for name, parameter in block.collect_params().items()
+        if name in used
+    }
+    write_params(beside(path, "-0000.params"), arrays)
+    write_atomically(beside(path, "-symbol.json"), outputs.tojson())
     return {"inputs": inputs}
 
 

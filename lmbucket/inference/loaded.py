@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, get_args, overload
 
 from lmbucket.backend import parse_contexts
 from lmbucket.batching.language.held_out import BATCH_SIZE
@@ -17,6 +17,7 @@ from lmbucket.errors import (
     log,
     options_from,
     refuse_settings,
+    require_choice,
     require_integer,
     require_keywords,
 )
@@ -41,7 +42,7 @@ from lmbucket.models.pll import Pll
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.sources import open_model
 from lmbucket.models.turns import new_lock
-from lmbucket.models.weights import named_parameters, place_weights, weight_bytes
+from lmbucket.models.weights import named_parameters, weights_of
 from lmbucket.numpy_mode import follow_mode, in_classic_mode
 from lmbucket.resources import require_memory
 from lmbucket.text.bad_records import BadRecords
@@ -51,22 +52,21 @@ from lmbucket.tokenization.tokenizer import TextOptions
 
 Source = str | os.PathLike[str]
 _MOST_REOPENED = 4
-_SHRINKAGE = {"bf16": 2, "int16": 2, "int8": 4}  # of the weights in memory, at best
 _FOR_FILES = ("field", "encoding", "format", "unit")
 
 
 @in_classic_mode
 def load_model(name: Source, ctx: Any = None, *, precision: Precision = "float32") -> "LoadedModel":
-    """Open a model folder, `ZOO_NAME[:DATASET]`, `hf:OWNER/NAME` or `FILE.params[:VOCAB]`."""
+    """Opens a model folder, `ZOO_NAME[:DATASET]`, `hf:OWNER/NAME` or `FILE.params[:VOCAB]`."""
     contexts = parse_contexts(ctx)
     if len(contexts) > 1:
         raise LmbucketError(f"a loaded model runs on one context, not on {ctx!r}; name one")
     model = open_model(name, [])
     if is_host(contexts[0]):
-        shrinkage = _SHRINKAGE.get(precision, 1) if model.block.packs_from_file else 1
-        require_memory(weight_bytes(model.block) / shrinkage, str(name), "choose a smaller model")
+        require_choice("precision", precision, get_args(Precision))
+        require_memory(model.block.scoring_bytes(precision), str(name), "choose a smaller model")
     loaded = LoadedModel(model, contexts[0], precision=precision)
-    loaded._block_is_shared, loaded._name = False, name_from_anywhere(name)
+    loaded._name = name_from_anywhere(name)
     return loaded
 
 
@@ -75,10 +75,10 @@ _reopening = new_lock()
 
 
 def _reopen(ticket: Ticket) -> "LoadedModel":
-    """Once in each process, however many of its tasks bring the model."""
+    """Loads a pickled model once in each process, however many of its tasks bring the model."""
     with _reopening:
         model = _reopened.pop(ticket, None)
-        if model is None or model._block_is_shared:
+        if model is None or model._name is None:
             model = load_model(ticket.name, ticket.ctx, precision=ticket.precision)
             ticket.require_same(model._scorer)
         _reopened[ticket] = model
@@ -92,23 +92,28 @@ class LoadedModel:
 
     @in_classic_mode
     def __init__(self, model: Model, ctx: Any = None, *, precision: Precision = "float32") -> None:
-        self.tokenizer, self.ctx = model.tokenizer, parse_contexts(ctx)[0]
+        self.tokenizer = model.tokenizer
+        self.ctx = parse_contexts(ctx)[0]
+        self._model = model
+        self._weights = weights_of(model.block)
         precision = choose_precision(precision, model.block, [self.ctx])
-        if not (model.block.packs_from_file and model.block.runs_packed(self.ctx)):
-            place_weights(model.block, [self.ctx])
-        self._model, self._scorer = model, model.block.scorer(self.tokenizer, self.ctx, precision)
-        self._block_is_shared, self._name = True, ""
+        if not model.block.runs_packed(self.ctx):  # the kernels can pack straight from the file
+            self._weights.place([self.ctx])
+        self._scorer = model.block.scorer(self.tokenizer, self.ctx, precision)
+        self._name: str | None = None  # that opens these weights, while nobody holds the block
 
     @cached_property
     def _ticket(self) -> Ticket:
-        ctx, digest = (
-            f"{self.ctx.device_type}:{self.ctx.device_id}",
-            self.tokenizer.vocabulary.digest,
+        return Ticket(
+            name=str(self._name),
+            ctx=f"{self.ctx.device_type}:{self.ctx.device_id}",
+            precision=self._scorer.precision,
+            vocabulary=self.tokenizer.vocabulary.digest,
+            answers=probe_answers(self._scorer),
         )
-        return Ticket(self._name, ctx, self._scorer.precision, digest, probe_answers(self._scorer))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._block_is_shared:
+        if self._name is None:
             raise LmbucketError(
                 "a model goes to another process by its name, and this one's weights may differ "
                 "from those stored, since its block was taken; call load_model again for that"
@@ -118,29 +123,27 @@ class LoadedModel:
     @property
     @in_classic_mode
     def block(self) -> Architecture:
-        """Whoever holds it may change the weights, so from then on each call packs them anew."""
+        """The Gluon block. After a change to its weights, the next call packs them again."""
         with self._scorer.lock:
-            place_weights(self._model.block, [self.ctx])
+            self._weights.place([self.ctx])
             follow_mode(named_parameters(self._model.block).values())
-            self._block_is_shared = True
-            self._scorer.weights_changed()
+            self._name = None
         return self._model.block
 
     @in_classic_mode
     def scorer(self) -> Scorer:
         """For decoders of your own. Ask for it again after changing the block's weights."""
-        if self._block_is_shared:
-            self._scorer.weights_changed()
+        with self._scorer.lock:
+            self._weights.check()
         return self._scorer
 
     def _scorer_for(self, pll: Pll | None = None, stride: int | None = None) -> Scorer:
-        scorer = self.scorer() if pll is None else self.scorer().with_pll(pll)
-        return scorer if stride is None else scorer.with_stride(stride)
-
-    def _text_scorer(
-        self, batch_size: int, pll: Pll | None = None, stride: int | None = None, **how: Any
-    ) -> TextScorer:
-        return TextScorer(self._scorer_for(pll, stride), batch_size, **how)
+        scorer = self.scorer()
+        if pll is not None:
+            scorer = scorer.with_pll(pll)
+        if stride is not None:
+            scorer = scorer.with_stride(stride)
+        return scorer
 
     def _comparers(
         self,
@@ -150,22 +153,27 @@ class LoadedModel:
         stride: int | None,
         **how: Any,
     ) -> list[TextScorer]:
-        """This model's and the others'. `pll` and `stride` go to those that have a use for them."""
+        """Returns a scorer of texts for this model, and one for each of the others.
+
+        `pll` and `stride` go to the models that have a use for them. If none has, all refuse.
+        """
         models = [self]
-        for own in [others] if isinstance(others, str | os.PathLike | LoadedModel) else others:
-            models.append(
-                own
-                if isinstance(own, LoadedModel)
-                else load_model(own, self.ctx, precision=self._scorer.precision)
-            )
-        masks, slides = ([bool(getattr(m._scorer, n)) for m in models] for n in ("pll", "window"))
-        found = []
-        for model, masked, slid in zip(models, masks, slides, strict=True):
+        for other in [others] if isinstance(others, str | os.PathLike | LoadedModel) else others:
+            if isinstance(other, LoadedModel):
+                models.append(other)
+            else:
+                models.append(load_model(other, self.ctx, precision=self._scorer.precision))
+        any_masks = any(model._scorer.pll for model in models)
+        any_slides = any(model._scorer.window for model in models)
+        text_scorers = []
+        for model in models:
             model._scorer.require_comparable()
-            own_pll = pll if masked or not any(masks) else None
-            own_stride = stride if slid or not any(slides) else None
-            found.append(model._text_scorer(batch_size, own_pll, own_stride, **how))
-        return found
+            scorer = model._scorer_for(
+                pll if model._scorer.pll or not any_masks else None,
+                stride if model._scorer.window or not any_slides else None,
+            )
+            text_scorers.append(TextScorer(scorer, batch_size, **how))
+        return text_scorers
 
     @in_classic_mode
     def evaluate(
@@ -182,7 +190,7 @@ class LoadedModel:
         tune_cache: Any = None,
         **reading: Any,
     ) -> dict[str, Any]:
-        """The perplexity of a file, folder or store. `reading` is field, encoding, format, unit.
+        """Measures a file, folder or store. `reading` takes field, encoding, format and unit.
 
         `context` is "sentence" or "stream"; left out, it is the rule the model was trained by.
         Here and in scoring, `pll` is how BERT masks, "word-l2r" or "original", and `stride` is how
@@ -196,17 +204,22 @@ class LoadedModel:
         options = CacheOptions(
             cache=cache, cache_lambda=cache_lambda, cache_theta=cache_theta, tune_cache=tune_cache
         )
-        scorer, trained_by = self._scorer_for(pll, stride), self._model.context
-        rule = cache_rule(scorer, context) if cache else context_rule(scorer, context, trained_by)
+        scorer = self._scorer_for(pll, stride)
+        if cache:
+            rule = cache_rule(scorer, context)
+        else:
+            rule = context_rule(scorer, context, self._model.context)
         sources = [source] if tune_cache is None else [source, tune_cache]
         store, *valid = load_corpora(sources, TextOptions(**reading), self.tokenizer)
         if valid and valid[0].fingerprint["text"] == store.fingerprint["text"]:
             log.warning(
                 "warning: the cache is tuned on the text that it measures, which flatters it"
             )
-        mixed = Cache.of(options, scorer, rule, valid[0] if valid else None) if cache else None
+        word_cache = None
+        if cache:
+            word_cache = Cache.of(options, scorer, rule, valid[0] if valid else None)
         name = place(Path(source)) if isinstance(source, str | os.PathLike) else "the store"
-        return evaluate(scorer, store, batch_size, rule, mixed) | unknown_report(store, name)
+        return evaluate(scorer, store, batch_size, rule, word_cache) | unknown_report(store, name)
 
     @overload
     def score(
@@ -227,7 +240,7 @@ class LoadedModel:
         per_token: bool = False,
         **how: Any,
     ) -> Score | list[Score]:
-        """One text's score, or a list with each text's. Each sentence starts from a fresh state.
+        """Returns a text's score, or a list of scores. Each sentence starts from a fresh state.
 
         `how` is per_word, trailing_spaces, bits, prefix (context that is not scored: one string, or
         one for each text), joiner, eos, context, pll and stride.
@@ -263,8 +276,8 @@ class LoadedModel:
         whole_records: bool = False,
         **reading: Any,
     ) -> Iterator[Score]:
-        """Scores in input order and bounded memory, for a path, "-", a list of `Path`s or any
-        iterable of texts.
+        """Yields scores in input order and bounded memory, for a path, "-", a list of `Path`s or
+        any iterable of texts.
 
         It takes the options of `score` too, and unit and shard. Unless `separate_lines`, a
         tokenizer that joins lines reads a file's paragraphs, and each line gets its own tokens'
@@ -304,7 +317,7 @@ class LoadedModel:
         eos: bool = True,
         **options: Any,
     ) -> Rescoring:
-        """Rerank a file of n-best lists, or {id: [(text, score), ...]}.
+        """Reranks a file of n-best lists, or {id: [(text, score), ...]}.
 
         `also` are further models, whose `weights` are named lm2, lm3 and so on; a first pass's
         feature can have one too. `tune_on` picks all weights on references for these lists, or for
@@ -331,14 +344,15 @@ class LoadedModel:
         stride: int | None = None,
         **reading: Any,
     ) -> Selection:
-        """The `keep` records, or a share such as "10%", of the lowest cross-entropy a character.
+        """Selects `keep` records, or a share such as "10%", by lowest cross-entropy a character.
 
         `against` is a model of general text, whose cross-entropy is subtracted (Moore and Lewis).
         """
         require_keywords(reading, UnitOptions)
-        options, others = UnitOptions(**reading), [] if against is None else [against]
-        own, *general = self._comparers(others, batch_size, pll, stride)
-        return select(own, general[0] if general else None, source, keep, options)
+        options = UnitOptions(**reading)
+        others = [] if against is None else [against]
+        in_domain, *general = self._comparers(others, batch_size, pll, stride)
+        return select(in_domain, general[0] if general else None, source, keep, options)
 
     @in_classic_mode
     def pairs(
@@ -357,7 +371,7 @@ class LoadedModel:
         format: str | None = None,
         eos: bool = True,
     ) -> dict[str, Any]:
-        """The accuracy on minimal pairs, from a file with these fields, or (good, bad, group)s."""
+        """Measures accuracy on minimal pairs: a file with these fields, or (good, bad, group)s."""
         if not header and (good, bad) != ("sentence_good", "sentence_bad"):
             raise LmbucketError(
                 "without a header, the good sentence comes first and the bad one second; leave "
@@ -372,7 +386,7 @@ class LoadedModel:
 
     @in_classic_mode
     def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
-        """`count` texts for each prompt in turn, each starting with its prompt.
+        """Returns `count` texts for each prompt in turn, each starting with its prompt.
 
         `options` are count, max_length, beam, temperature, top_k, top_p, unknown, raw and seed.
         """
@@ -382,7 +396,7 @@ class LoadedModel:
 
     @in_classic_mode
     def export(self, out: Source, format: str | None = None, *, force: bool = False) -> list[Path]:
-        """Write "onnx", "symbol" or "gluonnlp" with the vocabulary, and return the paths.
+        """Writes "onnx", "symbol" or "gluonnlp" with the vocabulary, and returns the paths.
 
         It replaces nothing but an earlier export, unless `force`.
         """
@@ -390,12 +404,12 @@ class LoadedModel:
 
     @in_classic_mode
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[dict[str, Any]]]:
-        """For each [MASK], a BERT's likeliest tokens as {"token", "text", "probability"}."""
+        """Returns a BERT's likeliest {"token", "text", "probability"} for each [MASK]."""
         return self.scorer().fill_mask(text, top_k)
 
     @in_classic_mode
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
-        """For each (query, passage), the probability from a BERT's relevance or ranking head."""
+        """Returns each (query, passage)'s probability under a BERT's relevance or ranking head."""
         return self.scorer().relevance(pairs, head)
 
 
@@ -405,10 +419,13 @@ def _require_prefix(scorer: TextScorer, texts_have_theirs: bool) -> None:
 
 
 def _paths(source: Any) -> list[Any]:
-    """Empty if it holds texts. A wrong path fails now, not after hours of scoring the others."""
-    paths: list[Any] = [source] if isinstance(source, str | os.PathLike) else []
-    if isinstance(source, Sequence) and all(isinstance(item, os.PathLike) for item in source):
-        paths = paths or list(source)
+    """Returns the paths in `source`, or none if it holds texts. A wrong path fails now, and not
+    after hours of scoring the others."""
+    paths: list[Any] = []
+    if isinstance(source, str | os.PathLike):
+        paths = [source]
+    elif isinstance(source, Sequence) and all(isinstance(item, os.PathLike) for item in source):
+        paths = list(source)
     for path in paths[1:]:
         if not is_store(path):
             data_files(path)

@@ -16,6 +16,7 @@ COUNT, FLOAT, POINTER = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
 VARIANTS = ("portable", "avx2", "avx512")  # slowest first
 Precision = Literal["float32", "bf16", "int16", "int8"]
 Pair = tuple[np.ndarray, np.ndarray]
+BYTES_PER_WEIGHT = {"float32": 4, "bf16": 2, "int16": 2, "int8": 1}
 _ALIGNMENT = 16  # floats in a cache line
 
 # The result, then the arguments.

@@ -1,8 +1,7 @@
 """All that lmbucket knows of a kind of model. Nothing outside it asks what kind a model is."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -13,29 +12,19 @@ from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.kernels.native import Precision, usable_precision
-from lmbucket.models.hub.form import HubForm
+from lmbucket.models.forms.gluonnlp import GluonNlpForm
+from lmbucket.models.forms.hub import HubForm
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.scorer import Scorer
-from lmbucket.models.weights import Arrays, set_weights, weight_bytes
-from lmbucket.models.zoo.params import GluonNlpForm
+from lmbucket.models.settings import Preset, Settings
+from lmbucket.models.weights import Arrays, Weights, set_weights, weight_bytes
 from lmbucket.numpy_mode import converts_arrays, in_classic_mode
 from lmbucket.resources import require_memory
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-Settings = Mapping[str, Any]
 # A subclass's own methods of these names run in classic mode, whatever the caller's.
 _WITHOUT_ARRAYS = ("__init__", "scorer")
 _WITH_ARRAYS = ("forward", "features", "begin_state")
-
-
-@dataclass(frozen=True)
-class Preset:
-    """What a name for `--model` stands for. One with a `dataset` is in GluonNLP's zoo."""
-
-    settings: Settings = field(default_factory=dict)
-    dataset: str | None = None  # of the pretrained weights that the bare name means
-    following: Callable[[Settings], Settings] = dict  # defaults that follow from other settings
-    hub: str | None = None  # where those weights are, if not in GluonNLP's store
 
 
 class Architecture(mx.gluon.Block):
@@ -51,7 +40,6 @@ class Architecture(mx.gluon.Block):
     penalties: ClassVar[tuple[str, ...]] = ()  # like the rates, these may change after training
     gluonnlp: ClassVar[GluonNlpForm | None] = None
     hub: ClassVar[Mapping[str, HubForm]] = {}  # by transformers' `model_type`
-    packs_from_file: ClassVar[bool] = False  # whether its packed scorer needs no NDArrays
 
     # Left in NumPy mode, Gluon would make parameters that classic operators refuse.
     initialize = in_classic_mode(mx.gluon.Block.initialize)
@@ -61,12 +49,14 @@ class Architecture(mx.gluon.Block):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
+        self._weights_owner = Weights(self)  # see `weights_of`
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for names, wrap in ((_WITHOUT_ARRAYS, in_classic_mode), (_WITH_ARRAYS, converts_arrays)):
             for name in names:
-                if inspect.isfunction(method := vars(cls).get(name)):
+                method = vars(cls).get(name)
+                if inspect.isfunction(method):
                     setattr(cls, name, wrap(method))
 
     def fresh_weights(self, seed: int) -> dict[str, np.ndarray]:
@@ -74,14 +64,19 @@ class Architecture(mx.gluon.Block):
 
     @in_classic_mode
     def initialize_weights(self, seed: int, contexts: Sequence[mx.Context]) -> None:
-        """Draw fresh weights: the same on every context and worker, from no global generator."""
-        needed = weight_bytes(self) * (1 + 2 * sum(map(is_host, contexts)))
+        """Draws fresh weights: the same on every context and worker, from no global generator."""
+        hosts = sum(map(is_host, contexts))
+        needed = weight_bytes(self) * (1 + 2 * hosts)  # as drawn, and each with its gradient
         require_memory(needed, "this model", "lower its hidden size, layers or vocabulary")
         set_weights(self, self.fresh_weights(seed), "the fresh weights", contexts)
 
     def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
         """Whether its body runs in the C kernels there, and not on stock operators."""
         return False
+
+    def scoring_bytes(self, precision: Precision) -> float:
+        """Returns the least memory that a scorer on a CPU needs for the weights."""
+        return weight_bytes(self)
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         raise NotImplementedError
@@ -95,11 +90,11 @@ class Architecture(mx.gluon.Block):
         name: str | None,
         contexts: Sequence[mx.Context],
     ) -> "tuple[Architecture, Tokenizer, ContextRule] | None":
-        """From a .params file that is not GluonNLP's, if it knows it. `name` is a preset's."""
+        """Opens a .params file that is not GluonNLP's, or returns None. `name` is a preset's."""
         return None
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
-        """Its inputs' names and its outputs, for any length and batch."""
+        """Returns the names of its inputs, and its outputs, for any length and batch."""
         raise LmbucketError(f"a model of kind {self.kind} has no symbol to export")
 
     def build_onnx(self, graph: Graph) -> None:
@@ -109,7 +104,7 @@ class Architecture(mx.gluon.Block):
 def choose_precision(
     wanted: Precision, block: Architecture, contexts: list[mx.Context], use_kernels: bool = True
 ) -> Precision:
-    """`wanted`, or an error if the products cannot run in it."""
+    """Returns `wanted`, or raises if the products cannot run in it."""
     require_choice("precision", wanted, get_args(Precision))
     if wanted != "float32" and not all(block.runs_packed(ctx, use_kernels) for ctx in contexts):
         raise LmbucketError(

@@ -43,7 +43,7 @@ class _Manifest:
 
 
 def save_model(folder: Path, model: Model, weights: Mapping[str, np.ndarray] | None = None) -> None:
-    """Write a model, or new weights over the same model. The manifest comes last."""
+    """Writes a model, or new weights over the same model. The manifest comes last."""
     block = model.block
     model.tokenizer.save(folder)
     write_tensors(folder / WEIGHTS, get_weights(block) if weights is None else weights)

@@ -1,6 +1,8 @@
 """A small builder of ONNX graphs. MXNet's own exporter does not run on current onnx."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
 
 import lazy_loader
@@ -45,7 +47,11 @@ class Graph:
         return name
 
     def ops(self, operator: str, results: int, *inputs: Any, **attributes: Any) -> list[str]:
-        names = [v if isinstance(v, str) else self.constant(np.asarray(v)) for v in inputs]
+        """Adds a node, and returns the names of its results."""
+        names = [
+            value if isinstance(value, str) else self.constant(np.asarray(value))
+            for value in inputs
+        ]
         outputs = [f"{self.name}/{operator}{len(self._nodes)}_{n}" for n in range(results)]
         self._nodes.append(onnx.helper.make_node(operator, names, outputs, **attributes))
         return outputs
@@ -53,13 +59,16 @@ class Graph:
     def op(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         return self.ops(operator, 1, *inputs, **attributes)[0]
 
-    def dense(self, flow: str, weights: Mapping[str, np.ndarray], prefix: str) -> str:
-        return self.op("Add", self.op("MatMul", flow, weights[f"{prefix}weight"].T),
-                       weights[f"{prefix}bias"])  # fmt: skip
+    def apply(self, formula: Callable[[Any, Any], Any], value: str) -> str:
+        """Adds the nodes of an elementwise `formula(F, x)` that is written as for Gluon."""
+        return formula(_Functions(), _Elements(self, value)).name
 
-    def decode(self, flow: str, weight: str | np.ndarray, bias: np.ndarray) -> str:
-        # Transposed in the graph, so that a tied matrix is stored once.
-        return self.op("Add", self.op("MatMul", flow, self.op("Transpose", weight)), bias)
+    def dense(self, inputs: str, weight: np.ndarray, bias: np.ndarray) -> str:
+        return self.op("Add", self.op("MatMul", inputs, weight.T), bias)
+
+    def decode(self, features: str, weight: str | np.ndarray, bias: np.ndarray) -> str:
+        """As `dense`, but the graph transposes the weight, so a tied matrix is stored once."""
+        return self.op("Add", self.op("MatMul", features, self.op("Transpose", weight)), bias)
 
     def finish(self) -> Any:
         return onnx.helper.make_graph(
@@ -74,3 +83,41 @@ class Graph:
             producer_name="lmbucket",
             producer_version=__version__,
         )
+
+
+@dataclass(frozen=True)
+class _Elements:
+    """A graph's float32 value, on which Python's arithmetic adds nodes."""
+
+    graph: Graph
+    name: str
+
+    def call(self, operator: str, *others: Any, reflected: bool = False) -> "_Elements":
+        inputs = [self.name]
+        for other in others:
+            is_value = isinstance(other, _Elements)
+            inputs.append(
+                other.name if is_value else self.graph.constant(np.array(other, np.float32))
+            )
+        if reflected:
+            inputs.reverse()
+        return _Elements(self.graph, self.graph.op(operator, *inputs))
+
+    __add__ = __radd__ = partialmethod(call, "Add")
+    __mul__ = __rmul__ = partialmethod(call, "Mul")
+    __sub__ = partialmethod(call, "Sub")
+    __rsub__ = partialmethod(call, "Sub", reflected=True)
+    __truediv__ = partialmethod(call, "Div")
+    __rtruediv__ = partialmethod(call, "Div", reflected=True)
+    __pow__ = partialmethod(call, "Pow")
+    __neg__ = partialmethod(call, "Neg")
+
+
+class _Functions:
+    """Stands in for Gluon's `F`: `F.tanh(x)` adds a Tanh node."""
+
+    def __getattr__(self, name: str) -> Callable[[_Elements], _Elements]:
+        operator = name.capitalize()
+        if not onnx.defs.has(operator):
+            raise LmbucketError(f"ONNX has no operator {operator}; write F.{name} with others")
+        return lambda elements: elements.call(operator)

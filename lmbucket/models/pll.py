@@ -1,4 +1,4 @@
-"""The ways to mask for a pseudo-log-likelihood, apart so that the flags need no model code."""
+"""The ways to mask for a pseudo-log-likelihood. Flags import them without loading MXNet."""
 
 from typing import Literal
 

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from lmbucket.errors import LmbucketError, unknown_choice
-from lmbucket.models.architecture import Architecture, Preset, Settings
+from lmbucket.models.architecture import Architecture
+from lmbucket.models.settings import Preset, Settings
 
 ARCHITECTURES = [
     "lmbucket.models.recurrent.standard:RecurrentLM",
@@ -37,7 +38,7 @@ A = TypeVar("A", bound=type[Architecture])
 
 
 def architectures() -> Iterator[type[Architecture]]:
-    """Ours first, so that finding one of them imports no other package."""
+    """Yields ours first, so that finding one of them imports no other package."""
     yield from map(resolve_name, ARCHITECTURES)
     yield from _registered.values()
     yield from (point.load() for point in entry_points(group=ENTRY_POINTS))
@@ -56,19 +57,20 @@ def register_architecture(new: A) -> A:
 
 
 def architecture_of(kind: str, place: object) -> type[Architecture]:
-    for each in architectures():
-        if each.kind == kind:
-            return each
+    for architecture in architectures():
+        if architecture.kind == kind:
+            return architecture
     raise LmbucketError(
         f"{place}: unknown kind of model {kind!r}; register its architecture, or upgrade lmbucket"
     )
 
 
 def presets() -> Iterator[tuple[str, type[Architecture], Preset]]:
-    """An architecture without any goes by its kind, if a command trains it."""
-    for each in (each for each in architectures() if each.command):
-        for name, preset in (each.presets or {each.kind: Preset()}).items():
-            yield name, each, preset
+    """Yields each name for `--model`. An architecture without presets goes by its kind."""
+    for architecture in architectures():
+        if architecture.command:
+            for name, preset in (architecture.presets or {architecture.kind: Preset()}).items():
+                yield name, architecture, preset
 
 
 def make_config(architecture: type[Architecture], settings: Settings, place: object) -> Any:
@@ -77,16 +79,18 @@ def make_config(architecture: type[Architecture], settings: Settings, place: obj
             settings, str_keys=True, enc_hook=lambda number: np.asarray(number).item()
         )
         config = msgspec.convert(plain, architecture.Config, str_keys=True)
-        if isinstance(layers := getattr(config, "layers", 0), int) and layers > MAX_LAYERS:
+        layers = getattr(config, "layers", 0)
+        if isinstance(layers, int) and layers > MAX_LAYERS:
             raise LmbucketError(f"{place}: over the limit of {MAX_LAYERS:,} layers; lower --layers")
         return replace(config)  # which fills in defaults
     except msgspec.ValidationError as error:
         raise LmbucketError(f"{place}: {error}") from error
 
 
-def own_settings(architecture: type[Architecture], given: Settings, name: str) -> dict[str, Any]:
-    """The settings under the names of its Config. None counts as not given."""
-    known, own = [each.name for each in fields(architecture.Config)], dict[str, Any]()
+def config_settings(architecture: type[Architecture], given: Settings, name: str) -> dict[str, Any]:
+    """Returns the `given` settings under the names of the Config. None counts as not given."""
+    known = [declared.name for declared in fields(architecture.Config)]
+    settings: dict[str, Any] = {}
     for spelt, value in given.items():
         setting = spelt if spelt in known else _GLUONNLP_SPELLINGS.get(spelt, spelt)
         setting = architecture.synonyms.get(setting, setting)
@@ -96,30 +100,37 @@ def own_settings(architecture: type[Architecture], given: Settings, name: str) -
             always = architecture.fixed[setting]
             raise LmbucketError(f"{name} always has {setting}={always}; leave out {spelt}")
         if setting not in known:
-            kin = [own for own in presets() if own[1].command == architecture.command]
-            homes = [f"; or add --model {n}" for n, each, _ in kin if hasattr(each.Config, setting)]
             problem = unknown_choice(f"setting of {name}:", spelt, known[1:])
-            raise LmbucketError("".join([str(problem), *homes[:1]]))
-        if own.setdefault(setting, value) != value:
+            raise LmbucketError(f"{problem}{_advise_other_model(setting, architecture.command)}")
+        if settings.setdefault(setting, value) != value:
             raise LmbucketError(f"in {name}, {spelt} and {setting} are one setting; give only one")
-    return dict.fromkeys(architecture.drop_rates, 0.0) | own if own.get("dropout") == 0 else own
+    if settings.get("dropout") == 0:
+        return dict.fromkeys(architecture.drop_rates, 0.0) | settings
+    return settings
+
+
+def _advise_other_model(setting: str, command: str | None) -> str:
+    for name, architecture, _ in presets():
+        if architecture.command == command and hasattr(architecture.Config, setting):
+            return f"; or add --model {name}"
+    return ""
 
 
 def find_preset(name: str) -> tuple[type[Architecture], Preset]:
-    for own, architecture, preset in presets():
-        if own == name:
+    for known_name, architecture, preset in presets():
+        if known_name == name:
             return architecture, preset
-    raise unknown_choice("model", name, [own for own, _, _ in presets()])
+    raise unknown_choice("model", name, [known_name for known_name, _, _ in presets()])
 
 
 def preset_config(name: str, vocab_size: int, **given: Any) -> Any:
     architecture, preset = find_preset(name)
-    chosen = {**preset.settings, **own_settings(architecture, given, name)}
+    chosen = {**preset.settings, **config_settings(architecture, given, name)}
     return make_config(
         architecture, {**preset.following(chosen), **chosen, "vocab_size": vocab_size}, name
     )
 
 
 def preset_block(name: str, vocab_size: int, **given: Any) -> Architecture:
-    """The model without weights; call `initialize_weights` on it."""
+    """Returns the model without weights; call `initialize_weights` on it."""
     return find_preset(name)[0](preset_config(name, vocab_size, **given))

@@ -20,7 +20,7 @@ _SETTINGS = re.compile(r"\w+=[\w.+-]+(,\w+=[\w.+-]+)*")
 
 
 def open_model(name: str | os.PathLike[str], contexts: Sequence[mx.Context]) -> Model:
-    """Open one of these, with its weights on `contexts`.
+    """Opens one of these, with its weights on `contexts`.
 
     FOLDER                           a model folder, or a folder in transformers' form
     hf:OWNER/NAME[@REVISION]         a model from the Hugging Face hub
@@ -36,7 +36,8 @@ def open_model(name: str | os.PathLike[str], contexts: Sequence[mx.Context]) -> 
         return read_model(Path(name), contexts)
     if name.startswith("hf:"):
         return load_hf(name, contexts)
-    (first, _, rest), names = name.partition(":"), zoo()
+    first, _, rest = name.partition(":")
+    zoo_names = zoo()
     preset = first if any(first == known for known, _, _ in presets()) else None
     settings = _settings(first) if ".params" in rest else {}
     files = rest if preset or settings else name
@@ -44,18 +45,20 @@ def open_model(name: str | os.PathLike[str], contexts: Sequence[mx.Context]) -> 
     if divider or files.endswith(".params"):
         named = Path(vocabulary) if vocabulary else None
         return local_model(Path(params + divider[:-1]), named, contexts, preset, settings)
-    if first in names:
+    if first in zoo_names:
         return pretrained_model(first, rest or None, contexts)
     if Path(name).exists():
         raise LmbucketError(f"{name} is a file, not a model; give the folder that training wrote")
-    hint = unknown_choice("zoo model", name, names)
+    hint = unknown_choice("zoo model", name, zoo_names)
     raise LmbucketError(f"there is no model folder {name!r}, and it is an {hint}")
 
 
 def _settings(text: str) -> dict[str, Any]:
-    """Those of a text such as "heads=4,activation=relu"; none for any other text."""
+    """Returns the settings in a text such as "heads=4,activation=relu"; none for other texts."""
+    if not _SETTINGS.fullmatch(text):
+        return {}
     settings: dict[str, Any] = {}
-    for pair in text.split(",") if _SETTINGS.fullmatch(text) else ():
+    for pair in text.split(","):
         name, value = pair.split("=")
         try:
             settings[name] = msgspec.json.decode(value)

@@ -1,18 +1,24 @@
 """What the one training loop needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.stream import Batch
 from lmbucket.kernels.native import Precision
-from lmbucket.models.runner import BlockRunner
+from lmbucket.models.weights import weights_of
 from lmbucket.randomness import keyed_seed
 
-R = TypeVar("R", bound=BlockRunner)
+
+class _Runner(Protocol):
+    @property
+    def uses_operators(self) -> bool: ...
+
+
+R = TypeVar("R", bound=_Runner)
 
 
 class Task(ABC):
@@ -27,11 +33,11 @@ class Task(ABC):
 
     @abstractmethod
     def tokens(self, batch: Batch) -> int:
-        """The real tokens in a batch, for speed and progress."""
+        """Returns the number of real tokens in a batch, for speed and progress."""
 
     @abstractmethod
     def counts(self, batch: Batch) -> dict[str, float]:
-        """For each loss that this batch feeds, how many terms its sum will have."""
+        """Returns, for each loss that this batch feeds, how many terms its sum will have."""
 
     @abstractmethod
     def accumulate(
@@ -44,64 +50,60 @@ class Task(ABC):
         """
 
     def measure(self, batch: Batch, ctx: mx.Context) -> Mapping[str, float | np.ndarray]:
-        """Validation statistics that add up over batches and shards, filler shards included."""
+        """Returns validation statistics that add up over batches and shards, filler included."""
         raise NotImplementedError
 
     def metrics(self, source: str, sums: Mapping[str, Any]) -> dict[str, float]:
-        """One source's metrics from its summed statistics; the lowest "loss" is the best."""
+        """Returns a source's metrics from its summed statistics. The lowest "loss" is the best."""
         raise NotImplementedError
 
     def begin_shard(self, seed: int, step: int, shard: int, ctx: mx.Context) -> int:
-        """Seed MXNet's generator for one shard of a step, and return the seed for any other."""
-        own = keyed_seed(seed, "step", step, shard)
+        """Seeds MXNet's generator for one shard of a step. Returns the seed, for other draws."""
+        shard_seed = keyed_seed(seed, "step", step, shard)
         if self.uses_operators(ctx):
-            mx.random.seed(own, ctx)
-        return own
+            mx.random.seed(shard_seed, ctx)
+        return shard_seed
 
     def uses_operators(self, ctx: mx.Context) -> bool:
         """False spares a step that is wholly in C the reseeding of MXNet, and waiting for it."""
         return True
 
-    def weights_changed(self) -> None:  # noqa: B027  (most tasks keep nothing)
-        """Drop whatever was worked out from the weights."""
-
     def take_touched_rows(self) -> dict[str, np.ndarray]:
-        """By parameter name, the only rows with a gradient since the last call, where known."""
+        """Returns the only rows with a gradient since the last call, by parameter, if known."""
         return {}
 
     def carried_state(self) -> dict[str, list[np.ndarray]]:
-        """By "source/context", arrays with a row for each row of the shard, kept between steps."""
+        """Returns the states kept between steps, by "source/context", with the shard's rows."""
         return {}
 
     def get_state(self) -> dict[str, dict[str, np.ndarray]]:
-        """Further groups of arrays for a checkpoint, from a task that splits its own batches."""
+        """Returns more groups of arrays for a checkpoint, if the task splits its own batches."""
         return {}
 
     def set_state(self, state: Mapping[str, Mapping[str, np.ndarray]]) -> None:  # noqa: B027
-        """From a checkpoint's groups."""
+        """Restores what `get_state` gave, from a checkpoint's groups."""
 
 
 class RunnerTask(Task, Generic[R]):
-    """Keeps a runner for each context and precision that it is asked for."""
+    """For an Architecture with a `runner` method. It keeps one for each context and precision."""
 
-    def __init__(
-        self,
-        new_runner: Callable[[mx.Context, bool, Precision], R],
-        use_kernels: bool,
-        precision: Precision,
-    ) -> None:
-        self._new_runner, self._use_kernels, self._precision = new_runner, use_kernels, precision
+    def __init__(self, block: Any, use_kernels: bool, precision: Precision) -> None:
+        self.block = block
+        self._use_kernels = use_kernels
+        self._precision = precision
         self._runners: dict[tuple[mx.Context, Precision], R] = {}
 
-    def _runner(self, ctx: mx.Context, precision: Precision | None = None) -> R:
-        key = ctx, precision or self._precision
-        if key not in self._runners:
-            self._runners[key] = self._new_runner(ctx, self._use_kernels, key[1])
-        return self._runners[key]
+    def _runner(self, ctx: mx.Context, precision: Precision) -> R:
+        if (ctx, precision) not in self._runners:
+            self._runners[ctx, precision] = self.block.runner(ctx, self._use_kernels, precision)
+        return self._runners[ctx, precision]
+
+    def _checked_runner(self, ctx: mx.Context, precision: Precision | None = None) -> R:
+        """Returns a runner that will see the weights as they are now."""
+        runner = self._runner(ctx, precision or self._precision)
+        if not runner.uses_operators:
+            weights_of(self.block).check()
+        return runner
 
     def uses_operators(self, ctx: mx.Context) -> bool:
-        return self._runner(ctx).uses_operators
-
-    def weights_changed(self) -> None:
-        for runner in self._runners.values():
-            runner.weights_changed()
+        return self._runner(ctx, self._precision).uses_operators

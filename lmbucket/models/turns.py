@@ -1,4 +1,4 @@
-"""Threads take turns on a scorer, whose buffers serve one at a time. A fork waits for its own."""
+"""Threads take turns on a scorer, whose buffers serve one at a time. A fork waits for a turn."""
 
 import os
 import threading
@@ -13,8 +13,9 @@ _list_lock = threading.Lock()
 
 
 def new_lock() -> Any:
+    lock = threading.RLock()
     with _list_lock:
-        _locks.add(lock := threading.RLock())
+        _locks.add(lock)
     return lock
 
 
@@ -46,7 +47,7 @@ def _item_by_item(items: Iterator[Any], lock: Any) -> Iterator[Any]:
 
 
 def in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `self.lock`. If it returns an iterator, each item is a turn of its own."""
+    """Runs a method under `self.lock`. If it returns an iterator, each item is one turn."""
 
     @wraps(method)
     def locked(self: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -1,102 +1,205 @@
-"""A block's parameters as named NumPy arrays, and back."""
+"""A block's weights: their names, their one owner, and NumPy arrays of them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from lmbucket.backend import mx
+from lmbucket.backend import NDArray, mx, numpy_view
+from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
+from lmbucket.models.write_counts import write_count
 
 Arrays = Mapping[str, np.ndarray]
-
-# The values of parameters that are on no context yet: arrays, or stored ones.
-_unplaced: WeakKeyDictionary[mx.gluon.Parameter, Any] = WeakKeyDictionary()
+Parameter: TypeAlias = mx.gluon.Parameter
 
 
-def _walk(block: mx.gluon.Block, prefix: str) -> Iterator[tuple[str, mx.gluon.Parameter]]:
-    # Not Gluon's own walk, which renames the parameters of recurrent layers.
+def parameter_paths(block: mx.gluon.Block, prefix: str = "") -> Iterator[tuple[str, Parameter]]:
+    """Yields each parameter with its path of attributes. A tied one comes under every path."""
+    # Gluon's own walk would rename the parameters of recurrent layers.
     for name, parameter in block._reg_params.items():
         yield prefix + name, parameter
     for name, parameter in block.params.items():  # also those that no attribute holds
         if parameter not in block._reg_params.values():
             yield prefix + name.removeprefix(block.prefix), parameter
     for name, child in block._children.items():
-        yield from _walk(child, f"{prefix}{name}.")
+        yield from parameter_paths(child, f"{prefix}{name}.")
 
 
-def named_parameters(block: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
-    """Parameters by their place in the block. A tied one stands once, under its first name."""
-    first_names: dict[mx.gluon.Parameter, str] = {}
-    for name, parameter in _walk(block, ""):
+def named_parameters(block: mx.gluon.Block) -> dict[str, Parameter]:
+    """Returns the parameters by path. A tied one stands once, under its first path."""
+    first_names: dict[Parameter, str] = {}
+    for name, parameter in parameter_paths(block):
         first_names.setdefault(parameter, name)
     return {name: parameter for parameter, name in first_names.items()}
 
 
 def weight_bytes(block: mx.gluon.Block) -> int:
-    return 4 * sum(math.prod(own.shape or (0,)) for own in named_parameters(block).values())
+    shapes = [parameter.shape or (0,) for parameter in named_parameters(block).values()]
+    return 4 * sum(math.prod(shape) for shape in shapes)
 
 
-def is_placed(parameter: mx.gluon.Parameter) -> bool:
-    return parameter not in _unplaced
+def note_update(parameters: Iterable[Parameter]) -> None:
+    """Counts an optimizer's step. The kernels write to the arrays without MXNet's engine.
+
+    The count is on each parameter, because several blocks may share one.
+    """
+    for parameter in parameters:
+        parameter._lmbucket_updates = _updates_of(parameter) + 1
 
 
-def value_of(parameter: mx.gluon.Parameter) -> np.ndarray:
-    if (stored := _unplaced.get(parameter)) is not None:
-        return np.asarray(stored, parameter.dtype)
-    return parameter.list_data()[0].asnumpy()
+def _updates_of(parameter: Parameter) -> int:
+    return getattr(parameter, "_lmbucket_updates", 0)
+
+
+class _View(NamedTuple):
+    array: NDArray
+    write_count: int
+    values: np.ndarray
+
+
+class Weights:
+    """Owns a block's weights, whether they are in Gluon's arrays or still in their file.
+
+    Whatever is worked out from the weights, such as a packed matrix, holds for one `version`.
+    `check` raises the version if the weights have changed since it last looked.
+    """
+
+    # Without a __dict__, BucketingModule does not take it for state of the block's own.
+    __slots__ = ("_block", "_stamps", "_unplaced", "_views", "_watched", "version")
+
+    def __init__(self, block: mx.gluon.Block) -> None:
+        self._block = block
+        self.version = 0
+        self._unplaced: dict[Parameter, Any] = {}  # NumPy arrays or StoredArrays, on no context
+        self._views: dict[tuple[Parameter, mx.Context, str], _View] = {}
+        self._stamps: list[tuple[int, int, int]] = []
+        self._watched: list[NDArray] = []  # kept alive, so that their ids stay their own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a block must not get views of the original's memory."""
+        return Weights, (self._block,)
+
+    def is_placed(self, parameter: Parameter) -> bool:
+        return parameter not in self._unplaced
+
+    def read(self, parameter: Parameter) -> np.ndarray:
+        """Returns the parameter's values, in memory that no later change of it touches."""
+        if parameter in self._unplaced:
+            return np.asarray(self._unplaced[parameter], parameter.dtype)
+        return parameter.list_data()[0].asnumpy()
+
+    def view(self, parameter: Parameter, ctx: mx.Context) -> np.ndarray:
+        """Returns the memory of the parameter's array on a CPU, to read until the next version."""
+        return self._view_of(parameter.data(ctx), (parameter, ctx, "data"))
+
+    def gradient(self, parameter: Parameter, ctx: mx.Context) -> np.ndarray:
+        """Returns the memory of the parameter's gradient on a CPU, to add to at once."""
+        mx.nd.waitall()  # also for readers; waiting for those of one array wakes MXNet's threads
+        return self._view_of(parameter.grad(ctx), (parameter, ctx, "gradient"))
+
+    def _view_of(self, array: NDArray, key: tuple[Parameter, mx.Context, str]) -> np.ndarray:
+        """A view ends when Gluon replaces the array, or an operator writes to it: MKLDNN may have
+        moved or rearranged its memory."""
+        view = self._views.get(key)
+        if view is None or view.array is not array or view.write_count != write_count(array):
+            values = numpy_view(array, awaits_readers=False)
+            view = self._views[key] = _View(array, write_count(array), values)
+        return view.values
+
+    def check(self) -> None:
+        """Raises the version if any weight on a CPU was replaced, written to or updated."""
+        if self._unplaced:  # then nobody has had Gluon's arrays to change
+            return
+        before = self._stamps
+        self._take_stamps()
+        if self._stamps != before:
+            self.version += 1
+
+    def _take_stamps(self) -> None:
+        stamps, watched = [], []
+        for _, parameter in parameter_paths(self._block):
+            for array, ctx in zip(parameter._data or (), parameter._ctx_list or (), strict=False):
+                if is_host(ctx):  # nothing is packed from a device, and looking would stall it
+                    stamps.append((id(array), write_count(array), _updates_of(parameter)))
+                    watched.append(array)
+        self._stamps, self._watched = stamps, watched
+
+    def mark_changed(self) -> None:
+        self.version += 1
+
+    def assign(
+        self, arrays: Mapping[str, Any], place: object, contexts: Sequence[mx.Context] | None
+    ) -> None:
+        """See `set_weights`."""
+        parameters = named_parameters(self._block)
+        for name, parameter in parameters.items():
+            _require_fit(name, parameter, arrays, place)
+        for name, parameter in parameters.items():
+            if contexts is None:
+                _fill(parameter, arrays[name])
+            else:
+                parameter.shape = arrays[name].shape
+                self._unplaced[parameter] = arrays[name]
+        self.mark_changed()
+        if contexts:
+            self.place(contexts)
+
+    def place(self, contexts: Sequence[mx.Context]) -> None:
+        """Puts the weights that are on no context yet into Gluon's arrays. The version stays."""
+        if not self._unplaced:
+            return
+        for parameter in list(self._unplaced):
+            values = self.read(parameter)
+            parameter.initialize(mx.init.Zero(), list(contexts), force_reinit=True)
+            _fill(parameter, values)
+            del self._unplaced[parameter]
+        self._take_stamps()
+
+
+def _require_fit(name: str, parameter: Parameter, arrays: Mapping[str, Any], place: object) -> None:
+    if name not in arrays:
+        raise LmbucketError(f"{place} has no weights for {name}; is it this model's file?")
+    shape = arrays[name].shape
+    fits = len(shape) == len(parameter.shape) and all(
+        wanted in (0, size) for wanted, size in zip(parameter.shape, shape, strict=True)
+    )
+    if not fits:
+        raise LmbucketError(
+            f"{place}: {name} has shape {shape}, and the model needs {parameter.shape}; "
+            "check that the weights, settings and vocabulary belong together"
+        )
+
+
+def _fill(parameter: Parameter, values: Any) -> None:
+    array = mx.nd.array(np.asarray(values), dtype=parameter.dtype)
+    if parameter._data and isinstance(parameter._data[0], mx.np.ndarray):
+        array = array.as_np_ndarray()
+    parameter.set_data(array)
+    for copy in parameter.list_data():
+        copy.wait_to_read()  # or the queue would hold a second copy of every weight
+
+
+def weights_of(block: mx.gluon.Block) -> Weights:
+    """Returns an Architecture's owner of weights. Any other block gets a new one each time."""
+    return getattr(block, "_weights_owner", None) or Weights(block)
 
 
 def get_weights(block: mx.gluon.Block) -> dict[str, np.ndarray]:
-    return {name: value_of(p) for name, p in named_parameters(block).items()}
+    weights = weights_of(block)
+    return {name: weights.read(parameter) for name, parameter in named_parameters(block).items()}
 
 
 def set_weights(
     block: mx.gluon.Block,
-    weights: Mapping[str, Any],
+    arrays: Mapping[str, Any],
     place: object,
     contexts: Sequence[mx.Context] | None = None,
 ) -> None:
-    """Give every parameter its array. Pass `contexts` for a block that is not yet initialised.
+    """Gives every parameter its array. `place` names the arrays' source in errors.
 
-    With an empty list of them, stored arrays stay in their file until `place_weights`.
+    Pass `contexts` for a block that is not yet initialised. With an empty list, an Architecture's
+    stored arrays stay in their file until `Weights.place`.
     """
-    parameters = named_parameters(block)
-    for name, parameter in parameters.items():
-        if name not in weights:
-            raise LmbucketError(f"{place} has no weights for {name}; is it this model's file?")
-        shape = weights[name].shape
-        if len(shape) != len(parameter.shape) or any(
-            wanted not in (0, found) for wanted, found in zip(parameter.shape, shape, strict=True)
-        ):
-            raise LmbucketError(
-                f"{place}: {name} has shape {shape}, and the model needs {parameter.shape}; "
-                "check that the weights, settings and vocabulary belong together"
-            )
-    for name, parameter in parameters.items():
-        if contexts is None:
-            _fill(parameter, weights[name])
-        else:
-            parameter.shape, _unplaced[parameter] = weights[name].shape, weights[name]
-    if contexts:
-        place_weights(block, contexts)
-
-
-def place_weights(block: mx.gluon.Block, contexts: Sequence[mx.Context]) -> None:
-    """Put those that are on no context yet on these."""
-    for parameter in named_parameters(block).values():
-        if not is_placed(parameter):
-            value = value_of(parameter)
-            parameter.initialize(mx.init.Zero(), list(contexts), force_reinit=True)
-            _fill(parameter, value)
-            del _unplaced[parameter]
-
-
-def _fill(parameter: mx.gluon.Parameter, value: Any) -> None:
-    array = mx.nd.array(np.asarray(value), dtype=parameter.dtype)
-    is_numpy_style = isinstance(parameter._data[0], mx.np.ndarray) if parameter._data else False
-    parameter.set_data(array.as_np_ndarray() if is_numpy_style else array)
-    for copy in parameter.list_data():
-        copy.wait_to_read()  # the kernels may hold a view of it
+    weights_of(block).assign(arrays, place, contexts)

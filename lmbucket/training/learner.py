@@ -20,7 +20,7 @@ _NORM = "norm"
 
 @dataclass
 class StepResult:
-    """`losses` and `norm` stand once it is `read`. Until then, a device may be at work on them."""
+    """`Learner.read` fills in `losses` and `norm`. Until then, a device may be at work on them."""
 
     number: int
     terms: dict[str, float]  # by "source/loss": the count
@@ -45,7 +45,10 @@ def _added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 class Learner:
     def __init__(self, task: Task, optimizer: Optimizer, group: WorkerGroup, seed: int) -> None:
-        self.task, self._optimizer, self.group, self._seed = task, optimizer, group, seed
+        self.task = task
+        self.group = group
+        self._optimizer = optimizer
+        self._seed = seed
         self._rows: dict[str, int] = {}  # in each source's whole batches
 
     def step(
@@ -55,7 +58,7 @@ class Learner:
         rate: float,
         votes: Mapping[str, float] | None = None,
     ) -> StepResult:
-        """Take step `number`, counted from 1. `votes` come back summed over the workers."""
+        """Takes step `number`, counted from 1. `votes` come back summed over the workers."""
         task, group = self.task, self.group
         counts = [task.counts(batch) for batch in batches]
         scales = {name: 1 / (count or 1) for name, count in _added(counts).items()}
@@ -64,32 +67,30 @@ class Learner:
             self._rows[batch.source] = len(batch.index)
             for place, ctx, shard in group.shards(batch):
                 seed = task.begin_shard(self._seed, number, turn * group.size + place, ctx)
-                if task.uses_operators(ctx):
-                    self._optimizer.forget_arrays()
                 pending.append((turn, task.accumulate(shard, ctx, scales, seed)))
         group.sum_gradients(self._optimizer.parameters)
 
         parts = [
-            (f"{batches[turn].source}/{name}", own.get(name, 0))
-            for turn, own in pending
+            (f"{batches[turn].source}/{name}", sums.get(name, 0))
+            for turn, sums in pending
             for name in counts[turn]
         ]
         terms = _added(
-            {f"{batch.source}/{name}": count for name, count in own.items()}
-            for batch, own in zip(batches, counts, strict=True)
+            {f"{batch.source}/{name}": count for name, count in batch_counts.items()}
+            for batch, batch_counts in zip(batches, counts, strict=True)
         )
         votes = dict(votes or {})
         if group.workers > 1 or not any(isinstance(value, mx.nd.NDArray) for _, value in parts):
             totals = group.sum(_added({name: as_float(value)} for name, value in parts) | votes)
             self._require_sane(number, totals, terms)
-            parts, votes = [(n, totals[n]) for n in terms], {name: totals[name] for name in votes}
+            parts = [(name, totals[name]) for name in terms]
+            votes = {name: totals[name] for name in votes}
         touched = task.take_touched_rows()  # by this worker alone
         norm = self._optimizer.step(number, rate, touched if group.workers == 1 else {})
-        task.weights_changed()
         return StepResult(number, terms, [*parts, (_NORM, norm)], votes)
 
     def read(self, results: Sequence[StepResult]) -> None:
-        """With one wait for all of them. Raises if training has diverged."""
+        """Fills in the results, with one wait for them all. Raises if training has diverged."""
         pending = [result.pending for result in results if result.pending is not None]
         fetched = iter(gathered(pending).asnumpy().tolist() if pending else ())
         for result in results:
@@ -98,7 +99,9 @@ class Learner:
                 for name, value in result.parts
             )
             self._require_sane(result.number, totals, result.terms)
-            result.losses = {n: (totals[n], float(count)) for n, count in result.terms.items()}
+            result.losses = {
+                name: (totals[name], float(count)) for name, count in result.terms.items()
+            }
             result.norm = totals[_NORM]
             if not np.isfinite(result.norm):
                 raise self._diverged(
@@ -119,7 +122,6 @@ class Learner:
 
     def measure(self, streams: Mapping[str, Stream[Batch]]) -> dict[str, dict[str, float]]:
         results = {}
-        self.task.weights_changed()
         for source, stream in streams.items():
             sums = _added(
                 self.task.measure(shard, ctx)
@@ -133,7 +135,7 @@ class Learner:
         return results
 
     def get_state(self) -> dict[str, dict[str, np.ndarray]]:
-        """All that the next step depends on, in a form that suits a group of any size."""
+        """Returns all that the next step depends on, in a form that suits a group of any size."""
         carried, group = self.task.carried_state(), self.group
         whole: dict[str, np.ndarray] = {}
         for source, rows in self._rows.items():
@@ -141,8 +143,8 @@ class Learner:
                 for number, part in enumerate(carried.get(f"{source}/{ctx}", ())):
                     name = f"{source}/{number}"
                     whole.setdefault(name, np.zeros((rows, *part.shape[1:]), np.float32))
-                    own = whole[name][place :: group.size]
-                    own[:] = on_host(part)[: len(own)]
+                    shard_rows = whole[name][place :: group.size]
+                    shard_rows[:] = on_host(part)[: len(shard_rows)]
         weights = get_weights(self.task.block)
         for name, array in weights.items():
             if name in self._optimizer.parameters and not np.isfinite(array).all():
@@ -150,14 +152,13 @@ class Learner:
         return {
             "weights": weights,
             "optimizer": self._optimizer.get_state(),
-            "carried": {name: each.astype(np.float32) for name, each in group.sum(whole).items()},
+            "carried": {name: state.astype(np.float32) for name, state in group.sum(whole).items()},
             **self.task.get_state(),
         }
 
     def set_state(self, state: Mapping[str, Mapping[str, np.ndarray]]) -> None:
         set_weights(self.task.block, state["weights"], "the checkpoint")
         self._optimizer.set_state(state.get("optimizer", {}))
-        self.task.weights_changed()
         self.task.set_state(state)
         by_source: dict[str, dict[str, np.ndarray]] = {}
         for name, array in state.get("carried", {}).items():

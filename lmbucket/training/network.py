@@ -1,6 +1,7 @@
 """The model that a run starts from: a preset's, or the one that `--init` names."""
 
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,9 +9,15 @@ from typing import Any
 from lmbucket.errors import LmbucketError, log
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model, read_model
-from lmbucket.models.registry import find_preset, make_config, own_settings, preset_config, presets
+from lmbucket.models.registry import (
+    config_settings,
+    find_preset,
+    make_config,
+    preset_config,
+    presets,
+)
 from lmbucket.models.sources import open_model
-from lmbucket.models.weights import get_weights, named_parameters, set_weights, value_of
+from lmbucket.models.weights import get_weights, named_parameters, set_weights, weights_of
 from lmbucket.tokenization.tokenizer import TEXT_RULES
 from lmbucket.training.settings import RunSettings
 from lmbucket.training.state.earlier import resumed_record, resumed_tokenizer
@@ -21,12 +28,16 @@ class _StandIn(Model):
 
 
 def first_weights(settings: RunSettings, start: Model | None) -> int:
-    """A checksum of those that `--init` gave."""
-    if isinstance(start, _StandIn) and (record := resumed_record(settings, ["init"])):
+    """Returns a checksum of the weights that `--init` gave, or 0."""
+    if start is None:
+        return 0
+    record = resumed_record(settings, ["init"]) if isinstance(start, _StandIn) else None
+    if record:
         return record.identity.get("first weights", 0)
+    weights = weights_of(start.block)
     checksum = 0
-    for parameter in named_parameters(start.block).values() if start else ():
-        checksum = zlib.crc32(value_of(parameter).data, checksum)
+    for parameter in named_parameters(start.block).values():
+        checksum = zlib.crc32(weights.read(parameter).data, checksum)
     return checksum
 
 
@@ -34,14 +45,14 @@ def _require_command(architecture: type[Architecture], name: str, command: str) 
     if architecture.command is None:
         raise LmbucketError(f"{name} holds a block of your own; train it with BucketingModule.fit")
     if architecture.command != command:
-        own = ", ".join(own for own, each, _ in presets() if each.command == command)
+        choices = ", ".join(preset for preset, other, _ in presets() if other.command == command)
         raise LmbucketError(
-            f"{name} is trained by `lmbucket {architecture.command}`; `{command}` has {own}"
+            f"{name} is trained by `lmbucket {architecture.command}`; `{command}` has {choices}"
         )
 
 
 def fresh_config(settings: RunSettings, name: str) -> tuple[Any, Any]:
-    """The architecture and its config, before the size of the vocabulary is known."""
+    """Returns the architecture and its config, before the size of the vocabulary is known."""
     architecture = find_preset(name)[0]
     _require_command(architecture, name, settings.COMMAND)
     return architecture, preset_config(name, 1, **settings.sizes)
@@ -57,14 +68,13 @@ def _as_the_run_read_it(model: Model, settings: RunSettings) -> Model:
 
     if resumed_record(settings, ["init"]):
         with suppress(LmbucketError):  # a damaged model is restored from the checkpoint
-            if reading(stored := read_model(settings.folder, [])) != reading(model):
+            stored = read_model(settings.folder, [])
+            if reading(stored) != reading(model):
                 return _StandIn(**vars(stored))
     return model
 
 
-def trained_model(settings: RunSettings) -> Model:
-    """On no context yet. Its dropout rates and penalties follow the settings, and any other
-    that is given must agree."""
+def _opened(settings: RunSettings) -> Model:
     name = str(settings.init)
     try:
         model = open_model(name, [])
@@ -72,31 +82,54 @@ def trained_model(settings: RunSettings) -> Model:
         if not resumed_record(settings, ["init"]):
             raise
         log.info("%s is out of reach, and the run's own folder stands in for it", name)
-        model = _StandIn(**vars(read_model(settings.folder, [])))
-    else:
-        model = _as_the_run_read_it(model, settings)
-    if earlier := resumed_tokenizer(settings):  # the run goes on reading its text as it began to
-        model = replace(model, tokenizer=model.tokenizer.changed(**asdict(earlier.rules)))
-    architecture, tokenizer = type(model.block), model.tokenizer
-    _require_command(architecture, name, settings.COMMAND)
-    wanted = own_settings(architecture, settings.sizes, name)
-    free = (*architecture.drop_rates, *architecture.penalties)
-    config = asdict(model.block.config)
-    own = {**config, **asdict(tokenizer.rules), "tokenizer": tokenizer.unit}
-    asked = wanted | settings.given_of([*TEXT_RULES, "tokenizer"])
-    if named := settings.given_of(["model"]).get("model"):
-        other, preset = find_preset(named)
-        marks = {
-            n: v for n, v in preset.settings.items() if preset.dataset or n not in settings.SIZES
-        }
-        agrees = other is architecture and all(config[n] == marks[n] for n in marks.keys() - free)
-        own["model"], asked["model"] = named if agrees else f"not {named}", named
+        return _StandIn(**vars(read_model(settings.folder, [])))
+    return _as_the_run_read_it(model, settings)
+
+
+def _is_preset(block: Architecture, name: str, settings: RunSettings) -> bool:
+    """Whether `--model name` describes the block. Only a zoo name fixes the sizes."""
+    architecture, preset = find_preset(name)
+    if architecture is not type(block):
+        return False
+    free = {*block.drop_rates, *block.penalties}
+    if not preset.dataset:
+        free.update(settings.network_flags())
+    config = asdict(block.config)
+    return all(
+        config[setting] == preset.settings[setting] for setting in preset.settings.keys() - free
+    )
+
+
+def _require_agreement(model: Model, wanted: Mapping[str, Any], settings: RunSettings) -> None:
+    """Refuses a given setting that differs from the trained model's, unless it may change."""
+    block, tokenizer = model.block, model.tokenizer
+    actual = asdict(block.config) | asdict(tokenizer.rules) | {"tokenizer": tokenizer.unit}
+    asked = {**wanted, **settings.given_of([*TEXT_RULES, "tokenizer"])}
+    name = settings.given_of(["model"]).get("model")
+    if name:
+        asked["model"] = name
+        actual["model"] = name if _is_preset(block, name, settings) else f"not {name}"
     for setting, value in asked.items():
-        if setting not in free and own[setting] != value:
+        if setting not in (*block.drop_rates, *block.penalties) and actual[setting] != value:
             raise LmbucketError(
-                f"--init fixes the model and its tokenizer, and {name} has its own {setting} "
-                f"({own[setting]}); leave out --{setting.replace('_', '-')}"
+                f"--init fixes the model and its tokenizer, and {settings.init} has its own "
+                f"{setting} ({actual[setting]}); leave out --{setting.replace('_', '-')}"
             )
+
+
+def trained_model(settings: RunSettings) -> Model:
+    """Returns the model that `--init` names, on no context yet, with the dropout rates and
+    penalties of the settings."""
+    name = str(settings.init)
+    model = _opened(settings)
+    earlier_tokenizer = resumed_tokenizer(settings)
+    if earlier_tokenizer:  # the run goes on reading its text as it began to
+        model = replace(model, tokenizer=model.tokenizer.changed(**asdict(earlier_tokenizer.rules)))
+    architecture = type(model.block)
+    _require_command(architecture, name, settings.COMMAND)
+    wanted = config_settings(architecture, settings.sizes, name)
+    _require_agreement(model, wanted, settings)
+    config = asdict(model.block.config)
     if config | wanted == config:
         return model
     block = architecture(make_config(architecture, config | wanted, name))

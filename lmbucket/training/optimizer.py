@@ -14,7 +14,8 @@ from lmbucket.batching.stream import Batch, Stream
 from lmbucket.devices import is_host
 from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
-from lmbucket.models.weights import named_parameters
+from lmbucket.models.weights import named_parameters, note_update
+from lmbucket.models.write_counts import write_count
 from lmbucket.training.settings import DEFAULT_EPOCHS, RunSettings
 
 PLATEAU_FACTOR = 0.25
@@ -33,10 +34,10 @@ class LearningRateSchedule:
         horizon = settings.max_steps
         if settings.epochs is not None or horizon is None:
             # A step never spans two epochs, so the last of each may have fewer batches.
-            horizon = sum(
-                -(-(stream.epoch_start(n + 1) - stream.epoch_start(n)) // settings.accumulate)
-                for n in range(settings.epochs or DEFAULT_EPOCHS)
-            )
+            horizon = 0
+            for epoch in range(settings.epochs or DEFAULT_EPOCHS):
+                batches = stream.epoch_start(epoch + 1) - stream.epoch_start(epoch)
+                horizon += math.ceil(batches / settings.accumulate)
         stop = min(horizon, settings.max_steps or horizon)
         return cls(settings.rates.lr, settings.schedule, settings.warmup, horizon, stop)
 
@@ -71,7 +72,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _prepare(self) -> Updates:
-        """For the parameters that this step moves, whose gradients are alike on all contexts."""
+        """Returns updates for the parameters that this step moves, with their gradients summed."""
 
     @abstractmethod
     def _apply(self, updates: Updates, step: "Step") -> None: ...
@@ -82,23 +83,26 @@ class Optimizer(ABC):
     @abstractmethod
     def set_state(self, arrays: Mapping[str, np.ndarray]) -> None: ...
 
-    def forget_arrays(self) -> None:  # noqa: B027  (for one that keeps their addresses)
-        """Call it once any operator has used the parameters or their gradients."""
-
     def step(self, number: int, rate: float, touched_rows: Mapping[str, np.ndarray]) -> Any:
-        """Take step `number`, counted from 1, and return the gradient's norm.
+        """Takes step `number`, counted from 1, and returns the gradient's norm.
 
         A host leaves the step out if that is not finite. A device's is an NDArray, not waited for.
         """
-        updates, clip = self._prepare(), 1.0
-        squares = sum(u.sum_of_squares(touched_rows.get(name)) for name, u in updates[0].items())
+        updates = self._prepare()
+        squares = sum(
+            update.sum_of_squares(touched_rows.get(name)) for name, update in updates[0].items()
+        )
+        clip = 1.0
         if isinstance(squares, mx.nd.NDArray) and not is_host(squares.context):
             norm = _clipped_on_devices(squares, self._clip, updates)
-        elif not math.isfinite(norm := math.sqrt(as_float(squares))):
-            return norm
-        elif self._clip and norm > self._clip:
-            clip = self._clip / norm
+        else:
+            norm = math.sqrt(as_float(squares))
+            if not math.isfinite(norm):
+                return norm
+            if self._clip and norm > self._clip:
+                clip = self._clip / norm
         self._apply(updates, Step(number, rate, clip, touched_rows))
+        note_update(self.parameters[name] for name in updates[0])
         return norm
 
 
@@ -110,7 +114,7 @@ class Step(NamedTuple):
 
 
 def _clipped_on_devices(squares: NDArray, limit: float | None, updates: Updates) -> NDArray:
-    """Scale each context's gradients, with no read. Returns the norm."""
+    """Scales each context's gradients without waiting for the device. Returns the norm."""
     norm = squares.sqrt()
     if limit:
         factor = (limit / norm).clip(0, 1)
@@ -118,12 +122,14 @@ def _clipped_on_devices(squares: NDArray, limit: float | None, updates: Updates)
             gradients = [update.gradient for update in on_context.values()]
             moved = factor.as_in_context(gradients[0].context)
             for gradient in gradients:
-                gradient *= moved.astype(gradient.dtype, copy=False)
+                mx.nd.broadcast_mul(
+                    gradient, moved.astype(gradient.dtype, copy=False), out=gradient
+                )
     return norm
 
 
 class RunOptimizer(Optimizer):
-    """That of a run's settings. Gradients add up between steps, and each step clears them."""
+    """The optimizer that a run's settings name. Gradients add up until a step clears them."""
 
     remedy = (
         "No saved model or checkpoint was overwritten; lower --lr or --clip, and start again with "
@@ -132,24 +138,28 @@ class RunOptimizer(Optimizer):
 
     def __init__(self, block: mx.gluon.Block, settings: RunSettings) -> None:
         self._use_kernels = settings.kernels
-        self._clip, self._decay = settings.rates.clip, settings.rates.weight_decay
-        self.parameters = {n: p for n, p in named_parameters(block).items() if p.grad_req != "null"}
+        self._clip = settings.rates.clip
+        self._decay = settings.rates.weight_decay
+        self._name = settings.optimizer
+        self._momentum = settings.momentum
+        self.parameters = {
+            name: parameter
+            for name, parameter in named_parameters(block).items()
+            if parameter.grad_req != "null"
+        }
         for parameter in self.parameters.values():
             parameter.grad_req = "add"
         self._contexts = next(iter(self.parameters.values())).list_ctx()
-        self._name, self._momentum = settings.optimizer, settings.momentum
-        velocity = ("velocity",) if self._momentum else ()
-        self._kinds = velocity if self._name == "sgd" else ("mean", "variance")
+        self._kinds = ["mean", "variance"]
+        if self._name == "sgd":
+            self._kinds = ["velocity"] if self._momentum else []
         self._moments = {
             f"{name}:{kind}": [data.zeros_like() for data in parameter.list_data()]
             for name, parameter in self.parameters.items()
             for kind in self._kinds
         }
         self._updates: Updates = []
-        self._is_matrix = {name: len(each.shape) > 1 for name, each in self.parameters.items()}
-
-    def forget_arrays(self) -> None:
-        self._updates = []
+        self._stamps: list[tuple[int, int]] = []
 
     def _new_updates(self, copy: int, ctx: mx.Context) -> dict[str, StockUpdate]:
         kind = FusedUpdate if runs_kernels(ctx, self._use_kernels) else StockUpdate
@@ -163,9 +173,21 @@ class RunOptimizer(Optimizer):
         }
 
     def _prepare(self) -> Updates:
-        if not self._updates:
-            self._updates = [self._new_updates(*each) for each in enumerate(self._contexts)]
+        # A fused update holds its arrays' addresses, which last until an operator writes to them.
+        is_fused = all(runs_kernels(ctx, self._use_kernels) for ctx in self._contexts)
+        if not (is_fused and self._updates and self._stamps == self._array_stamps()):
+            self._updates = [
+                self._new_updates(copy, ctx) for copy, ctx in enumerate(self._contexts)
+            ]
+            self._stamps = self._array_stamps() if is_fused else []
         return self._updates
+
+    def _array_stamps(self) -> list[tuple[int, int]]:
+        return [
+            (id(array), write_count(array))
+            for parameter in self.parameters.values()
+            for array in parameter._data + parameter._grad
+        ]
 
     def _apply(self, updates: Updates, step: Step) -> None:
         number, rate, clip, touched_rows = step
@@ -177,7 +199,8 @@ class RunOptimizer(Optimizer):
             decayed = plain._replace(shrink=1 - rate * self._decay)
         for on_context in updates:
             for name, update in on_context.items():
-                update.apply(decayed if self._is_matrix[name] else plain, touched_rows.get(name))
+                is_matrix = len(self.parameters[name].shape) > 1
+                update.apply(decayed if is_matrix else plain, touched_rows.get(name))
 
     def get_state(self) -> dict[str, np.ndarray]:
         return {name: copies[0].asnumpy() for name, copies in self._moments.items()}
@@ -186,4 +209,4 @@ class RunOptimizer(Optimizer):
         for name, copies in self._moments.items():
             for copy in copies:
                 copy[:] = arrays[name]
-        self.forget_arrays()
+        self._updates = []

@@ -36,7 +36,7 @@ def _plain(value: Any) -> Any:
 
 
 def convert_settings(values: Mapping[str, Any], shape: type[S]) -> S:
-    """None stands for the default."""
+    """Returns checked settings of that shape. A value of None stands for the default."""
     given = {name: value for name, value in values.items() if value is not None}
     given["given"] = list(given)
     parsed = msgspec.convert(given, shape, dec_hook=lambda kind, value: kind(value))
@@ -45,7 +45,7 @@ def convert_settings(values: Mapping[str, Any], shape: type[S]) -> S:
 
 
 def _without(table: Any, names: Collection[str]) -> Any:
-    """Also within the tables of corpora and tasks."""
+    """Returns the table without these keys, also within the tables of corpora and tasks."""
     if not isinstance(table, dict):
         return table
     return {
@@ -64,7 +64,9 @@ def _read_recipe(path: Path, shape: type[S], flags: Mapping[str, Any]) -> dict[s
         # Word processors and web pages put no-break spaces where TOML wants plain ones.
         values = msgspec.toml.decode(text.replace("\xa0", " "))
         values = shape.respelt({key.replace("-", "_"): value for key, value in values.items()})
-        displaced = shape.displaced_by({n: v for n, v in flags.items() if v is not None})
+        displaced = shape.displaced_by(
+            {name: value for name, value in flags.items() if value is not None}
+        )
         values = _without(values, displaced)
         convert_settings(values, shape)  # here, so that a mistake is named with its file
     except (msgspec.DecodeError, LmbucketError, RecursionError) as error:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -13,6 +13,7 @@ import tyro
 
 from lmbucket.batching.mixing.mix import UNUSED_BY, MixOptions
 from lmbucket.errors import LmbucketError, refuse_settings, require_fractions, require_integers
+from lmbucket.models.settings import check_settings
 from lmbucket.tokenization.tokenizer import TEXT_RULES, TextOptions
 
 DEFAULT_EPOCHS = 6
@@ -81,17 +82,19 @@ class RunSettings(MixOptions, TextOptions):
 
     COMMAND: ClassVar[str]
     RUN: ClassVar[str]  # "module:function", named so that MXNet loads only once threads are set
-    SIZES: ClassVar[tuple[str, ...]]  # the flags that go to the architecture's config
+    NETWORK_FLAGS: ClassVar[Any]  # the base class whose flags go to the architecture's Config
 
     def __post_init__(self) -> None:
         MixOptions.__post_init__(self)
         TextOptions.__post_init__(self)
+        check_settings(self)
         require_integers(self, "accumulate", "epochs", "max_steps", "patience", "threads")
         require_integers(self, "workers", "checkpoint_every", "keep_checkpoints", "log_every")
         require_integers(self, "warmup", "seed", minimum=0)
         require_fractions(self, "momentum")
         for name in ("lr", "clip", "weight_decay", "worker_timeout", "checkpoint_minutes"):
-            value, may_be_zero = getattr(self, name), name in ("clip", "weight_decay")
+            value = getattr(self, name)
+            may_be_zero = name in ("clip", "weight_decay")
             if value is not None and not (0 < value < math.inf or (may_be_zero and value == 0)):
                 bound = "at least 0" if may_be_zero else "above 0"
                 raise LmbucketError(f"{name} must be a finite number {bound}, not {value!r}")
@@ -104,12 +107,12 @@ class RunSettings(MixOptions, TextOptions):
 
     @staticmethod
     def respelt(flags: Mapping[str, Any]) -> dict[str, Any]:
-        """With any other toolkit's names for settings turned into ours."""
+        """Returns the flags with any other toolkit's names for settings turned into ours."""
         return dict(flags)
 
     @classmethod
     def displaced_by(cls, flags: Mapping[str, Any]) -> list[str]:
-        """What a recipe may hold that would undo these flags, or be idle beside them."""
+        """Returns the recipe's settings that would undo these flags, or be idle beside them."""
         rivals = {
             "steps_per_epoch": ["epoch_task"],
             "epoch_task": ["steps_per_epoch"],
@@ -126,19 +129,17 @@ class RunSettings(MixOptions, TextOptions):
         return {}
 
     def check(self) -> None:
-        """Refuse what would be ignored. For whole settings, and not for flags without a recipe."""
+        """Refuses settings that would be ignored. Call it once the recipe has been merged in."""
         if self.optimizer != "sgd":
             refuse_settings(self, ["momentum"], "only --optimizer sgd has a momentum")
         if self.init is not None:
             refuse_settings(self, TOKENIZER_SETTINGS, "--init fixes the model and its tokenizer")
 
     def held_out(self, corpora: Iterable[Any]) -> list[Path]:
-        """What is never trained on, though it lie in a training folder."""
-        paths = [
-            self.out,
-            self.config,
-            *(path for own in corpora for path in (own.valid, own.test)),
-        ]
+        """Returns the paths that are never trained on, even if they lie in a training folder."""
+        paths = [self.out, self.config]
+        for corpus in corpora:
+            paths += [corpus.valid, corpus.test]
         return [Path(path).expanduser() for path in paths if path is not None]
 
     def default_rates(self) -> Rates:
@@ -151,21 +152,24 @@ class RunSettings(MixOptions, TextOptions):
         return self.default_rates()._replace(**self.given_of(Rates._fields))
 
     def with_rate_factor(self, factor: float) -> "RunSettings":
-        """On the learning rate, unless one was given."""
+        """Returns the settings with the default learning rate multiplied by `factor`."""
         if factor == 1 or "lr" in self.given:
             return self
         return replace(self, lr=float(f"{self.rates.lr * factor:.2g}"), given=(*self.given, "lr"))
 
+    def network_flags(self) -> list[str]:
+        return [flag.name for flag in fields(self.NETWORK_FLAGS)]
+
     @cached_property
     def sizes(self) -> dict[str, Any]:
         """The settings that were given for the architecture."""
-        return self.network | self.given_of(self.SIZES)
+        return self.network | self.given_of(self.network_flags())
 
     def given_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.given}
 
     def identity(self) -> dict[str, Any]:
-        """Those that a resumed run must share, beside what its job makes of the others."""
+        """Returns the settings that a resumed run must share. The job adds its own."""
         optimizer: str = self.optimizer
         if self.momentum:
             optimizer += f" with momentum {self.momentum}"
@@ -176,9 +180,12 @@ class RunSettings(MixOptions, TextOptions):
         return {**self.rates._asdict(), "optimizer": optimizer, **shared, "init": init}
 
     def as_json(self) -> dict[str, Any]:
-        """As keywords. What a model may bring of its own is None, unless it was given."""
+        """Returns the settings as keywords. One that the model chooses is None, unless given."""
         values = asdict(self)
         given = values.pop("given")
-        brought = (*self.SIZES, *(("model", "tokenizer", *TEXT_RULES) if self.init else ()))
-        values |= {name: None for name in brought if name not in given} | self.rates._asdict()
+        chosen_by_model = self.network_flags()
+        if self.init:
+            chosen_by_model += ["model", "tokenizer", *TEXT_RULES]
+        values |= {name: None for name in chosen_by_model if name not in given}
+        values |= self.rates._asdict()
         return msgspec.json.decode(msgspec.json.encode(values, enc_hook=str))

@@ -14,7 +14,7 @@ from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.inference.generation import draw_words, generated
 from lmbucket.inference.loaded import LoadedModel
 from lmbucket.models.folder import Model, save_model
-from lmbucket.models.gpt.kept_keys import KeyStore
+from lmbucket.models.transformer.kv_cache import KVCache
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 from tests.inference.models import WORDS, logprob, random_model, time_major
@@ -222,15 +222,15 @@ def endless_gpt():
 def test_the_estimate_of_kept_keys_is_what_is_held(
     endless_gpt, prompt, added, options, monkeypatch
 ):
-    held, take_rows = [], KeyStore.take_rows
+    held, allocate = [], KVCache.allocate
 
     def counted(store, count, texts):
         in_use = {row for user in store.users for rows in user.rows for row in rows.tolist()}
-        taken = take_rows(store, count, texts)
+        taken = allocate(store, count, texts)
         held.append((len(in_use) + count) * sum(table[0].nbytes for table in store.tables))
         return taken
 
-    monkeypatch.setattr(KeyStore, "take_rows", counted)
+    monkeypatch.setattr(KVCache, "allocate", counted)
     endless_gpt.generate("a " * prompt, max_length=added, **options)
     estimate = endless_gpt.scorer().state_bytes(prompt, added, 8, is_beam="beam" in options)
     if "count" in options:
@@ -244,27 +244,27 @@ def test_the_estimate_of_kept_keys_is_what_is_held(
 def test_a_beam_is_refused_at_the_start_if_its_window_will_move(endless_gpt, monkeypatch):
     monkeypatch.setattr(resources, "free_memory", lambda: 2e5)
     assert endless_gpt.generate("a " * 20, beam=256, max_length=4)
-    monkeypatch.setattr(KeyStore, "take_rows", None)
+    monkeypatch.setattr(KVCache, "allocate", None)
     with pytest.raises(LmbucketError, match=r"to the 20 of prompt 1 .* lower --beam"):
         endless_gpt.generate("a " * 20, beam=256, max_length=5)
 
 
 def test_samples_go_fewer_at_a_time_where_memory_is_short(endless_gpt, monkeypatch):
     expected = endless_gpt.generate(["a " * 20, "b"], count=9, max_length=6)
-    sizes, grow = [], KeyStore._grow
-    monkeypatch.setattr(KeyStore, "_grow", lambda store, n: (sizes.append(n), grow(store, n)))
-    monkeypatch.setattr("lmbucket.models.gpt.kept_keys._UNCHECKED_BYTES", 0)
+    sizes, grow = [], KVCache._grow
+    monkeypatch.setattr(KVCache, "_grow", lambda store, n: (sizes.append(n), grow(store, n)))
+    monkeypatch.setattr("lmbucket.models.transformer.kv_cache._UNCHECKED_BYTES", 0)
     monkeypatch.setattr(resources, "free_memory", lambda: 1e4)
     assert endless_gpt.generate(["a " * 20, "b"], count=9, max_length=6) == expected
     assert max(sizes) < 9 * 13  # what nine rows read when their window moves
 
 
 def test_keys_that_outgrow_memory_are_refused_and_not_allocated(monkeypatch):
-    store = KeyStore(1, lambda rows: np.empty((rows, 1)), token_bytes=10**6)
+    store = KVCache(1, lambda rows: np.empty((rows, 1)), token_bytes=10**6)
     monkeypatch.setattr(resources, "free_memory", lambda: 110 * 10**6)
-    assert len(store.take_rows(100, 50)) == 100 and len(store.tables[0]) <= 110
+    assert len(store.allocate(100, 50)) == 100 and len(store.tables[0]) <= 110
     with pytest.raises(LmbucketError, match="lower --beam"):
-        store.take_rows(300, 50)
+        store.allocate(300, 50)
 
 
 def test_the_generator_works_in_numpy_mode_and_hands_it_back(loaded):

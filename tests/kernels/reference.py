@@ -74,34 +74,48 @@ ACTIVATIONS = {
 }
 
 
-def transformer(design, flow, first_norm, layers):
-    """One sequence, without dropout."""
+class Functions:
+    """Gluon's `F` for an activation's formula, in NumPy."""
+
+    erf = staticmethod(np.vectorize(math.erf))
+    relu = staticmethod(lambda x: np.maximum(x, 0))
+    sigmoid = staticmethod(lambda x: (1 + np.tanh(x / 2)) / 2)
+    tanh, exp, log, sqrt, abs = np.tanh, np.exp, np.log, np.sqrt, np.abs
+
+
+def transformer(spec, flow, weights):
+    """One sequence, without dropout. `weights` gives the pair of arrays for a (name, layer)."""
 
     def dense(flow, weight, bias):
         return flow @ weight.astype(float).T + bias
 
     def norm(flow, gamma, beta):
         centred = flow - flow.mean(axis=1, keepdims=True)
-        return centred / np.sqrt(centred.var(axis=1, keepdims=True) + design.epsilon) * gamma + beta
+        return centred / np.sqrt(centred.var(axis=1, keepdims=True) + spec.epsilon) * gamma + beta
 
     def attend(flow, layer):
         queries, keys, values = (
-            np.stack(np.split(dense(flow, *layer[name]), design.heads, axis=1))
+            np.stack(np.split(dense(flow, *weights((name, layer))), spec.heads, axis=1))
             for name in ("query", "key", "value")
         )
-        weights = np.exp(queries @ keys.swapaxes(1, 2) / queries.shape[2] ** 0.5)
-        weights = np.tril(weights) if design.causal else weights
+        shares = np.exp(queries @ keys.swapaxes(1, 2) / queries.shape[2] ** 0.5)
+        shares = np.tril(shares) if spec.causal else shares
         return dense(
-            np.hstack(weights / weights.sum(axis=2, keepdims=True) @ values), *layer["mix"]
+            np.hstack(shares / shares.sum(axis=2, keepdims=True) @ values),
+            *weights(("attention_output", layer)),
         )
 
     def feed(flow, layer):
-        inner = ACTIVATIONS[design.activation](dense(flow, *layer["expand"]))
-        return dense(inner, *layer["contract"])
+        inner = ACTIVATIONS[spec.activation](dense(flow, *weights(("up", layer))))
+        return dense(inner, *weights(("down", layer)))
 
-    flow, before = flow.astype(float), first_norm
-    for layer in layers:
-        for branch, after in ((attend, layer["mix_norm"]), (feed, layer["contract_norm"])):
-            normalised, before = norm(flow, *before), after
-            flow = (flow if design.norm_first else normalised) + branch(normalised, layer)
-    return norm(flow, *before)
+    flow = flow.astype(float)
+    if not spec.norm_first:
+        flow = norm(flow, *weights(("embedding_norm", None)))
+    for layer in range(spec.layers):
+        for branch, name in ((attend, "attention_norm"), (feed, "feed_forward_norm")):
+            if spec.norm_first:
+                flow = flow + branch(norm(flow, *weights((name, layer))), layer)
+            else:
+                flow = norm(flow + branch(flow, layer), *weights((name, layer)))
+    return norm(flow, *weights(("final_norm", None))) if spec.norm_first else flow

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,19 +8,15 @@ from lmbucket.kernels.attention import Attention, AttentionLayout, starts_of
 from lmbucket.kernels.native import Workspace
 from lmbucket.kernels.product import Linear, PackedMatrix
 from lmbucket.kernels.recording import Recording
-from lmbucket.kernels.transformer import (
-    PARTS,
-    Design,
-    Dropout,
-    PackedTransformer,
-    Past,
-    StackArrays,
-)
+from lmbucket.models.transformer.activations import ACTIVATIONS
+from lmbucket.models.transformer.kv_cache import KVView
+from lmbucket.models.transformer.packed import PackedTransformer
+from lmbucket.models.transformer.spec import LINEARS, NORMS, PROJECTIONS, Part, TransformerSpec
 from tests.kernels import reference
 
-BERT = Design(2, 2, "gelu", 1e-5)
-GPT = Design(2, 2, "approx_gelu", 1e-5, causal=True, norm_first=True)
-DESIGNS = [BERT, GPT, replace(BERT, causal=True, heads=1), replace(GPT, causal=False, layers=1)]
+BERT = TransformerSpec(layers=2, width=0, inner_width=0, heads=2, activation="gelu", epsilon=1e-5)
+GPT = replace(BERT, activation="approx_gelu", causal=True, norm_first=True)
+SPECS = [BERT, GPT, replace(BERT, causal=True, heads=1), replace(GPT, causal=False, layers=1)]
 # Lengths, units, and the tokens that are read.
 CASES = [
     ([1], 4, None),
@@ -30,77 +27,85 @@ CASES = [
 ]
 
 
-def draw_arrays(design, units, rng):
-    def pair(name):
-        outputs = units + 3 if name == "expand" else units
-        inputs = units + 3 if name == "contract" else units
+def parts_of(spec):
+    names = *PROJECTIONS, *LINEARS, *NORMS
+    return [spec.outer_norm, *(Part(name, layer) for layer in range(spec.layers) for name in names)]
+
+
+def draw_arrays(spec, units, rng):
+    """Each part's two arrays, in one flat list."""
+    arrays = []
+    for name, _ in parts_of(spec):
+        outputs = units + 3 if name == "up" else units
+        inputs = units + 3 if name == "down" else units
         weight = rng.normal(0, inputs**-0.5, (outputs, inputs))
         if name.endswith("norm"):
             weight = rng.normal(1, 0.3, units)
-        return [weight.astype(np.float32), rng.normal(0, 0.3, outputs).astype(np.float32)]
-
-    return [*pair("norm"), *(a for _ in range(design.layers) for n in PARTS for a in pair(n))]
-
-
-def arranged(arrays):
-    first, *pairs = zip(arrays[::2], arrays[1::2], strict=True)
-    layers = [pairs[at : at + len(PARTS)] for at in range(0, len(pairs), len(PARTS))]
-    return StackArrays(first, [dict(zip(PARTS, own, strict=True)) for own in layers])
+        arrays += [weight.astype(np.float32), rng.normal(0, 0.3, outputs).astype(np.float32)]
+    return arrays
 
 
-def problem(design, lengths, units, precision="float32", scratch=None):
+def by_part(spec, arrays):
+    pairs = zip(arrays[::2], arrays[1::2], strict=True)
+    return dict(zip(parts_of(spec), pairs, strict=True)).get
+
+
+def problem(spec, lengths, units, precision="float32", scratch=None):
     rng = np.random.default_rng(units)
-    arrays, stack = draw_arrays(design, units, rng), PackedTransformer(design, precision, scratch)
-    stack.use(arranged(arrays))
+    arrays = draw_arrays(spec, units, rng)
+    stack = PackedTransformer(replace(spec, width=units), precision, scratch)
+    stack.use(by_part(spec, arrays))
     return stack, arrays, rng.normal(size=(sum(lengths), units)).astype(np.float32), rng
 
 
-def plain(design, lengths, embedded, arrays):
+def plain(spec, lengths, embedded, arrays):
     sequences = np.split(embedded, np.cumsum(lengths)[:-1])
-    return np.vstack([reference.transformer(design, own, *arranged(arrays)) for own in sequences])
+    weights = by_part(spec, arrays)
+    return np.vstack([reference.transformer(spec, sequence, weights) for sequence in sequences])
 
 
-def gradients_of(stack, arrays, pull):
+def gradients_of(spec, stack, arrays, pull):
     gradients = [np.zeros_like(array) for array in arrays]
-    return [stack.backward(pull, arranged(gradients)).copy(), *gradients]
+    return [stack.backward(pull, by_part(spec, gradients)).copy(), *gradients]
 
 
 @pytest.mark.parametrize(("lengths", "units", "read"), CASES)
-@pytest.mark.parametrize("design", DESIGNS)
-def test_matches_plain_layers_and_their_finite_differences(variant, design, lengths, units, read):
-    stack, arrays, embedded, rng = problem(design, lengths, units, scratch=PackedMatrix())
+@pytest.mark.parametrize("spec", SPECS)
+def test_matches_plain_layers_and_their_finite_differences(variant, spec, lengths, units, read):
+    stack, arrays, embedded, rng = problem(spec, lengths, units, scratch=PackedMatrix())
     given = np.array(lengths), read and np.array(read)
 
     def expected(embedded, *arrays):
-        return plain(design, lengths, embedded, arrays)[read or slice(None)]
+        return plain(spec, lengths, embedded, arrays)[read or slice(None)]
 
     scored = stack.forward(embedded.copy(), *given).copy()
     np.testing.assert_allclose(scored, expected(embedded, *arrays), atol=3e-5)
-    np.testing.assert_array_equal(stack.forward(embedded.copy(), *given, Dropout(0, 0, 0)), scored)
+    np.testing.assert_array_equal(stack.forward(embedded.copy(), *given, seed=0), scored)
     pull = rng.normal(size=scored.shape).astype(np.float32)
     reference.assert_gradients(
         lambda *own: (expected(*own) * pull).sum(),
         [embedded, *arrays],
-        gradients_of(stack, arrays, pull),
+        gradients_of(spec, stack, arrays, pull),
         rng,
         floor=1e-4,  # the keys' biases have no gradient, but for rounding
     )
 
 
 @pytest.mark.parametrize("rates", [(0.3, 0), (0, 0.3)])
-@pytest.mark.parametrize("design", [BERT, GPT])
-def test_the_backward_pass_drops_what_the_forward_one_did(variant, design, rates):
+@pytest.mark.parametrize("spec", [BERT, GPT])
+def test_the_backward_pass_drops_what_the_forward_one_did(variant, spec, rates):
     lengths, read = np.array([60, 5]), np.arange(0, 65, 3)
-    stack, arrays, embedded, rng = problem(design, lengths, 12)
+    spec = replace(spec, dropout=rates[0], embedding_dropout=rates[0], attention_dropout=rates[1])
+    stack, arrays, embedded, rng = problem(spec, lengths, 12)
     pull = rng.normal(size=(len(read), 12)).astype(np.float32)
 
     def loss(embedded, *arrays, seed=7):
-        stack.use(arranged(arrays))
-        features = stack.forward(embedded.copy(), lengths, read, Dropout(*rates, seed))
+        stack.use(by_part(spec, arrays))
+        features = stack.forward(embedded.copy(), lengths, read, seed)
         return (features * pull).sum(dtype=float)
 
     assert loss(embedded, *arrays, seed=70) != loss(embedded, *arrays) == loss(embedded, *arrays)
-    point, gradients = [embedded, *arrays], gradients_of(stack, arrays, pull)
+    point, gradients = [embedded, *arrays], gradients_of(spec, stack, arrays, pull)
     for number, gradient in enumerate(gradients):
         if (norm := np.linalg.norm(gradient)) > 0.01:  # the keys' biases have none
             ends = [list(point), list(point)]
@@ -119,10 +124,12 @@ def test_attention_drops_each_weight_on_its_own(variant):
     assert len(np.unique(weights.reshape(-1, 64), axis=0)) == 256
 
 
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_and_their_slopes_hold_far_into_the_tails(variant, activation):
+    """The C function against the formula that the Gluon and ONNX forms follow from."""
     points = np.append(np.linspace(-8, 8, 70), [-1e4, 1e4]).astype(np.float32).reshape(-1, 3)
-    out, slopes, function = points * 0, points * 0, reference.ACTIVATIONS[activation]
+    out, slopes = points * 0, points * 0
+    function = partial(ACTIVATIONS[activation].formula, reference.Functions)
     Linear().use(np.eye(3, dtype=np.float32)).forward(points, out, activation, slopes)
     exact = points.astype(float)
     np.testing.assert_allclose(out, function(exact), 1e-6, 1e-6)
@@ -139,9 +146,11 @@ def test_kept_keys_continue_a_sequence_and_may_be_shared(variant):
     def feed(*sequences):
         new = np.concatenate([own for _, own in sequences])
         seen = [np.concatenate(own).astype(int) for own in sequences]
-        past = Past(tables, rows[new], np.array(list(map(len, seen))), rows[np.concatenate(seen)])
+        cache = KVView(
+            tables, rows[new], np.array(list(map(len, seen))), rows[np.concatenate(seen)]
+        )
         lengths = np.array([len(own) for _, own in sequences])
-        return stack.forward(embedded[new], lengths, starts_of(lengths)[1:] - 1, past=past)
+        return stack.forward(embedded[new], lengths, starts_of(lengths)[1:] - 1, cache=cache)
 
     feed(([], start))
     wholes = [embedded[np.append(start, own)] for own in (one, other)]
@@ -167,15 +176,17 @@ def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
             if step == 82:
                 stack.forward(embedded.copy(), np.array([300]))
             if step == 88:
-                stack.use(arranged([array * 2 for array in arrays]))
+                stack.use(by_part(GPT, [array * 2 for array in arrays]))
             if step == 94:
                 histories[0] = histories[1][:-3]  # as a beam's rows do
             new = np.array([next(free) for _ in histories])
             histories = [[*history, row] for history, row in zip(histories, new, strict=True)]
-            past = Past(tables, new, np.array(list(map(len, histories))), np.concatenate(histories))
+            cache = KVView(
+                tables, new, np.array(list(map(len, histories))), np.concatenate(histories)
+            )
             read = None if replayed else np.arange(len(new))
             steps.append(
-                stack.forward(embedded[new], np.ones(len(new), int), read, past=past).copy()
+                stack.forward(embedded[new], np.ones(len(new), int), read, cache=cache).copy()
             )
         return np.concatenate(steps)
 
@@ -186,10 +197,11 @@ def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
 
 
 def learnt(precision, lengths=(70, 30, 9, 55) * 2):
-    stack, arrays, embedded, _ = problem(BERT, lengths, 64, precision)
-    features = stack.forward(embedded.copy(), np.array(lengths), None, Dropout(0.1, 0.1, 3)).copy()
+    spec = replace(BERT, dropout=0.1, embedding_dropout=0.1, attention_dropout=0.1)
+    stack, arrays, embedded, _ = problem(spec, lengths, 64, precision)
+    features = stack.forward(embedded.copy(), np.array(lengths), seed=3).copy()
     return np.concatenate(
-        [own.ravel() for own in [features, *gradients_of(stack, arrays, embedded)]]
+        [own.ravel() for own in [features, *gradients_of(BERT, stack, arrays, embedded)]]
     )
 
 

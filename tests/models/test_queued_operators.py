@@ -5,8 +5,8 @@ import pytest
 
 from lmbucket.backend import mx
 from lmbucket.kernels.update import FusedUpdate, Rule
-from lmbucket.models.bert.runner import NOTHING, Rows
-from lmbucket.models.weights import named_parameters
+from lmbucket.models.bert.runner import Rows
+from lmbucket.models.weights import named_parameters, weights_of
 from tests.inference.models import random_model
 
 IDS = np.array([[3, 4, 5], [6, 7, 8]], np.int32)
@@ -30,8 +30,8 @@ def learner(kind):
     runner = block.runner(mx.cpu(), True, "float32", trains=True)
 
     def step():
-        runner.encode(Rows(IDS, IDS % 2, LENGTHS), (np.arange(2), np.arange(2)), seed=0)
-        return runner.learn(IDS[:, 0], 1.0, NOTHING)
+        encoded = runner.body.encode(Rows(IDS, IDS % 2, LENGTHS), (np.arange(2),) * 2, seed=0)
+        return runner.learn(encoded, IDS[:, 0], 1.0)
 
     return block, runner, step
 
@@ -68,10 +68,10 @@ def test_a_step_reads_weights_that_are_queued_or_in_new_arrays(kind, replaces):
     changed_first, _, expected_step = learner(kind)
     change(changed_first)
     expected = expected_step()
-    block, runner, step = learner(kind)
+    block, _, step = learner(kind)
     assert step() != expected
     change(block)
-    runner.weights_changed()
+    weights_of(block).check()
     assert step() == expected
 
 

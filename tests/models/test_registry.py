@@ -42,10 +42,10 @@ def test_it_trains_resumes_scores_and_generates(tmp_path, no_report):
     for format in ("onnx", "symbol", "gluonnlp"):
         with pytest.raises(LmbucketError, match="kind echo"):
             model.export(tmp_path / "exported", format)
-    use_kernels = train(
-        out=tmp_path / "use_kernels", init=tmp_path / "whole", train=VALID, valid=VALID
+    fine_tuned = train(
+        out=tmp_path / "fine_tuned", init=tmp_path / "whole", train=VALID, valid=VALID
     )
-    assert use_kernels["valid_perplexity"] < whole["valid_perplexity"]
+    assert fine_tuned["valid_perplexity"] < whole["valid_perplexity"]
 
 
 def test_its_own_settings_are_heeded_and_others_refused(tmp_path, no_report):

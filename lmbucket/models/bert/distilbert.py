@@ -4,17 +4,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from lmbucket.models.architecture import Preset
-from lmbucket.models.bert.config import BertConfig
-from lmbucket.models.bert.hub import EMBEDDINGS, EncoderForm
+from lmbucket.models.bert.config import NO_SEGMENTS_OR_POOLER, BertConfig
+from lmbucket.models.bert.hub import EMBEDDING_NAMES, EncoderForm
 from lmbucket.models.bert.network import BertNetwork
-from lmbucket.models.hub.form import activation_of, read_json
+from lmbucket.models.forms.hub import read_json
+from lmbucket.models.settings import Preset
+from lmbucket.models.transformer.activations import activation_from_hub
 
+NAMES = EMBEDDING_NAMES | {
+    "query": "transformer.layer.{}.attention.q_lin.",
+    "key": "transformer.layer.{}.attention.k_lin.",
+    "value": "transformer.layer.{}.attention.v_lin.",
+    "attention_output": "transformer.layer.{}.attention.out_lin.",
+    "attention_norm": "transformer.layer.{}.sa_layer_norm.",
+    "up": "transformer.layer.{}.ffn.lin1.",
+    "down": "transformer.layer.{}.ffn.lin2.",
+    "feed_forward_norm": "transformer.layer.{}.output_layer_norm.",
+    "head_transform": "vocab_transform.",
+    "head_norm": "vocab_layer_norm.",
+    "decoder": "vocab_projector.",
+}
 _ALIASES = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _HubConfig:
     vocab_size: int
     n_layers: int
     dim: int
@@ -27,46 +41,24 @@ class _Settings:
 
 
 def _config(path: Path) -> BertConfig:
-    settings = read_json(path, _Settings, _ALIASES)
-    activation = activation_of(settings.activation, "activation", path)
+    theirs = read_json(path, _HubConfig, _ALIASES)
+    activation = activation_from_hub(theirs.activation, "activation", path)
     return BertConfig(
-        vocab_size=settings.vocab_size,
-        layers=settings.n_layers,
-        units=settings.dim,
-        hidden=settings.hidden_dim,
-        heads=settings.n_heads,
-        max_length=settings.max_position_embeddings,
-        dropout=settings.dropout,
-        attention_dropout=settings.attention_dropout,
-        roberta=True,
+        vocab_size=theirs.vocab_size,
+        layers=theirs.n_layers,
+        units=theirs.dim,
+        hidden=theirs.hidden_dim,
+        heads=theirs.n_heads,
+        max_length=theirs.max_position_embeddings,
+        dropout=theirs.dropout,
+        attention_dropout=theirs.attention_dropout,
         activation=activation,
         head_activation=activation,
+        **NO_SEGMENTS_OR_POOLER,
     )
-
-
-_FORM = EncoderForm(
-    _config,
-    "transformer.layer.",
-    {
-        "attention_cell.query_": "attention.q_lin.",
-        "attention_cell.key_": "attention.k_lin.",
-        "attention_cell.value_": "attention.v_lin.",
-        "proj.": "attention.out_lin.",
-        "layer_norm.": "sa_layer_norm.",
-        "ffn.ffn_1.": "ffn.lin1.",
-        "ffn.ffn_2.": "ffn.lin2.",
-        "ffn.layer_norm.": "output_layer_norm.",
-    },
-    {
-        **EMBEDDINGS,
-        "bert.decoder.0.": "vocab_transform.",
-        "bert.decoder.2.": "vocab_layer_norm.",
-    },
-    "vocab_projector.",
-)
 
 
 class DistilBert(BertNetwork):
     kind = "distilbert"
-    presets: ClassVar = {kind: Preset({"layers": 6, "roberta": True})}
-    hub: ClassVar = {kind: _FORM}
+    presets: ClassVar = {kind: Preset(NO_SEGMENTS_OR_POOLER | {"layers": 6})}
+    hub: ClassVar = {kind: EncoderForm(_config, NAMES)}

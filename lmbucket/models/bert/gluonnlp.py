@@ -9,10 +9,10 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
-from lmbucket.models.architecture import Settings
 from lmbucket.models.bert.config import PAIR_HEADS, PRESETS, ROBERTA, BertConfig
+from lmbucket.models.forms.gluonnlp import GluonNlpForm
+from lmbucket.models.settings import Settings
 from lmbucket.models.weights import Arrays, named_parameters
-from lmbucket.models.zoo.params import GluonNlpForm
 from lmbucket.models.zoo.store import fetch_merges
 from lmbucket.text.lines import read_lines
 from lmbucket.tokenization.documents import byte_level_document
@@ -21,8 +21,9 @@ from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer, bert_tokenizer, subword_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 
-_HEADS = {"masked_words": "decoder.", "next_sentence": "classifier."}  # where each one's arrays are
-_ALL_HEADS = _HEADS | {head: f"{head}." for head in PAIR_HEADS}
+# How the names of each head's arrays begin. GluonNLP's own model has the first two.
+_GLUONNLP_HEADS = {"masked_words": "decoder.", "next_sentence": "classifier."}
+_ALL_HEADS = _GLUONNLP_HEADS | {head: f"{head}." for head in PAIR_HEADS}
 _SIZES = ("layers", "units", "hidden")
 _SPECIAL = re.compile(r"\[\w+\]|</?\w+>")
 _BYTE_LEVEL_SPACE = "Ġ"
@@ -40,18 +41,30 @@ def _require_merges(ids: Mapping[str, int], merges: list[str], vocabulary: Path)
 
 
 class BertForm(GluonNlpForm):
-    context, has_spare_rows = "sentence", True
+    context = "sentence"
+    has_spare_rows = True
     unsure = ("layer_norm_eps", "trained_heads")
 
     def settings(self, arrays: Arrays) -> dict[str, Any]:
-        words, units = arrays["word_embed.0.weight"].shape
-        inner = [len(array) for name, array in arrays.items() if name.endswith("ffn_1.weight")]
-        settings = {"vocab_size": words, "units": units, "hidden": inner[0], "layers": len(inner)}
-        settings["max_length"] = len(arrays["encoder.position_weight"])
-        segments = arrays.get("token_type_embed.0.weight")
-        settings |= ROBERTA if segments is None else {"segments": len(segments)}
-        heads = [head for head, at in _ALL_HEADS.items() if any(n.startswith(at) for n in arrays)]
-        return settings | {"trained_heads": heads}
+        vocab_size, units = arrays["word_embed.0.weight"].shape
+        inner_widths = [len(arrays[name]) for name in arrays if name.endswith("ffn_1.weight")]
+        settings: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "units": units,
+            "hidden": inner_widths[0],
+            "layers": len(inner_widths),
+            "max_length": len(arrays["encoder.position_weight"]),
+        }
+        if "token_type_embed.0.weight" in arrays:
+            settings["segments"] = len(arrays["token_type_embed.0.weight"])
+        else:
+            settings |= ROBERTA
+        settings["trained_heads"] = [
+            head
+            for head, prefix in _ALL_HEADS.items()
+            if any(name.startswith(prefix) for name in arrays)
+        ]
+        return settings
 
     def settle(
         self, shown: Settings, stated: Settings, zoo_name: str | None, place: Path
@@ -63,7 +76,9 @@ class BertForm(GluonNlpForm):
         }
         if zoo_name or "heads" in stated:
             return settings
-        for preset in (preset for preset in PRESETS.values() if preset.dataset):
+        for preset in PRESETS.values():
+            if not preset.dataset:
+                continue
             known = BertConfig(vocab_size=1, **preset.settings)
             if all(getattr(known, size) == shown[size] for size in _SIZES):
                 return settings | {"heads": known.heads}
@@ -88,16 +103,16 @@ class BertForm(GluonNlpForm):
 
     def head_parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
         trained = tuple(f"{head}." for head in PAIR_HEADS if head in block.config.trained_heads)
-        return {n: p for n, p in named_parameters(block).items() if n.startswith(trained)}
+        parameters = named_parameters(block)
+        return {name: parameters[name] for name in parameters if name.startswith(trained)}
 
     def unsaved(self, block: Any) -> dict[str, np.ndarray]:
-        untrained = [
-            f"bert.{at}" for h, at in _HEADS.items() if h not in block.config.trained_heads
-        ]
-        optional = ("relevance.", "ranking.", "bert.pooler.", *untrained)
-        return block.fresh_weights(
-            0, [n for n in named_parameters(block) if n.startswith(optional)]
-        )
+        optional = ["relevance.", "ranking.", "bert.pooler."]
+        for head, prefix in _GLUONNLP_HEADS.items():
+            if head not in block.config.trained_heads:
+                optional.append(f"bert.{prefix}")
+        names = [name for name in named_parameters(block) if name.startswith(tuple(optional))]
+        return block.fresh_weights(0, names)
 
     def arguments(self, block: Any) -> tuple[str, dict[str, Any]]:
         config = block.config
@@ -111,10 +126,19 @@ class BertForm(GluonNlpForm):
                 "GluonNLP's masked-word head always shares the embedding, and this one has its own "
                 "weights; export as onnx or symbol"
             )
-        same = ("units", "max_length", "dropout", "activation", "layer_norm_eps")
-        own = {"hidden_size": config.hidden, "num_layers": config.layers}
-        own |= {"embed_size": config.units, "num_heads": config.heads}
-        own |= {} if config.roberta else {"token_type_vocab_size": config.segments}
-        own |= {"pretrained": False, "hparam_allow_override": True}
-        name = "roberta_12_768_12" if config.roberta else "bert_12_768_12"
-        return name, own | {setting: getattr(config, setting) for setting in same}
+        arguments = {
+            "hidden_size": config.hidden,
+            "num_layers": config.layers,
+            "embed_size": config.units,
+            "num_heads": config.heads,
+            "pretrained": False,
+            "hparam_allow_override": True,
+            "units": config.units,
+            "max_length": config.max_length,
+            "dropout": config.dropout,
+            "activation": config.activation,
+            "layer_norm_eps": config.layer_norm_eps,
+        }
+        if config.has_segments:
+            return "bert_12_768_12", arguments | {"token_type_vocab_size": config.segments}
+        return "roberta_12_768_12", arguments

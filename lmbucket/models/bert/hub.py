@@ -1,4 +1,4 @@
-"""Encoders in transformers' form: BERT and RoBERTa, and what their kin share with them."""
+"""Encoders as transformers stores them: BERT and RoBERTa, and what their kin share with them."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,37 +9,70 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.models.bert.config import HEADS, BertConfig
-from lmbucket.models.hub.form import (
-    HubForm,
-    activation_of,
-    both_differ,
-    read_json,
+from lmbucket.models.bert.config import HEADS, NO_SEGMENTS_OR_POOLER, BertConfig
+from lmbucket.models.forms.hub import HubForm, both_differ, read_json, require_settings
+from lmbucket.models.transformer.activations import activation_from_hub
+from lmbucket.models.transformer.block import NameTable
+from lmbucket.models.transformer.checkpoint import (
     require_no_more_layers,
-    require_settings,
     require_shapes,
+    sources_of,
 )
-from lmbucket.models.weights import named_parameters, set_weights
+from lmbucket.models.weights import set_weights
 
-# Parts that a checkpoint may lack as a whole. They get fresh weights and count as untrained.
-_OPTIONAL = {
-    "pooler": "bert.pooler.",
-    "masked_words": "bert.decoder.",
-    "next_sentence": "bert.classifier.",
-    "relevance": "relevance.",
+EMBEDDING_NAMES = {
+    "word_embedding": "embeddings.word_embeddings.",
+    "position_embedding": "embeddings.position_embeddings.",
+    "embedding_norm": "embeddings.LayerNorm.",
+}
+_ENCODER_NAMES = EMBEDDING_NAMES | {
+    "query": "encoder.layer.{}.attention.self.query.",
+    "key": "encoder.layer.{}.attention.self.key.",
+    "value": "encoder.layer.{}.attention.self.value.",
+    "attention_output": "encoder.layer.{}.attention.output.dense.",
+    "attention_norm": "encoder.layer.{}.attention.output.LayerNorm.",
+    "up": "encoder.layer.{}.intermediate.dense.",
+    "down": "encoder.layer.{}.output.dense.",
+    "feed_forward_norm": "encoder.layer.{}.output.LayerNorm.",
+}
+_BERT_NAMES = _ENCODER_NAMES | {
+    "segment_embedding": "embeddings.token_type_embeddings.",
+    "pooler": "pooler.dense.",
+    "next_sentence": "cls.seq_relationship.",
+    "head_transform": "cls.predictions.transform.dense.",
+    "head_norm": "cls.predictions.transform.LayerNorm.",
+    "decoder": "cls.predictions.decoder.",
+    "relevance": "classifier.",
     "ranking": "ranking.",
 }
-_ONLY = {"position_embedding_type": "absolute", "is_decoder": False}
-_CELL = re.compile(r"bert\.encoder\.transformer_cells\.(\d+)\.(.+)")
+_ROBERTA_NAMES = _ENCODER_NAMES | {
+    "head_transform": "lm_head.dense.",
+    "head_norm": "lm_head.layer_norm.",
+    "decoder": "lm_head.decoder.",
+}
+# Groups of parts that a checkpoint may lack as a whole. They get fresh weights, and a head among
+# them counts as untrained.
+_OPTIONAL_PARTS = {
+    "pooler": ("pooler",),
+    "masked_words": ("head_transform", "head_norm", "decoder"),
+    "next_sentence": ("next_sentence",),
+    "relevance": ("relevance",),
+    "ranking": ("ranking",),
+}
+_FIXED_SETTINGS = {"position_embedding_type": "absolute", "is_decoder": False}
 _WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
 _SEGMENTS = "embeddings.token_type_embeddings.weight"
 
 
-def _common_spelling(name: str) -> str:
-    """One name for a tensor in old checkpoints and new, with heads or without."""
-    name = re.sub(r"^(bert|roberta|distilbert)\.", "", name)
-    return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+def _in_common_spelling(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the tensors under names that are the same in old checkpoints and new."""
+    respelt = {}
+    for stored_name, tensor in tensors.items():
+        name = re.sub(r"^(bert|roberta|distilbert)\.", "", stored_name)
+        name = re.sub(r"\.gamma$", ".weight", name)
+        respelt[re.sub(r"\.beta$", ".bias", name)] = tensor
+    return respelt
 
 
 @dataclass(frozen=True)
@@ -49,88 +82,84 @@ class _Tying:
 
 @dataclass(frozen=True)
 class EncoderForm(HubForm):
-    """The two tables lead from the beginnings of our parameters' names to those of theirs."""
+    """An encoder with BERT's layers: a mapping of its config.json, and a table of its names."""
 
     read_config: Callable[[Path], BertConfig]
-    layers: str  # what stands before a layer's number
-    in_a_layer: Mapping[str, str]
-    outside: Mapping[str, str]
-    decoder: str  # the beginning of their names for the projection to the vocabulary
-    folds_segments: bool = False
+    names: NameTable
+    folds_segments: bool = False  # whether its one segment is added into its positions
 
     def config(self, path: Path) -> BertConfig:
-        require_settings(path, _ONLY)
-        return replace(
-            self.read_config(path), untied=not read_json(path, _Tying).tie_word_embeddings
-        )
+        require_settings(path, _FIXED_SETTINGS)
+        config = self.read_config(path)
+        return replace(config, untied=not read_json(path, _Tying).tie_word_embeddings)
 
     def fitted(self, config: BertConfig, tensors: Mapping[str, Any]) -> BertConfig:
-        tensors = {_common_spelling(name): array for name, array in tensors.items()}
-        weight = f"{self.decoder}weight"
-        if config.untied and not any(name.startswith(self._head) for name in tensors):
+        tensors = _in_common_spelling(tensors)
+        if config.untied and not any(name.startswith(self._head_prefix) for name in tensors):
             return replace(config, untied=False)  # it has no head to untie
-        return replace(config, untied=True) if both_differ(tensors, _WORDS, weight) else config
+        if both_differ(tensors, _WORDS, self.names["decoder"] + "weight"):
+            return replace(config, untied=True)
+        return config
 
     @property
-    def _head(self) -> str:
-        """The beginning of their names in the masked-word head."""
-        return self.decoder.removesuffix("decoder.")
-
-    def _source(self, parameter: str) -> str:
-        cell = _CELL.fullmatch(parameter)
-        start, rest = (f"{self.layers}{cell[1]}.", cell[2]) if cell else ("", parameter)
-        outside = {**self.outside, "bert.decoder.3.": self.decoder}
-        for ours, theirs in (self.in_a_layer if cell else outside).items():
-            if rest.startswith(ours):
-                return _common_spelling(start + theirs + rest.removeprefix(ours))
-        return ""
-
-    def _share_tied(self, tensors: dict[str, Any], config: BertConfig) -> None:
-        """A tensor with two names may be stored under either."""
-        if (bias := tensors.get(f"{self._head}bias")) is not None:
-            tensors.setdefault(f"{self.decoder}bias", bias)
-        if not config.untied and (weight := tensors.get(f"{self.decoder}weight")) is not None:
-            tensors.setdefault(_WORDS, weight)
+    def _head_prefix(self) -> str:
+        """How the checkpoint's names in the masked-word head begin."""
+        return self.names["decoder"].removesuffix("decoder.")
 
     def load(
-        self,
-        block: Any,
-        tensors: dict[str, Any],
-        folder: Path,
-        contexts: Sequence[mx.Context],
+        self, block: Any, tensors: dict[str, Any], folder: Path, contexts: Sequence[mx.Context]
     ) -> None:
         config = block.config
-        tensors = {_common_spelling(name): array for name, array in tensors.items()}
-        require_no_more_layers(tensors, self.layers, config.layers, folder)
+        tensors = self._prepared(tensors, config)
+        require_no_more_layers(tensors, self.names, config.layers, folder)
+        sources = sources_of(block, self.names)
+        weights = {
+            name: tensors[source.tensor]
+            for name, source in sources.items()
+            if source.tensor in tensors
+        }
+        absent_groups, absent_names = [], []
+        for group, parts in _OPTIONAL_PARTS.items():
+            names = [name for name, source in sources.items() if source.part.name in parts]
+            if not any(name in weights for name in names):
+                absent_groups.append(group)
+                absent_names += names
+        weights |= block.fresh_weights(0, absent_names)
+        require_shapes(block, weights, sources, folder)
+        set_weights(block, weights, folder, contexts)
+        trained_heads = tuple(head for head in HEADS if head not in absent_groups)
+        block.config = replace(config, trained_heads=trained_heads)
+
+    def _prepared(self, stored: Mapping[str, Any], config: BertConfig) -> dict[str, Any]:
+        """Returns the tensors under the table's names, and in the shapes that our block has."""
+        tensors = _in_common_spelling(stored)
         if self.folds_segments:
             _fold_segments(tensors, config)
         elif len(tensors.get(_SEGMENTS, ())) == 1:  # both texts of a pair then get that one
             tensors[_SEGMENTS] = np.repeat(np.asarray(tensors[_SEGMENTS]), 2, axis=0)
-        self._share_tied(tensors, config)
+        # A tensor with two names may be stored under either.
+        decoder = self.names["decoder"]
+        if f"{self._head_prefix}bias" in tensors:
+            tensors.setdefault(f"{decoder}bias", tensors[f"{self._head_prefix}bias"])
+        if not config.untied and f"{decoder}weight" in tensors:
+            tensors.setdefault(_WORDS, tensors[f"{decoder}weight"])
         if len(tensors.get("classifier.bias", ())) != 1:  # only one score is a relevance head
-            tensors = {name: t for name, t in tensors.items() if not name.startswith("classifier.")}
-
-        sources = {name: self._source(name) for name in named_parameters(block)}
-        weights = {name: tensors[source] for name, source in sources.items() if source in tensors}
-        absent = [p for p, at in _OPTIONAL.items() if not any(n.startswith(at) for n in weights)]
-        prefixes = tuple(_OPTIONAL[part] for part in absent)
-        weights |= block.fresh_weights(0, [name for name in sources if name.startswith(prefixes)])
-        require_shapes(block, weights, sources, folder)
-        set_weights(block, weights, folder, contexts)
-        block.config = replace(config, trained_heads=tuple(h for h in HEADS if h not in absent))
+            tensors.pop("classifier.weight", None)
+            tensors.pop("classifier.bias", None)
+        return tensors
 
 
 def _fold_segments(tensors: dict[str, Any], config: BertConfig) -> None:
-    """GluonNLP's RoBERTa has no segments and no unused positions: keep one table for both."""
+    """GluonNLP's RoBERTa has no segments and no unused positions, so one table serves for both."""
     positions, segments = tensors.pop(_POSITIONS, None), tensors.get(_SEGMENTS)
-    # Otherwise it is reported as missing, since it is of no use without the other.
+    # Otherwise the positions are reported as missing, since they are of no use alone.
     if positions is not None and segments is not None and segments.shape[1:] == positions.shape[1:]:
         used = np.asarray(positions, np.float32)[-config.max_length :]
         tensors[_POSITIONS] = used + np.asarray(segments, np.float32)[0]
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _HubConfig:
     vocab_size: int
     num_hidden_layers: int
     hidden_size: int
@@ -145,66 +174,36 @@ class _Settings:
     pad_token_id: int | None = None
 
 
-def _bert_config(path: Path, roberta: bool = False) -> BertConfig:
-    settings = read_json(path, _Settings)
-    activation = activation_of(settings.hidden_act, "hidden_act", path)
-    # RoBERTa counts its positions from one past the padding id, and its head always uses gelu.
-    unused = 1 + (1 if settings.pad_token_id is None else settings.pad_token_id) if roberta else 0
+def _bert_config(path: Path) -> BertConfig:
+    theirs = read_json(path, _HubConfig)
+    activation = activation_from_hub(theirs.hidden_act, "hidden_act", path)
     return BertConfig(
-        vocab_size=settings.vocab_size,
-        layers=settings.num_hidden_layers,
-        units=settings.hidden_size,
-        hidden=settings.intermediate_size,
-        heads=settings.num_attention_heads,
-        max_length=settings.max_position_embeddings - unused,
-        dropout=settings.hidden_dropout_prob,
-        attention_dropout=settings.attention_probs_dropout_prob,
-        roberta=roberta,
-        segments=settings.type_vocab_size if roberta else max(2, settings.type_vocab_size),
+        vocab_size=theirs.vocab_size,
+        layers=theirs.num_hidden_layers,
+        units=theirs.hidden_size,
+        hidden=theirs.intermediate_size,
+        heads=theirs.num_attention_heads,
+        max_length=theirs.max_position_embeddings,
+        dropout=theirs.hidden_dropout_prob,
+        attention_dropout=theirs.attention_probs_dropout_prob,
+        segments=max(2, theirs.type_vocab_size),
         activation=activation,
-        head_activation=None if roberta else activation,
-        layer_norm_eps=settings.layer_norm_eps,
+        head_activation=activation,
+        layer_norm_eps=theirs.layer_norm_eps,
     )
 
 
-EMBEDDINGS = {
-    "bert.word_embed.0.": "embeddings.word_embeddings.",
-    "bert.encoder.position_": "embeddings.position_embeddings.",
-    "bert.encoder.layer_norm.": "embeddings.LayerNorm.",
-}
-BERT_FORM = EncoderForm(
-    _bert_config,
-    "encoder.layer.",
-    {
-        "attention_cell.query_": "attention.self.query.",
-        "attention_cell.key_": "attention.self.key.",
-        "attention_cell.value_": "attention.self.value.",
-        "proj.": "attention.output.dense.",
-        "layer_norm.": "attention.output.LayerNorm.",
-        "ffn.ffn_1.": "intermediate.dense.",
-        "ffn.ffn_2.": "output.dense.",
-        "ffn.layer_norm.": "output.LayerNorm.",
-    },
-    {
-        **EMBEDDINGS,
-        "bert.token_type_embed.0.": "embeddings.token_type_embeddings.",
-        "bert.pooler.": "pooler.dense.",
-        "bert.classifier.": "cls.seq_relationship.",
-        "bert.decoder.0.": "cls.predictions.transform.dense.",
-        "bert.decoder.2.": "cls.predictions.transform.LayerNorm.",
-        "relevance.": "classifier.",
-        "ranking.": "ranking.",
-    },
-    "cls.predictions.decoder.",
-)
-ROBERTA_FORM = replace(
-    BERT_FORM,
-    read_config=lambda path: _bert_config(path, roberta=True),
-    outside={
-        **EMBEDDINGS,
-        "bert.decoder.0.": "lm_head.dense.",
-        "bert.decoder.2.": "lm_head.layer_norm.",
-    },
-    decoder="lm_head.decoder.",
-    folds_segments=True,
-)
+def _roberta_config(path: Path) -> BertConfig:
+    theirs = read_json(path, _HubConfig)
+    pad_id = 1 if theirs.pad_token_id is None else theirs.pad_token_id
+    return replace(
+        _bert_config(path),
+        max_length=theirs.max_position_embeddings - (pad_id + 1),  # it counts from past that id
+        segments=theirs.type_vocab_size,
+        head_activation="gelu",
+        **NO_SEGMENTS_OR_POOLER,
+    )
+
+
+BERT_FORM = EncoderForm(_bert_config, _BERT_NAMES)
+ROBERTA_FORM = EncoderForm(_roberta_config, _ROBERTA_NAMES, folds_segments=True)

@@ -9,22 +9,23 @@ from lmbucket.backend import NDArray, gluonnlp, mx
 from lmbucket.devices import upload
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision, check_ids
-from lmbucket.kernels.output_layer import runs_kernels
-from lmbucket.models.architecture import Architecture
 from lmbucket.models.bert.config import PRESETS, BertConfig
 from lmbucket.models.bert.gluonnlp import BertForm
-from lmbucket.models.bert.graphs import build_bert
 from lmbucket.models.bert.hub import BERT_FORM, ROBERTA_FORM
-from lmbucket.models.bert.packed_runner import PackedEncoder
-from lmbucket.models.bert.runner import EncoderRunner, StockEncoder
+from lmbucket.models.bert.packed_body import PackedEncoderBody
+from lmbucket.models.bert.runner import EncoderRunner, StockEncoderBody
 from lmbucket.models.bert.scorer import BertScorer
 from lmbucket.models.bert.task import BertTask
-from lmbucket.models.onnx_graph import Graph
+from lmbucket.models.onnx_graph import INT64, Graph
+from lmbucket.models.output_head import StockHead
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.symbols import is_symbol, within_positions
 from lmbucket.models.task import Task
-from lmbucket.models.transformer_weights import draw_weights
-from lmbucket.models.weights import named_parameters, value_of
+from lmbucket.models.transformer.block import TransformerBlock
+from lmbucket.models.transformer.initial_weights import draw_weights
+from lmbucket.models.transformer.onnx import OnnxOperations
+from lmbucket.models.transformer.spec import Part
+from lmbucket.models.weights import named_parameters
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 _WORDS_STEP = 32  # MKLDNN compiles and keeps a kernel for each shape, so shapes are kept few
@@ -43,35 +44,57 @@ def _gluonnlp_model(config: BertConfig) -> mx.gluon.HybridBlock:
         layer_norm_eps=config.layer_norm_eps,
     )
     sizes = {"vocab_size": config.vocab_size, "units": config.units, "embed_size": config.units}
-    if config.roberta:
-        model = models.RoBERTaModel(encoder, **sizes)
-    else:
+    if config.has_segments:
         model = models.BERTModel(encoder, token_type_vocab_size=config.segments, **sizes)
+    else:
+        model = models.RoBERTaModel(encoder, **sizes)
     # GluonNLP has no arguments for these three.
     for cell in encoder.transformer_cells:
-        cell.attention_cell.dropout_layer = mx.gluon.nn.Dropout(config.attention_rate)
+        cell.attention_cell.dropout_layer = mx.gluon.nn.Dropout(config.spec.attention_dropout)
     if config.head_activation:
         model.decoder.register_child(cell.ffn._get_activation(config.head_activation), "1")
     if config.untied:
-        to_words = mx.gluon.nn.Dense(config.vocab_size, flatten=False, in_units=config.units)
-        model.decoder.register_child(to_words, "3")
+        decoder = mx.gluon.nn.Dense(config.vocab_size, flatten=False, in_units=config.units)
+        model.decoder.register_child(decoder, "3")
     return model
 
 
-class BertNetwork(Architecture):
+class BertNetwork(TransformerBlock):
     """`bert` is GluonNLP's own block; `relevance` and `ranking` each give a pair one score.
 
-    The steps are apart so that the vocabulary projection can run on masked positions alone.
+    The steps are separate methods so that the decoder can run on the masked positions alone.
     """
 
     kind = "bert"
     Config = BertConfig
-    command, presets, gluonnlp = "pretrain", PRESETS, BertForm()
+    command = "pretrain"
+    presets = PRESETS
+    gluonnlp = BertForm()
     hub: ClassVar = {"bert": BERT_FORM, "roberta": ROBERTA_FORM}
-    packs_from_file = True
     drop_rates = ("dropout", "attention_dropout")
     synonyms: ClassVar = {"embed": "units"}
     fixed: ClassVar = {"tie": True}
+    names: ClassVar = {
+        "word_embedding": "bert.word_embed.0.",
+        "position_embedding": "bert.encoder.position_",
+        "segment_embedding": "bert.token_type_embed.0.",
+        "embedding_norm": "bert.encoder.layer_norm.",
+        "query": "bert.encoder.transformer_cells.{}.attention_cell.query_",
+        "key": "bert.encoder.transformer_cells.{}.attention_cell.key_",
+        "value": "bert.encoder.transformer_cells.{}.attention_cell.value_",
+        "attention_output": "bert.encoder.transformer_cells.{}.proj.",
+        "attention_norm": "bert.encoder.transformer_cells.{}.layer_norm.",
+        "up": "bert.encoder.transformer_cells.{}.ffn.ffn_1.",
+        "down": "bert.encoder.transformer_cells.{}.ffn.ffn_2.",
+        "feed_forward_norm": "bert.encoder.transformer_cells.{}.ffn.layer_norm.",
+        "head_transform": "bert.decoder.0.",
+        "head_norm": "bert.decoder.2.",
+        "decoder": "bert.decoder.3.",
+        "pooler": "bert.pooler.",
+        "next_sentence": "bert.classifier.",
+        "relevance": "relevance.",
+        "ranking": "ranking.",
+    }
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
@@ -85,19 +108,22 @@ class BertNetwork(Architecture):
                 width = config.hidden if name.endswith("ffn_2.weight") else config.units
                 parameter.shape = (parameter.shape[0], width)
 
-    def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
-        return runs_kernels(ctx, use_kernels)
-
     def runner(
-        self, ctx: mx.Context, use_kernels: bool, precision: Precision, *, trains: bool = False
+        self,
+        ctx: mx.Context,
+        use_kernels: bool = True,
+        precision: Precision = "float32",
+        *,
+        trains: bool = True,
     ) -> EncoderRunner:
-        """A runner owns its buffers: keep it for many batches, and to one thread at a time."""
         if self.runs_packed(ctx, use_kernels):
-            return PackedEncoder(self, ctx, precision, trains)
-        return StockEncoder(self, ctx)
+            body = PackedEncoderBody(self, ctx, precision, trains=trains)
+            return EncoderRunner(body, body.head)
+        return EncoderRunner(StockEncoderBody(self, ctx), StockHead(self, use_kernels=False))
 
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
-        return BertScorer(self.runner(ctx, True, precision), tokenizer, precision)
+        runner = self.runner(ctx, precision=precision, trains=False)
+        return BertScorer(self, runner, tokenizer, precision)
 
     def task(
         self, use_kernels: bool, precision: Precision, unigrams: Mapping[str, np.ndarray]
@@ -105,7 +131,7 @@ class BertNetwork(Architecture):
         return BertTask(self, use_kernels=use_kernels, precision=precision, unigrams=unigrams)
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
-        inputs = ["ids", "lengths"] if self.config.roberta else ["ids", "segments", "lengths"]
+        inputs = ["ids", "segments", "lengths"] if self.config.has_segments else ["ids", "lengths"]
         sequence = self.forward(*map(mx.sym.var, ("ids", "segments", "lengths")))
         outputs = [
             self.bert.decoder(sequence)
@@ -116,8 +142,24 @@ class BertNetwork(Architecture):
         return inputs, mx.sym.Group(outputs)
 
     def build_onnx(self, graph: Graph) -> None:
-        heads = {n: value_of(p) for n, p in named_parameters(self).items() if n[:5] != "bert."}
-        build_bert(graph, self.config, BertForm().arrays(self) | heads)
+        config, ops = self.config, OnnxOperations(graph, self)
+        ids = graph.input("ids", ["batch", "time"], INT64)
+        segments = None
+        if config.has_segments:
+            segments = graph.input("segments", ["batch", "time"], INT64)
+        sequence = ops.transform(ids, segments, graph.input("lengths", ["batch"], INT64))
+        for head in config.exported_heads:
+            if head == "masked_words":
+                activation = config.head_activation or "gelu"
+                inner = ops.linear(sequence, Part("head_transform"), activation)
+                logits = ops.logits(ops.norm(inner, Part("head_norm")))
+                graph.output("logits", logits, ["batch", "time", config.vocab_size])
+            else:
+                pooled = graph.op("Gather", sequence, 0, axis=1)
+                if config.has_pooler:
+                    pooled = graph.op("Tanh", ops.linear(pooled, Part("pooler")))
+                logit = graph.op("Reshape", ops.linear(pooled, Part(head)), [-1])
+                graph.output(head, graph.op("Sigmoid", logit), ["batch"])
 
     @property
     def decoder(self) -> mx.gluon.nn.Dense:
@@ -125,7 +167,7 @@ class BertNetwork(Architecture):
         return self.bert.decoder[3]
 
     def forward(self, ids: NDArray, segments: NDArray, lengths: NDArray) -> NDArray:
-        """(batch, time) ids and segments, and (batch,) lengths, to (batch, time, units)."""
+        """Returns (batch, time, units) features of (batch, time) ids and segments."""
         if not is_symbol(ids):
             self._require_length(ids.shape[1])
         sequence = self.bert._encode_sequence(ids, segments, lengths.astype("float32"))[0]
@@ -145,14 +187,14 @@ class BertNetwork(Architecture):
     def encode(
         self, ids: np.ndarray, segments: np.ndarray, lengths: np.ndarray, ctx: mx.Context
     ) -> NDArray:
-        """`forward` from NumPy arrays."""
+        """Calls `forward` with NumPy arrays."""
         self.require_fit(ids)
         # A row of filler attends to its first place, because a softmax over nothing is NaN.
         arrays = (ids, segments, np.maximum(lengths, 1))
         return self(*(upload(array, ctx, "int32") for array in arrays))
 
     def word_features(self, sequence: NDArray, rows: np.ndarray, places: np.ndarray) -> NDArray:
-        """(n, units) inputs of `decoder`, for the n given positions of an encoded batch."""
+        """Returns the (n, units) inputs of `decoder` for n positions of an encoded batch."""
         flat = np.pad(rows * sequence.shape[1] + places, (0, -len(rows) % _WORDS_STEP))
         features = sequence.reshape(-1, self.config.units)
         features = features.take(upload(flat, sequence.context, "int32"))
@@ -160,17 +202,15 @@ class BertNetwork(Architecture):
             features = self.bert.decoder[step](features)
         return features.slice_axis(0, 0, len(rows))
 
-    def pair_head(self, head: str) -> mx.gluon.nn.Dense:
-        return self.bert.classifier if head == "next_sentence" else getattr(self, head)
-
     def pair_logits(self, sequence: NDArray, head: str) -> NDArray:
-        """(batch,) logits from an encoded batch: not next, for that head; else relevant."""
-        first = sequence.slice_axis(axis=1, begin=0, end=1).reshape((-1, self.config.units))
-        outputs = self.pair_head(head)(first if self.config.roberta else self.bert.pooler(first))
+        """Returns an encoded batch's (batch,) logits: of "relevant", or of "does not follow"."""
+        pooled = sequence.slice_axis(axis=1, begin=0, end=1).reshape((-1, self.config.units))
+        if self.config.has_pooler:
+            pooled = self.bert.pooler(pooled)
         if head != "next_sentence":
-            return outputs.reshape((-1,))
-        follows, other = outputs.split(2, axis=1, squeeze_axis=True)
-        return other - follows
+            return getattr(self, head)(pooled).reshape((-1,))
+        follows, does_not = self.bert.classifier(pooled).split(2, axis=1, squeeze_axis=True)
+        return does_not - follows
 
     def fresh_weights(self, seed: int, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         weights = draw_weights(self, self.config.units, seed, names)

@@ -1,14 +1,12 @@
-"""Ways to run a BertNetwork and its heads over padded batches, on one context."""
+"""Runs a BertNetwork on one context: a body with its small heads, and the output head."""
 
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host, upload
-from lmbucket.kernels.output_layer import learn_output, score_output
-from lmbucket.models.runner import BlockRunner
+from lmbucket.models.output_head import OutputHead
 
 
 class Rows(NamedTuple):
@@ -23,66 +21,78 @@ Places = tuple[np.ndarray, np.ndarray]  # the row and the position of each word 
 NOTHING = np.zeros(0, np.float32)
 
 
+class Encoded(NamedTuple):
+    word_features: Any  # (words, units), for the output head; None if no words were asked for
+    pair_logits: Any  # (rows,); empty if no pair head was named
+
+
 def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
 
 
-class EncoderRunner(BlockRunner, ABC):
-    """`encode` a batch, and then ask about its words, or `learn` from it."""
+class EncoderBody(Protocol):
+    uses_operators: bool
 
-    @abstractmethod
     def encode(
-        self, rows: Rows, words: Places | None = None, head: str = "", seed: int | None = None
-    ) -> Any:
-        """The pair head's logit for each row, if one is named.
+        self, rows: Rows, words: Places | None = None, pair_head: str = "", seed: int | None = None
+    ) -> Encoded:
+        """A `seed` turns dropout on and prepares for `backward`. Logits then stay on a device."""
 
-        A `seed` prepares for `learn`, and then a device's logits stay on it.
-        """
-
-    @abstractmethod
-    def log_probabilities(self) -> np.ndarray:
-        """A new (words, vocabulary) array."""
-
-    @abstractmethod
-    def score(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each word's loss, and whether its label came top."""
-
-    @abstractmethod
-    def learn(self, labels: np.ndarray, scale: float, d_logits: Any) -> "float | NDArray":
-        """Add the gradient of `scale` times the words' summed loss, and that which follows from
-        the pair logits'. Returns that sum. What was not encoded is given as empty."""
+    def backward(self, d_word_features: Any, d_pair_logits: Any) -> None:
+        """Adds the gradients of the last `encode`. None stands for a result it did not give."""
 
 
-class StockEncoder(EncoderRunner):
+class EncoderRunner(NamedTuple):
+    """It owns its buffers, so keep it for many batches, and to one thread at a time."""
+
+    body: EncoderBody
+    head: OutputHead
+
+    @property
+    def uses_operators(self) -> bool:
+        return self.body.uses_operators
+
+    def learn(
+        self, encoded: Encoded, labels: np.ndarray, scale: float, d_pair_logits: Any = None
+    ) -> "float | NDArray":
+        """Adds the gradient of `scale` times the words' summed loss, and the gradient that follows
+        from that of the pair logits. Returns that sum, unscaled."""
+        loss, d_word_features = 0.0, None
+        if len(labels):
+            loss, d_word_features = self.head.learn(encoded.word_features, labels, scale)
+        self.body.backward(d_word_features, d_pair_logits)
+        return loss
+
+
+class StockEncoderBody:
     """GluonNLP's operators over the padded batch."""
 
+    uses_operators = True
+
+    def __init__(self, block: Any, ctx: mx.Context) -> None:
+        self._block = block
+        self._ctx = ctx
+
     def encode(
-        self, rows: Rows, words: Places | None = None, head: str = "", seed: int | None = None
-    ) -> Any:
-        block = self.block
+        self, rows: Rows, words: Places | None = None, pair_head: str = "", seed: int | None = None
+    ) -> Encoded:
+        block = self._block
         with mx.autograd.pause() if seed is None else mx.autograd.record():
-            sequence = block.encode(*rows, self.ctx)
+            sequence = block.encode(*rows, self._ctx)
             self._features: NDArray = block.word_features(sequence, *words) if words else None
-            self._logits: NDArray = block.pair_logits(sequence, head) if head else None
+            self._logits: NDArray = block.pair_logits(sequence, pair_head) if pair_head else None
         if self._logits is None:
-            return NOTHING
-        return (
-            self._logits.asnumpy() if seed is None or is_host(self.ctx) else self._logits.detach()
-        )
+            return Encoded(self._features, NOTHING)
+        if seed is None or is_host(self._ctx):
+            return Encoded(self._features, self._logits.asnumpy())
+        return Encoded(self._features, self._logits.detach())
 
-    def log_probabilities(self) -> np.ndarray:
-        return self.block.decoder(self._features).log_softmax().asnumpy()
-
-    def score(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return score_output(self._features, self.block.decoder, labels, use_kernels=False)
-
-    def learn(self, labels: np.ndarray, scale: float, d_logits: Any) -> "float | NDArray":
-        loss, ends = 0.0, []
-        if len(labels):
-            decoder = self.block.decoder
-            loss, gradient = learn_output(self._features, decoder, labels, scale, use_kernels=False)
-            ends.append((self._features, gradient))
-        if len(d_logits):
-            ends.append((self._logits, upload(d_logits, self.ctx)))
-        mx.autograd.backward(*map(list, zip(*ends, strict=True)))
-        return loss
+    def backward(self, d_word_features: NDArray | None, d_pair_logits: Any) -> None:
+        results, gradients = [], []
+        if d_word_features is not None:
+            results.append(self._features)
+            gradients.append(d_word_features)
+        if d_pair_logits is not None:
+            results.append(self._logits)
+            gradients.append(upload(d_pair_logits, self._ctx))
+        mx.autograd.backward(results, gradients)

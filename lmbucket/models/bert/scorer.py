@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from lmbucket.kernels.native import Precision
 from lmbucket.models.bert.runner import EncoderRunner, Rows, sigmoid
 from lmbucket.models.pll import Pll
 from lmbucket.models.scorer import Losses, Scorer
+from lmbucket.models.weights import weights_of
 from lmbucket.tokenization.special_tokens import SPELLINGS, SpecialTokens, any_of
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.tokenization.word_pieces import WordFinder
@@ -25,21 +26,35 @@ _SENTENCES_AT_A_TIME = 256
 _MASK = re.compile(rf"\s*(?:{any_of(SPELLINGS['mask'])})")
 
 
+class _MaskedCopy(NamedTuple):
+    """A sentence, or a window of it, with one token to predict."""
+
+    sentence: int
+    place: int  # of that token in the sentence
+    column: int  # of that token in the framed row
+    ids: np.ndarray
+
+
 def _framed(rows: Sequence[tuple[Ids, Ids | None]], special: SpecialTokens) -> Rows:
-    width = max(len(a) + 2 + (0 if b is None else len(b) + 1) for a, b in rows)
-    return Rows(*frame_rows(rows, width, special).values())
+    """Returns single texts or pairs with [CLS] and [SEP] round them, padded to the longest."""
+    widths = [
+        len(first) + 2 if second is None else len(first) + len(second) + 3 for first, second in rows
+    ]
+    return Rows(*frame_rows(rows, max(widths), special).values())
 
 
 class BertScorer(Scorer):
-    rules, scores_ending = ("masked",), False
+    rules = ("masked",)
+    scores_ending = False
     pll: Pll = "word-l2r"
 
-    def __init__(self, runner: EncoderRunner, tokenizer: Tokenizer, precision: Precision) -> None:
-        super().__init__(tokenizer, precision)
-        self._runner, self._words = runner, WordFinder(tokenizer)
-
-    def weights_changed(self) -> None:
-        self._runner.weights_changed(by_operators=True)
+    def __init__(
+        self, block: Any, runner: EncoderRunner, tokenizer: Tokenizer, precision: Precision
+    ) -> None:
+        super().__init__(tokenizer, precision, weights_of(block))
+        self._block = block
+        self._body, self._head = runner
+        self._words = WordFinder(tokenizer)
 
     def with_pll(self, pll: Pll) -> Scorer:
         require_choice("pll", pll, get_args(Pll))
@@ -48,7 +63,7 @@ class BertScorer(Scorer):
         return other
 
     def _require_head(self, head: str) -> None:
-        if head not in self._runner.block.config.trained_heads:
+        if head not in self._block.config.trained_heads:
             raise LmbucketError(
                 f"this model's {head} head was never trained, so its answers would be noise. Train "
                 f'it with `lmbucket pretrain --init MODEL` and a task of kind "{head}"'
@@ -62,7 +77,7 @@ class BertScorer(Scorer):
             yield from zip(numbers, sentences, map(np.negative, logprobs), strict=True)
 
     def fill_mask(self, text: str, top_k: int) -> list[list[dict[str, Any]]]:
-        """For each [MASK] or <mask>, the likeliest tokens as {"token", "text", "probability"}."""
+        """Returns the likeliest {"token", "text", "probability"} for each [MASK] or <mask>."""
         require_integer("top_k", top_k)
         self._require_head("masked_words")
         special = SpecialTokens.of(self.tokenizer)
@@ -74,7 +89,8 @@ class BertScorer(Scorer):
                 "the text has no [MASK]; write one in place of each word to predict"
             )
         tokens = self.tokenizer.vocabulary.tokens
-        ids, places = list(self.tokenizer.encode(first)), []
+        ids = list(self.tokenizer.encode(first))
+        places = []
         for piece in rest:
             places.append(len(ids) + 1)
             # Behind the mask, a piece keeps its leading space, which byte-level tokens include.
@@ -82,9 +98,9 @@ class BertScorer(Scorer):
             kept_whole = joined[:1] == [special.mask]
             ids += joined if kept_whole else [special.mask, *self.tokenizer.encode(piece)]
         words = np.zeros(len(places), int), np.array(places)
-        self._runner.encode(_framed([(ids, None)], special), words)
+        features = self._body.encode(_framed([(ids, None)], special), words).word_features
         # Some checkpoints round their vocabulary up with rows that stand for no token.
-        probabilities = np.exp(self._runner.log_probabilities()[:, : len(tokens)])
+        probabilities = np.exp(self._head.log_probabilities(features)[:, : len(tokens)])
         return [
             [
                 {
@@ -98,25 +114,26 @@ class BertScorer(Scorer):
         ]
 
     def _text_of(self, token_id: int, mask_id: int) -> str:
-        """A token without the mark or space that says whether it begins a word."""
+        """Returns a token without the mark or space that says whether it begins a word."""
         # WordPiece leaves "##" on a text's first piece, so another token goes before it.
         before = self.tokenizer.decode([mask_id])
         text = self.tokenizer.decode([mask_id, token_id]).removeprefix(before)
         return text.removeprefix(" ") or text
 
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
-        """For each (query, passage), the head's probability that the passage is relevant.
+        """Returns, for each (query, passage), the probability that the passage is relevant.
 
         A pair that is too long for the model loses the end of its longer side, with a notice.
         """
         require_choice("head", head, ("relevance", "ranking"))
         self._require_head(head)
         special = SpecialTokens.of(self.tokenizer, ("cls", "sep"))
-        positions = self._runner.block.config.max_length
+        positions = self._block.config.max_length
         room = room_for_pair(positions)
         rows, cut_queries = [], []
         for number, pair in enumerate(pairs):
-            if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(t, str) for t in pair):
+            is_pair = not isinstance(pair, str) and len(pair) == 2
+            if not (is_pair and all(isinstance(text, str) for text in pair)):
                 raise LmbucketError(f"pair {number} must be two texts, a query and a passage")
             passage = encode_passage(pair[1], self.tokenizer, special.sep, head == "ranking")
             query = self.tokenizer.encode(pair[0])
@@ -138,40 +155,37 @@ class BertScorer(Scorer):
         for widest in order:
             chosen = [widest, *islice(order, _BATCH_TOKENS // widths[widest])]
             batch = _framed([rows[row] for row in chosen], special)
-            scores[chosen] = sigmoid(self._runner.encode(batch, head=head))
+            scores[chosen] = sigmoid(self._body.encode(batch, pair_head=head).pair_logits)
         return scores.tolist()
 
     def pseudo_log_likelihoods(self, id_lists: Sequence[Ids]) -> list[np.ndarray]:
-        """Each token's log-probability when it is masked with the later pieces of its word (Kauf
-        and Ivanova, 2023), or under "original" alone.
-
-        In a sentence that is longer than the model's positions, a token sees the window around it.
-        """
+        """Returns each token's log-probability when it is masked together with the later pieces of
+        its word (Kauf and Ivanova, 2023), or under "original" when it is masked alone."""
         self._require_head("masked_words")
         special = SpecialTokens.of(self.tokenizer)
-        room = self._runner.block.config.max_length - 2
-        results = [np.zeros(len(ids), np.float32) for ids in id_lists]
+        logprobs = [np.zeros(len(ids), np.float32) for ids in id_lists]
+        copies = self._masked_copies(id_lists, special.mask)
+        for widest in copies:
+            batch = [widest, *islice(copies, _BATCH_TOKENS // (len(widest.ids) + 2))]
+            rows = _framed([(masked.ids, None) for masked in batch], special)
+            words = np.arange(len(batch)), np.array([masked.column for masked in batch])
+            labels = np.array([id_lists[masked.sentence][masked.place] for masked in batch])
+            losses, _ = self._head.score(self._body.encode(rows, words).word_features, labels)
+            for masked, loss in zip(batch, losses, strict=True):
+                logprobs[masked.sentence][masked.place] = -loss
+        return logprobs
+
+    def _masked_copies(self, id_lists: Sequence[Ids], mask_id: int) -> Iterator[_MaskedCopy]:
+        """Yields a copy for each token, longest sentence first. In a sentence that is longer than
+        the model's positions, a token sees the window around it."""
+        room = self._block.config.max_length - 2
         # In a vocabulary of whole words, "##" and "Ġ" are letters like any other.
         by_words = self.pll == "word-l2r" and self.tokenizer.unit == "subword"
-
-        def copies() -> Iterator[tuple[int, int, int, np.ndarray]]:
-            for sentence in sorted(range(len(id_lists)), key=lambda n: -len(id_lists[n])):
-                ids = np.asarray(id_lists[sentence])
-                ends = self._words.ends(ids) if by_words else range(1, len(ids) + 1)
-                for place, end in enumerate(ends):
-                    start = max(0, min(place - room // 2, len(ids) - room))
-                    window = ids[start : start + room].copy()
-                    window[place - start : end - start] = special.mask
-                    yield sentence, place, place - start + 1, window
-
-        remaining = copies()
-        for widest in remaining:
-            batch = [widest, *islice(remaining, _BATCH_TOKENS // (len(widest[3]) + 2))]
-            sentences, places, columns, windows = zip(*batch, strict=True)
-            rows = _framed([(window, None) for window in windows], special)
-            self._runner.encode(rows, (np.arange(len(batch)), np.array(columns)))
-            labels = np.array([id_lists[n][p] for n, p in zip(sentences, places, strict=True)])
-            losses, _ = self._runner.score(labels)
-            for sentence, place, loss in zip(sentences, places, losses, strict=True):
-                results[sentence][place] = -loss
-        return results
+        for sentence in sorted(range(len(id_lists)), key=lambda number: -len(id_lists[number])):
+            ids = np.asarray(id_lists[sentence])
+            ends = self._words.ends(ids) if by_words else range(1, len(ids) + 1)
+            for place, end in enumerate(ends):
+                start = max(0, min(place - room // 2, len(ids) - room))
+                window = ids[start : start + room].copy()
+                window[place - start : end - start] = mask_id
+                yield _MaskedCopy(sentence, place, place - start + 1, window)

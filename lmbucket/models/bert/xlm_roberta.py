@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from lmbucket.models.architecture import Preset
 from lmbucket.models.bert.config import ROBERTA
 from lmbucket.models.bert.hub import ROBERTA_FORM
 from lmbucket.models.bert.network import BertNetwork
+from lmbucket.models.settings import Preset
 
 
 class XlmRoberta(BertNetwork):

@@ -1,1 +1,1 @@
-"""GPT-2, and causal Transformers of its shape."""
+"""Causal Transformers: the block, its bodies and its window, and GPT-2's checkpoints."""

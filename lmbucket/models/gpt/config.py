@@ -1,58 +1,74 @@
-"""GPT's settings, and those of the named models."""
+"""The settings of a causal Transformer, and those of the named models."""
 
 from dataclasses import dataclass
 
-from lmbucket.errors import LmbucketError, require_choice, require_fractions, require_integers
-from lmbucket.models.architecture import Preset, Settings
-from lmbucket.models.transformer_graph import ACTIVATIONS
+from lmbucket.errors import LmbucketError
+from lmbucket.models.settings import (
+    Preset,
+    Settings,
+    check_settings,
+    forget_implied,
+    rate,
+    setting,
+    size,
+)
+from lmbucket.models.transformer.activations import require_activation
+from lmbucket.models.transformer.spec import TransformerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class GptConfig:
-    vocab_size: int
-    layers: int = 12
-    hidden: int = 768  # the model's width
-    heads: int = 12
-    inner: int | None = None  # inside the feed-forward layers, if not four times that
-    max_length: int = 1024
-    dropout: float = 0.1
-    attention_dropout: float | None = None  # these two, if they are not `dropout`
-    embedding_dropout: float | None = None
-    activation: str = "approx_gelu"
+    vocab_size: int = size()
+    layers: int = size(12)
+    hidden: int = size(768)  # the model's width
+    heads: int = size(12, flag="gpt: attention heads (default: one for each 32 of --hidden).")
+    inner: int | None = size(None)  # inside the feed-forward layers, if not four times the width
+    max_length: int = size(1024)
+    dropout: float = rate(0.1)
+    attention_dropout: float | None = rate(None)  # these two, if they are not `dropout`
+    embedding_dropout: float | None = rate(None)
+    activation: str = setting("approx_gelu", check=require_activation)
     layer_norm_eps: float = 1e-5
     tie: bool = True
-    start_id: int | None = None  # the token that a text is read after, if not the end token
+    start_id: int | None = size(None, minimum=0)  # that a text is read after, if not the end token
 
     def __post_init__(self) -> None:
-        require_integers(self, "vocab_size", "layers", "hidden", "heads", "inner", "max_length")
-        require_integers(self, "start_id", minimum=0)
-        require_fractions(self, "dropout", "attention_rate", "embedding_rate")
-        require_choice("activation", self.activation, ACTIVATIONS)
+        check_settings(self)
         if self.hidden % self.heads:
             raise LmbucketError(
                 f"hidden ({self.hidden}) must be a multiple of heads ({self.heads}); change either"
             )
-        # An equal rate is not stored, so that it follows a later --dropout.
-        for name in ("attention_dropout", "embedding_dropout"):
-            if getattr(self, name) == self.dropout:
-                object.__setattr__(self, name, None)
+        forget_implied(self, attention_dropout=self.dropout, embedding_dropout=self.dropout)
 
     @property
-    def attention_rate(self) -> float:
-        return self.dropout if self.attention_dropout is None else self.attention_dropout
+    def spec(self) -> TransformerSpec:
+        return TransformerSpec(
+            layers=self.layers,
+            width=self.hidden,
+            inner_width=self.inner or 4 * self.hidden,
+            heads=self.heads,
+            activation=self.activation,
+            epsilon=self.layer_norm_eps,
+            causal=True,
+            norm_first=True,
+            dropout=self.dropout,
+            attention_dropout=self._or_dropout(self.attention_dropout),
+            embedding_dropout=self._or_dropout(self.embedding_dropout),
+        )
 
-    @property
-    def embedding_rate(self) -> float:
-        return self.dropout if self.embedding_dropout is None else self.embedding_dropout
+    def _or_dropout(self, special_rate: float | None) -> float:
+        return self.dropout if special_rate is None else special_rate
 
 
 def _following(chosen: Settings) -> Settings:
     return {"heads": 1 if chosen["hidden"] % 32 else chosen["hidden"] // 32}
 
 
-_WEB, _MEDIUM = "openai_webtext", {"layers": 24, "hidden": 1024, "heads": 16}
+_WEB = "openai_webtext"
 PRESETS = {
     "gpt": Preset({"layers": 2, "hidden": 256}, following=_following),
     "gpt2_117m": Preset({"layers": 12, "hidden": 768}, _WEB, hub="openai-community/gpt2"),
-    "gpt2_345m": Preset(_MEDIUM, _WEB, hub="openai-community/gpt2-medium"),
+    "gpt2_345m": Preset(
+        {"layers": 24, "hidden": 1024, "heads": 16}, _WEB, hub="openai-community/gpt2-medium"
+    ),
 }

@@ -8,8 +8,9 @@ import numpy as np
 
 from lmbucket.kernels.fused_softmax import FusedSoftmax
 from lmbucket.kernels.product import Linear
-from lmbucket.kernels.recurrent import GATES, PackedRecurrent, by_layer, fused_shapes
-from lmbucket.kernels.rows import add_rows, drop_out
+from lmbucket.kernels.recurrent import GATES, by_layer, fused_shapes
+from lmbucket.kernels.recurrent_stack import Mask, RecurrentStack
+from lmbucket.kernels.rows import add_rows
 from lmbucket.kernels.token_layout import TokenLayout
 from lmbucket.models.graphs.flow import Flow
 from lmbucket.models.graphs.graph import Entry, Shape, SymbolGraph
@@ -21,13 +22,14 @@ _LACKING = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max", "us
 
 
 class NotSwapped(Exception):
-    """Says why."""
+    """An operator stays on MXNet. The message says why."""
 
 
 class Embedding:
     def __init__(self, graph: SymbolGraph, number: int, *_: Any) -> None:
-        self.inputs, self._output = graph.nodes[number].inputs, (number, 0)
-        self.numbers = self.inputs[1:]  # those that must be float32
+        self.inputs = graph.nodes[number].inputs
+        self.numbers = self.inputs[1:]  # the inputs that must be float32
+        self._output = number, 0
 
     def forward(self, flow: Flow) -> None:
         ids, table = map(flow.array, self.inputs)
@@ -35,11 +37,14 @@ class Embedding:
         flow.values[self._output] = table.take(self._ids, axis=0, mode="clip")
 
     def backward(self, flow: Flow) -> None:
-        if (table := self.inputs[1]) in flow.learned:
-            rows, is_first = flow.gradient(self._output), table in flow.stale
-            add_rows(flow.gradient(table), self._ids.ravel(), rows.reshape(self._ids.size, -1))
-            if is_first:
-                flow.touched[table] = np.unique(self._ids)
+        table = self.inputs[1]
+        if table not in flow.learned:
+            return
+        d_rows = flow.gradient(self._output).reshape(self._ids.size, -1)
+        is_first_lookup = table in flow.stale
+        add_rows(flow.gradient(table), self._ids.ravel(), d_rows)
+        if is_first_lookup:
+            flow.touched[table] = np.unique(self._ids)
 
 
 class Recurrent:
@@ -50,18 +55,23 @@ class Recurrent:
     ) -> None:
         node = graph.nodes[number]
         for name in _LACKING:
-            if (value := node.setting(name)) is not None and value is not False:
+            value = node.setting(name)
+            if value is not None and value is not False:
                 raise NotSwapped(f"the kernels have no {name}")
-        self._number, (self._data, flat, *states) = number, node.inputs
-        self._hidden, self._rate = node.setting("state_size"), node.setting("p", 0)
-        self._ways = 2 if node.setting("bidirectional") else 1
-        cell, count = _CELLS[node.setting("mode")], node.setting("num_layers") * self._ways
-        self._layers = [kernels(place, PackedRecurrent, cell) for place in range(count)]
-        gates, above = GATES[cell] * self._hidden, self._ways * self._hidden
-        below = [shapes[self._data][2]] * self._ways + [above] * (count - self._ways)
-        self._shapes = fused_shapes(gates, self._hidden, below)
-        self._weights = self._unjoined(graph, flat, shapes)
-        self._states = [None if graph.nodes[each[0]].op == "_zeros" else each for each in states]
+        self._number = number
+        self._data, flat_weights, *states = node.inputs
+        self._hidden = node.setting("state_size")
+        self._rate = node.setting("p", 0)
+        self._depth = node.setting("num_layers")
+        self._directions = directions = 2 if node.setting("bidirectional") else 1
+        cell = _CELLS[node.setting("mode")]
+        self._stack = kernels(0, RecurrentStack, cell, self._depth, directions)
+        input_widths = [shapes[self._data][2]] * directions
+        input_widths += [directions * self._hidden] * directions * (self._depth - 1)
+        self._shapes = fused_shapes(GATES[cell] * self._hidden, self._hidden, input_widths)
+        self._weights = self._unjoined(graph, flat_weights, shapes)
+        # None stands for a first state of zeros.
+        self._states = [None if graph.nodes[entry[0]].op == "_zeros" else entry for entry in states]
         self.inputs = self.numbers = [self._data, *self._weights, *filter(None, self._states)]
 
     def _unjoined(
@@ -75,86 +85,81 @@ class Recurrent:
         pieces = [(entry, graph.nodes[entry[0]]) for entry in join.inputs]
         return [node.inputs[0] if node.op == "Reshape" else entry for entry, node in pieces]
 
-    def _by_layer(self, array_of: Callable[[Entry], np.ndarray]) -> list[dict[str, np.ndarray]]:
+    def _layer_arrays(self, array_of: Callable[[Entry], np.ndarray]) -> list[dict[str, np.ndarray]]:
         return by_layer([array_of(entry) for entry in self._weights], self._shapes)
 
     @property
     def reason(self) -> str:
-        """Why it reads padding, whatever comes after it."""
-        return "it reads both ways" * (self._ways - 1)
+        """Why it reads padding whatever comes after it, or "" if it need not."""
+        return "it reads both ways" if self._directions == 2 else ""
 
     def reads(self, wanted: np.ndarray) -> np.ndarray:
-        """The (time, row) inputs that these outputs depend on."""
-        later = np.logical_or.accumulate(wanted[::-1])[::-1]
-        return later if self._ways == 1 else later | later[0]
+        """Returns a (time, row) mask of the inputs that the `wanted` outputs depend on."""
+        up_to_last_wanted = np.logical_or.accumulate(wanted[::-1])[::-1]
+        if self._directions == 1:
+            return up_to_last_wanted
+        return up_to_last_wanted | up_to_last_wanted[0]  # whole rows
 
-    def _turned(self, tokens: np.ndarray, place: int) -> np.ndarray:
-        """In the order that a layer reads them. Both ways, every row that is kept is whole."""
-        if place % self._ways:
-            rows = len(self._layout.order)
-            tokens = tokens.reshape(-1, rows, tokens.shape[1])[::-1].reshape(tokens.shape)
-        return np.ascontiguousarray(tokens)
+    def _masks(self, seed: int | None) -> list[Mask]:
+        if seed is None:
+            return []
+        seed += 1009 * self._number
+        return [
+            Mask(self._rate, seed + depth * self._directions) for depth in range(1, self._depth)
+        ]
 
-    def _dropped(self, tokens: np.ndarray, place: int, flow: Flow) -> np.ndarray:
-        if flow.seed is None or not place:
-            return tokens
-        seed = flow.seed + 1009 * self._number + place
-        return drop_out(tokens, self._rate, seed, np.empty_like(tokens))
-
-    def _stacked(
-        self, entries: Sequence[Entry | None], of: Callable, rows: int
+    def _state_arrays(
+        self, entries: Sequence[Entry | None], array_of: Callable[[Entry], np.ndarray], rows: int
     ) -> list[np.ndarray]:
-        shape = len(self._layers), rows, self._hidden
-        return [of(entry) if entry else np.zeros(shape, np.float32) for entry in entries]
+        """Returns a (layers, rows, hidden) array for each entry, and zeros for None."""
+        shape = len(self._stack.layers), rows, self._hidden
+        return [array_of(entry) if entry else np.zeros(shape, np.float32) for entry in entries]
 
     def forward(self, flow: Flow) -> None:
         data, wanted = flow.array(self._data), flow.wanted[self._number]
         steps, rows, _ = data.shape
         lengths = np.full(rows, steps) if isinstance(wanted, str) else self.reads(wanted).sum(0)
-        lengths[0] = lengths[0] if lengths.any() else steps  # a kernel needs a token
-        layout = self._layout = TokenLayout(lengths)
-        first = self._stacked(self._states, flow.array, rows)
-        last, weights = [np.zeros_like(each) for each in first], self._by_layer(flow.array)
-        tokens = data[layout.places[::-1]]
-        for level in range(0, len(self._layers), self._ways):
-            tokens, outputs = self._dropped(tokens, level, flow), []
-            for place in range(level, level + self._ways):
-                layer = self._layers[place].use(weights[place])
-                state = [each[place] for each in first] if any(self._states) else None
-                found = layer.forward(layout, self._turned(tokens, place), state)
-                for whole, values in zip(last, found, strict=True):
-                    whole[place, layout.order] = values[layout.last_tokens]
-                outputs.append(self._turned(found[0], place))
-            tokens = np.hstack(outputs) if outputs[1:] else outputs[0]
+        if not lengths.any():
+            lengths[0] = steps  # a kernel needs a token
+        layout = TokenLayout(lengths)
+        self._places = layout.places[::-1]  # each token's time and row
+        first_states = None
+        if any(self._states):
+            first_states = _states_by_layer(self._state_arrays(self._states, flow.array, rows))
+        self._stack.use(self._layer_arrays(flow.array))
+        tokens, last_states = self._stack.forward(
+            layout, data[self._places], rows, first_states, self._masks(flow.seed)
+        )
         padded = np.zeros((steps, rows, tokens.shape[1]), np.float32)
-        padded[layout.places[::-1]] = tokens
-        flow.values.update({(self._number, n): each for n, each in enumerate([padded, *last])})
+        padded[self._places] = tokens
+        flow.values[self._number, 0] = padded
+        for index, states in enumerate(zip(*last_states, strict=True), 1):
+            flow.values[self._number, index] = np.stack(states)
 
     def backward(self, flow: Flow) -> None:
-        output, *lasts = ((self._number, n) for n in range(1 + len(self._states)))
         if not any(entry in flow.learned for entry in self.inputs):
             return
-        places, pulled = self._layout.places[::-1], [entry in flow.gradients for entry in lasts]
+        output, *last_states = ((self._number, index) for index in range(1 + len(self._states)))
+        used_states = [entry if entry in flow.gradients else None for entry in last_states]
         d_states = []
-        if any(pulled) or any(entry in flow.learned for entry in self._states):
-            own = [entry if used else None for entry, used in zip(lasts, pulled, strict=True)]
-            d_states = self._stacked(own, flow.gradient, flow.shapes[self._data][1])
+        if any(used_states) or any(entry in flow.learned for entry in self._states):
+            d_states = self._state_arrays(used_states, flow.gradient, flow.shapes[self._data][1])
         if output not in flow.gradients:  # only its last states were used
             flow.gradients[output] = np.zeros_like(flow.values[output])
-        d_tokens = flow.gradients[output][places]
-        gradients = self._by_layer(flow.gradient)
-        for level in reversed(range(0, len(self._layers), self._ways)):
-            d_inputs = []
-            for place, d_own in enumerate(np.hsplit(d_tokens, self._ways), level):
-                found = self._layers[place].backward(
-                    self._turned(d_own, place), gradients[place], [each[place] for each in d_states]
-                )
-                d_inputs.append(self._turned(found, place))
-            d_tokens = self._dropped(sum(d_inputs[1:], d_inputs[0]), level, flow)
-        flow.gradient(self._data)[places] += d_tokens
+        d_tokens = self._stack.backward(
+            flow.gradients[output][self._places],
+            self._layer_arrays(flow.gradient),
+            _states_by_layer(d_states),
+        )
+        flow.gradient(self._data)[self._places] += d_tokens
         for entry, d_first in zip(self._states, d_states, strict=False):
             if entry:
                 flow.gradient(entry)[...] += d_first
+
+
+def _states_by_layer(states: Sequence[np.ndarray]) -> list[tuple[np.ndarray, ...]]:
+    """Returns each layer's views of the (layers, rows, hidden) h and c."""
+    return list(zip(*states, strict=True))
 
 
 class OutputLayer:
@@ -162,14 +167,17 @@ class OutputLayer:
 
     def __init__(self, graph: SymbolGraph, number: int, kernels: Kernels) -> None:
         self.inputs = self.numbers = graph.nodes[number].inputs
-        self._softmax, self._linear = kernels(0, FusedSoftmax), kernels(0, Linear)
+        self._softmax = kernels(0, FusedSoftmax)
+        self._linear = kernels(0, Linear)
 
     def _layer(self, array_of: Callable[[Entry], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         weight, *bias = map(array_of, self.inputs[1:])
         return weight, bias[0] if bias else np.zeros(len(weight), np.float32)
 
     def read(self, flow: Flow, rows: np.ndarray) -> np.ndarray:
-        self._rows, self._width = rows, flow.shapes[self.inputs[1]][1]
+        """Returns the layer's input features for these rows."""
+        self._rows = rows
+        self._width = flow.shapes[self.inputs[1]][1]
         self._features = flow.array(self.inputs[0]).reshape(-1, self._width)[rows]
         return self._features
 
@@ -177,8 +185,9 @@ class OutputLayer:
         flow.gradient(self.inputs[0]).reshape(-1, self._width)[self._rows] += d_features
 
     def losses(self, flow: Flow, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray:
-        """Also adds any gradients, of `scale` times their sum."""
-        softmax, features = self._softmax.use(*self._layer(flow.array)), self.read(flow, rows)
+        """Returns each row's loss, and adds any gradients of `scale` times their sum."""
+        softmax = self._softmax.use(*self._layer(flow.array))
+        features = self.read(flow, rows)
         if not flow.learned:
             return softmax.score(features, labels)[0]
         add = flow.stale.pop(self.inputs[1], None) is None

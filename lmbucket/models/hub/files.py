@@ -7,7 +7,7 @@ from typing import Any
 from lmbucket.errors import LmbucketError, log
 from lmbucket.files import downloads
 from lmbucket.files.tensors import StoredArray, open_safetensors
-from lmbucket.models.hub.form import CONFIG, read_json
+from lmbucket.models.forms.hub import CONFIG, read_json
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -1,21 +1,22 @@
-"""A model from a checkpoint. All that can be refused is, before the weights are fetched."""
+"""Opens a checkpoint of transformers. Its settings are checked before its weights are fetched."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, require_choice
-from lmbucket.models.architecture import Architecture, Settings
+from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model
+from lmbucket.models.forms.hub import CONFIG, HubForm, read_json, require_settings
 from lmbucket.models.hub.files import Checkpoint
-from lmbucket.models.hub.form import CONFIG, HubForm, read_json, require_settings
 from lmbucket.models.hub.tokenizer import read_tokenizer
 from lmbucket.models.registry import architectures, make_config
+from lmbucket.models.settings import Settings
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-_ONLY: dict[str, object] = {
+_FIXED_SETTINGS: dict[str, object] = {
     "auto_map": None,  # code of the checkpoint's own
     "quantization_config": None,
     "pruned_heads": {},
@@ -32,15 +33,26 @@ def is_hf_folder(path: str | Path) -> bool:
     return (Path(path) / CONFIG).is_file()
 
 
-def _described(
-    name_or_folder: str | Path,
-) -> tuple[Checkpoint, type[Architecture], HubForm, Any, Tokenizer]:
+class _Described(NamedTuple):
+    checkpoint: Checkpoint
+    architecture: type[Architecture]
+    form: HubForm
+    config: Any
+    tokenizer: Tokenizer
+
+
+def _described(name_or_folder: str | Path) -> _Described:
+    """Reads all of a checkpoint but its weights."""
     checkpoint = Checkpoint(str(name_or_folder).removeprefix("hf:"))
     folder, path = checkpoint.folder, checkpoint.folder / CONFIG
-    forms = {name: (each, form) for each in architectures() for name, form in each.hub.items()}
+    forms = {
+        model_type: (architecture, form)
+        for architecture in architectures()
+        for model_type, form in architecture.hub.items()
+    }
     model_type = read_json(path, _Kind).model_type
     require_choice(f"model_type in {path}:", model_type, forms)
-    require_settings(path, _ONLY)
+    require_settings(path, _FIXED_SETTINGS)
     architecture, form = forms[model_type]
     config, stated = form.config(path), form.stated_ids(path)
     tokenizer, start_id = read_tokenizer(checkpoint, model_type, config.vocab_size, stated)
@@ -51,17 +63,17 @@ def _described(
         )
     if start_id is not None:
         config = replace(config, start_id=start_id)
-    return checkpoint, architecture, form, config, tokenizer
+    return _Described(checkpoint, architecture, form, config, tokenizer)
 
 
 def hub_tokenizer(name: str) -> Tokenizer:
-    return _described(name)[-1]
+    return _described(name).tokenizer
 
 
 def load_hf(
     name_or_folder: str | Path, contexts: Sequence[mx.Context], overrides: Settings | None = None
 ) -> Model:
-    """From a folder in transformers' form, or from the hub as `[hf:]OWNER/NAME[@REVISION]`."""
+    """Opens a folder in transformers' form, or the hub's `[hf:]OWNER/NAME[@REVISION]`."""
     checkpoint, architecture, form, config, tokenizer = _described(name_or_folder)
     tensors = checkpoint.tensors()
     config = form.fitted(config, tensors)

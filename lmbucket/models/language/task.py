@@ -21,15 +21,16 @@ Carried = dict[str, list[np.ndarray]]
 
 
 def _first_states(carried: Carried, batch: Batch, ctx: mx.Context) -> States | None:
-    before = carried.get(f"{batch.source}/{ctx}")
-    if before is None or "continues" not in batch.arrays:
+    """Returns the states that the batch before left, with zeros for rows that begin anew."""
+    states = carried.get(f"{batch.source}/{ctx}")
+    if states is None or "continues" not in batch.arrays:
         return None
-    goes_on = batch["continues"][:, None] > 0
+    continues = batch["continues"][:, None] > 0
     return [
-        state * upload(goes_on, ctx)
+        state * upload(continues, ctx)
         if isinstance(state, mx.nd.NDArray)
-        else np.where(goes_on, state, np.float32(0))
-        for state in before
+        else np.where(continues, state, np.float32(0))
+        for state in states
     ]
 
 
@@ -50,8 +51,8 @@ class LanguageTask(RunnerTask[Runner]):
         precision: Precision,
         sampler: CandidateSampler | None,
     ) -> None:
-        super().__init__(block.runner, use_kernels, precision)
-        self.block, self._sampler = block, sampler
+        super().__init__(block, use_kernels, precision)
+        self._sampler = sampler
         self._training_states: Carried = {}
         self._measuring_states: Carried = {}
         self._read: list[np.ndarray] = []
@@ -67,7 +68,7 @@ class LanguageTask(RunnerTask[Runner]):
         self, batch: Batch, ctx: mx.Context, scales: Mapping[str, float], seed: int
     ) -> dict[str, float]:
         inputs, labels, lengths = batch["inputs"], batch["labels"], batch["lengths"]
-        runner = self._runner(ctx)
+        runner = self._checked_runner(ctx)
         if not lengths.any():
             _keep_states(self._training_states, batch, ctx, runner.zero_states(len(lengths)))
             return {LOSS: 0.0}
@@ -85,7 +86,7 @@ class LanguageTask(RunnerTask[Runner]):
     def measure(self, batch: Batch, ctx: mx.Context) -> dict[str, float]:
         first = _first_states(self._measuring_states, batch, ctx)
         arrays = batch["inputs"], batch["labels"], batch["lengths"]
-        losses, last = self._runner(ctx, "float32").losses(arrays, first)  # as `eval` would
+        losses, last = self._checked_runner(ctx, "float32").losses(arrays, first)  # as `eval` would
         _keep_states(self._measuring_states, batch, ctx, last)
         return {"nll": float(losses.sum(dtype=np.float64)), "tokens": self.tokens(batch)}
 
@@ -98,7 +99,9 @@ class LanguageTask(RunnerTask[Runner]):
         touched = self.block.touched_rows(self._read, self._predicted)
         self._read, self._predicted = [], []
         return {
-            n: np.unique(np.concatenate(own)).astype(np.int32) for n, own in touched.items() if own
+            name: np.unique(np.concatenate(ids)).astype(np.int32)
+            for name, ids in touched.items()
+            if ids
         }
 
     def carried_state(self) -> Carried:

@@ -13,6 +13,7 @@ from lmbucket.models.graphs.inputs import GraphInputs
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.own.scorer import GraphScorer
 from lmbucket.models.scorer import Scorer
+from lmbucket.models.weights import weights_of
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 
@@ -28,7 +29,9 @@ class OwnConfig:
 
 
 class OwnLM(Architecture):
-    kind, Config, command = "own", OwnConfig, None
+    kind = "own"
+    Config = OwnConfig
+    command = None
 
     def __init__(self, config: OwnConfig) -> None:
         super().__init__(config)
@@ -46,6 +49,7 @@ class OwnLM(Architecture):
     def scorer(self, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision) -> Scorer:
         if not is_host(ctx):
             raise LmbucketError("a stored graph is scored on a CPU; leave out ctx")
+        weights_of(self).place([ctx])  # the operators between the kernels need NDArrays
         return GraphScorer(self, tokenizer, ctx, precision)
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:

@@ -1,5 +1,6 @@
 """Scoring with a graph of which nothing is known but its inputs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -29,29 +30,52 @@ from lmbucket.models.scorer import Losses, LossesWithFeatures
 from lmbucket.randomness import keyed_generator
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-_SLOTS, _WINDOW, _ROUNDED_TO = 4096, 256, 8
+_BATCH_SLOTS = 4096  # tokens in a batch, padding included
+_WINDOW = 256  # tokens read at a time by a model that carries its states
+_WIDTH_STEP = 8  # widths are rounded up to this, so that few plans are needed
+
+
+class _TextsSoFar:
+    """The kind of state of a graph: each row's ids so far, which every step reads again."""
+
+    def __init__(self, scorer: "GraphScorer") -> None:
+        self._scorer = scorer
+
+    def read(self, prefixes: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self._scorer.require_comparable()
+        return list(prefixes)
+
+    def step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        texts = [np.append(text, new_id) for text, new_id in zip(states, ids, strict=True)]
+        return self._scorer.next_log_probabilities(texts), texts
+
+    def select(self, states: Any, rows: np.ndarray) -> list[np.ndarray]:
+        return [states[row] for row in rows]
 
 
 class GraphScorer(SteppingScorer):
-    """A state is the text so far, which every step reads again."""
-
     def __init__(self, block: Any, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision):
-        super().__init__(tokenizer, precision, block.config.vocab_size)
-        self._config, self._graphs, self._ctx = block.config, block.graphs, ctx
-        self.rules = ("sentence", "stream")[: 1 + self._config.carries]
-        self._block, self._parameters = block, block._reg_params
-        self._kernels, self._plan = new_kernels(precision), lru_cache(256)(self._new_plan)
-        self._positions = Positions(self._config, self._graphs, dict(kinds_of(self._weights())))
+        super().__init__(block, _TextsSoFar(self), tokenizer, precision)
+        self._block = block
+        self._config = block.config
+        self._graphs = block.graphs
+        self._ctx = ctx
+        self.rules = ("sentence", "stream") if self._config.carries else ("sentence",)
+        self._kernels = new_kernels(precision)
+        self._plan = lru_cache(256)(self._new_plan)
+        self._positions = Positions(self._config, self._graphs, dict(kinds_of(self._arrays())))
         self._told_of_pieces = False
 
-    def _weights(self) -> dict[str, NDArray]:
-        """Asked for anew, since whoever holds the block may have had its arrays replaced."""
-        return {name: parameter.data(self._ctx) for name, parameter in self._parameters.items()}
+    def _arrays(self) -> dict[str, NDArray]:
+        """Returns the parameters' arrays. Whoever holds the block may have had them replaced."""
+        parameters = self._block._reg_params
+        return {name: parameter.data(self._ctx) for name, parameter in parameters.items()}
 
     def _new_plan(self, rows: int, width: int) -> Plan:
         graph = self._graphs.get(0) or self._graphs[width]
-        graph = graph if self._config.carries else graph.logits_alone
-        given = dict(kinds_of(self._weights())) | self._config.inputs.kinds(rows, width)
+        if not self._config.carries:
+            graph = graph.logits_alone
+        given = dict(kinds_of(self._arrays())) | self._config.inputs.kinds(rows, width)
         try:
             plan = Plan(graph, given, self._kernels)
         except (LmbucketError, mx.MXNetError, KeyError) as error:
@@ -67,32 +91,38 @@ class GraphScorer(SteppingScorer):
     def _forward(
         self, ids: np.ndarray, wanted: np.ndarray, states: Sequence[Any] = ()
     ) -> tuple[Reading, Any]:
-        """For (rows, width) ids: the pass, and the (row, time) places of its outputs."""
+        """Runs (rows, width) ids. Returns the pass, and the rows and times of its outputs."""
         plan = self._plan(*ids.shape)
         self._positions.require_unclipped(ids)
-        kinds, turn = self._config.inputs.kinds(*ids.shape), self._config.inputs.layout == "TN"
-        if turn:
+        kinds = self._config.inputs.kinds(*ids.shape)
+        is_time_major = self._config.inputs.layout == "TN"
+        if is_time_major:
             ids, wanted = ids.T, wanted.T
-        first, *others = kinds.values()
-        states = states or [mx.nd.zeros(kind.shape, self._ctx) for kind in others]
-        data = [to_ndarray(ids.astype(first.dtype), self._ctx), *states]
-        given = self._weights() | dict(zip(kinds, data, strict=True))
+        ids_kind, *state_kinds = kinds.values()
+        if not states:
+            states = [mx.nd.zeros(kind.shape, self._ctx) for kind in state_kinds]
+        data = [to_ndarray(ids.astype(ids_kind.dtype), self._ctx), *states]
+        given = self._arrays() | dict(zip(kinds, data, strict=True))
         reading = plan.read(given, np.flatnonzero(wanted), self._ctx)
-        return reading, np.nonzero(wanted)[:: -1 if turn else 1]
+        places = np.nonzero(wanted)
+        return reading, places[::-1] if is_time_major else places
 
     @cached_property
     def _is_causal(self) -> bool:
-        """By trial: no output may change with a later id."""
+        """Finds by trial whether no output changes with a later id."""
         if self.precision != "float32":  # whose rounding could make float32's noise look like that
             return GraphScorer(self._block, self.tokenizer, self._ctx, "float32")._is_causal
         positions, rows = self._positions, self._config.rows or 2
         width = positions.within_limit(6) if 0 in self._graphs else positions.bucket_widths[-1]
-        ids = keyed_generator(0, "causality").integers(self._words, size=(rows, width))
+        ids = keyed_generator(0, "causality").integers(self._vocab_size, size=(rows, width))
         for cut in {1, width // 2, width - 1} - {0, width}:
-            wanted, changed = np.zeros(ids.shape, bool), ids.copy()
-            wanted[:, :cut], changed[:, cut:] = True, (ids[:, cut:] + 1) % self._words
-            one, other = (self._forward(own, wanted)[0].logits() for own in (ids, changed))
-            if not np.allclose(one, other, 1e-5, 1e-6):
+            wanted = np.zeros(ids.shape, bool)
+            wanted[:, :cut] = True
+            changed = ids.copy()
+            changed[:, cut:] = (ids[:, cut:] + 1) % self._vocab_size
+            logits = self._forward(ids, wanted)[0].logits()
+            changed_logits = self._forward(changed, wanted)[0].logits()
+            if not np.allclose(logits, changed_logits, 1e-5, 1e-6):
                 return False
         return True
 
@@ -105,7 +135,7 @@ class GraphScorer(SteppingScorer):
             )
 
     def _width(self, length: int) -> int:
-        """Of the windows that a text of this length is read in."""
+        """Returns the width of the windows that a text of this length is read in."""
         if 0 in self._graphs:
             width = self._positions.within_limit(self._free_width(length))
         else:
@@ -118,26 +148,28 @@ class GraphScorer(SteppingScorer):
         return width
 
     def _free_width(self, length: int) -> int:
-        rounded = -(-length // _ROUNDED_TO) * _ROUNDED_TO
+        rounded = math.ceil(length / _WIDTH_STEP) * _WIDTH_STEP
         return min(rounded, _WINDOW) if self._config.carries else rounded
 
     def _passes(
         self, texts: Sequence[np.ndarray], batch_size: int, last_only: bool
     ) -> Iterator[tuple[Reading, np.ndarray, np.ndarray]]:
-        """Each with the text and the time of each of its outputs."""
+        """Yields each pass, with the number of the text and the time of each of its outputs."""
         self.require_comparable()
         lengths = np.array([len(ids) for ids in texts])
         widths = np.array([self._width(length) for length in lengths.tolist()])
         for width in np.unique(widths).tolist():
-            most = self._config.rows or min(batch_size, max(1, _SLOTS // width))
-            for group in map(np.array, chunked(np.flatnonzero(widths == width), most)):
+            batch_rows = self._config.rows or min(batch_size, max(1, _BATCH_SLOTS // width))
+            for group in map(np.array, chunked(np.flatnonzero(widths == width), batch_rows)):
                 states: Sequence[Any] = ()
                 for start in range(0, lengths[group].max(), width):
                     ids = np.full((self._config.rows or len(group), width), self._config.padding)
-                    wanted, times = np.zeros(ids.shape, bool), np.arange(start, start + width)
+                    wanted = np.zeros(ids.shape, bool)
+                    times = np.arange(start, start + width)
                     for row, number in enumerate(group):
-                        piece, last = texts[number][start : start + width], lengths[number] - 1
+                        piece = texts[number][start : start + width]
                         ids[row, : len(piece)] = piece
+                        last = lengths[number] - 1
                         wanted[row] = times == last if last_only else times <= last
                     reading, (rows, steps) = self._forward(ids, wanted, states)
                     states = reading.states
@@ -145,50 +177,47 @@ class GraphScorer(SteppingScorer):
                         yield reading, group[rows], start + steps
 
     def _scored(
-        self, rows: Sequence[Row], batch_size: int, traces: bool = False
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows' labels end to end, their losses, and the features if it `traces`."""
-        _, texts, labels = zip(*rows, strict=True)
-        flat, starts = np.concatenate(labels), np.cumsum([0, *map(len, labels)])
-        losses, features = np.empty(len(flat), np.float32), np.empty((0, 0), np.float32)
-        for reading, own, times in self._passes(texts, batch_size, last_only=False):
-            places = starts[own] + times
-            losses[places] = reading.losses(flat[places])
-            if traces:
-                read = reading.features()
+        self, rows: Sequence[Row], batch_size: int, with_features: bool = False
+    ) -> LossesWithFeatures:
+        """Returns the rows' labels end to end, their losses, and their features if asked for."""
+        texts = [row.inputs for row in rows]
+        labels = np.concatenate([row.labels for row in rows])
+        starts = np.cumsum([0, *(len(row.labels) for row in rows)])
+        losses = np.empty(len(labels), np.float32)
+        features = np.empty((0, 0), np.float32)
+        for reading, numbers, times in self._passes(texts, batch_size, last_only=False):
+            places = starts[numbers] + times
+            losses[places] = reading.losses(labels[places])
+            if with_features:
+                pass_features = reading.features()
                 if not features.size:
-                    features = np.empty((len(flat), read.shape[1]), np.float32)
-                features[places] = read
-        return flat, losses, features
+                    features = np.empty((len(labels), pass_features.shape[1]), np.float32)
+                features[places] = pass_features
+        return labels, losses, features
 
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         if rule == "stream":
-            yield 0, *self._scored([_whole_text(store)], batch_size)[:2]
+            labels, losses, _ = self._scored([_whole_text(store)], batch_size)
+            yield 0, labels, losses
             return
         for batch in held_out_stream(store, rule, 16 * batch_size).epoch():
             rows = list(rows_of(batch))
             ends = np.cumsum([len(row.labels) for row in rows])
-            parts = np.split(self._scored(rows, batch_size)[1], ends[:-1])
-            yield from ((r.number, r.labels, own) for r, own in zip(rows, parts, strict=True))
+            _, losses, _ = self._scored(rows, batch_size)
+            for row, row_losses in zip(rows, np.split(losses, ends[:-1]), strict=True):
+                yield row.number, row.labels, row_losses
 
     def losses_with_features(self, store: Store, rule: str) -> Iterator[LossesWithFeatures]:
         rows = [_whole_text(store)] if rule == "stream" else sorted(sentence_rows(store))
-        return (self._scored(some, BATCH_SIZE, traces=True) for some in chunked(rows, 1024))
+        return (self._scored(some, BATCH_SIZE, with_features=True) for some in chunked(rows, 1024))
 
-    def _read(self, prefixes: Sequence[np.ndarray]) -> Any:
-        self.require_comparable()
-        return list(prefixes)
-
-    def _step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, Any]:
-        texts = [np.append(before, own) for before, own in zip(states, ids, strict=True)]
-        logprobs = np.full((len(texts), self._words), -np.inf, np.float32)
-        for reading, own, _ in self._passes(texts, BATCH_SIZE, last_only=True):
-            scores = log_softmax(reading.logits())[:, : self._words]
-            logprobs[own, : scores.shape[1]] = scores
-        return logprobs, texts
-
-    def _select(self, states: Any, rows: np.ndarray) -> Any:
-        return [states[row] for row in rows]
+    def next_log_probabilities(self, texts: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the (texts, vocabulary) log-probabilities of the token after each text."""
+        logprobs = np.full((len(texts), self._vocab_size), -np.inf, np.float32)
+        for reading, numbers, _ in self._passes(texts, BATCH_SIZE, last_only=True):
+            scores = log_softmax(reading.logits())[:, : self._vocab_size]
+            logprobs[numbers, : scores.shape[1]] = scores
+        return logprobs
 
 
 def _whole_text(store: Store) -> Row:

@@ -1,14 +1,13 @@
 """AWD-LSTM, with the weights and regularisers of GluonNLP's AWDRNN."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lmbucket.backend import NDArray, mx
-from lmbucket.errors import LmbucketError, require_fractions, require_integers
-from lmbucket.models.architecture import Preset, Settings
 from lmbucket.models.recurrent.base import RecurrentBlock, RecurrentForm
-from lmbucket.models.recurrent.packed_runner import Regularisers, Stack, fused_layers
+from lmbucket.models.recurrent.config import AwdConfig
+from lmbucket.models.recurrent.stack import Regularisers, Stack, fused_layers, states_by_layer
+from lmbucket.models.settings import Preset, Settings
 from lmbucket.models.symbols import is_symbol, operators_for, parameter_beside
 from lmbucket.models.weights import Arrays
 
@@ -16,41 +15,14 @@ nn = mx.gluon.nn
 DROP_RATES = ("dropout", "weight_drop", "drop_h", "drop_i", "drop_e")
 
 
-@dataclass(frozen=True, kw_only=True)
-class AwdConfig:
-    vocab_size: int
-    embed: int = 400
-    hidden: int = 1150
-    layers: int = 3
-    tie: bool = True
-    dropout: float = 0.4  # on the last layer's output
-    weight_drop: float = 0.5  # on the recurrent weights
-    drop_h: float = 0.2  # between layers
-    drop_i: float = 0.65  # on the embeddings
-    drop_e: float = 0.1  # on whole words of the vocabulary
-    alpha: float = 2.0  # penalty on large outputs
-    beta: float = 1.0  # penalty on outputs that change fast
-
-    def __post_init__(self) -> None:
-        require_integers(self, "vocab_size", "embed", "hidden", "layers")
-        require_fractions(self, *DROP_RATES)
-        if not (self.alpha >= 0 and self.beta >= 0):
-            raise LmbucketError(f"alpha and beta must be at least 0, not {self.alpha}, {self.beta}")
-
-    @property
-    def widths(self) -> list[int]:
-        """Each layer's width. A tied model's last layer narrows to the embedding's."""
-        return [self.hidden] * (self.layers - 1) + [self.embed if self.tie else self.hidden]
-
-
 def _dropout(values: NDArray, p: float, axes: tuple[int, ...] = ()) -> NDArray:
     # cuDNN's ignores reseeding.
     return operators_for(values).Dropout(values, p=p, axes=axes, cudnn_off=True)
 
 
-def _drop_units(flow: NDArray, rate: float) -> NDArray:
+def _locked_dropout(hidden: NDArray, rate: float) -> NDArray:
     """Dropout with one mask for all of a row's time steps."""
-    return _dropout(flow, p=rate, axes=(0,)) if rate else flow
+    return _dropout(hidden, p=rate, axes=(0,)) if rate else hidden
 
 
 class _AwdRnnForm(RecurrentForm):
@@ -70,7 +42,7 @@ def _following(chosen: Settings) -> Settings:
     return {**dict.fromkeys(DROP_RATES, rate), "drop_e": rate / 4, "embed": chosen["hidden"]}
 
 
-_RATES_600 = dict(zip(DROP_RATES, (0.2, 0.2, 0.1, 0.3, 0.05), strict=True))
+_RATES_600 = {"dropout": 0.2, "weight_drop": 0.2, "drop_h": 0.1, "drop_i": 0.3, "drop_e": 0.05}
 
 
 class AwdLM(RecurrentBlock):
@@ -78,7 +50,8 @@ class AwdLM(RecurrentBlock):
 
     kind = "awd"
     Config = AwdConfig
-    drop_rates, penalties = DROP_RATES, ("alpha", "beta")
+    drop_rates = DROP_RATES
+    penalties = ("alpha", "beta")
     gluonnlp = _AwdRnnForm()
     presets: ClassVar = {
         "awd": Preset({"hidden": 256, "layers": 1, "dropout": 0.3}, following=_following),
@@ -101,43 +74,55 @@ class AwdLM(RecurrentBlock):
 
     def stack(self) -> Stack:
         config = self.config
-        rates = [config.drop_i, *[config.drop_h] * (config.layers - 1), config.dropout]
-        others = config.drop_e, config.weight_drop, config.alpha, config.beta
-        return Stack("lstm", fused_layers(self.layers), Regularisers(rates, True, *others))
+        between_layers = [config.drop_h] * (config.layers - 1)
+        regularisers = Regularisers(
+            rates=[config.drop_i, *between_layers, config.dropout],
+            locked=True,
+            drop_e=config.drop_e,
+            weight_drop=config.weight_drop,
+            alpha=config.alpha,
+            beta=config.beta,
+        )
+        return Stack("lstm", fused_layers(self.layers), regularisers)
 
     def features(self, ids: NDArray, states: Sequence[NDArray]) -> tuple[NDArray, list[NDArray]]:
-        raw, after = self._last_outputs(ids, states)
-        return _drop_units(raw, self.config.dropout), after
+        outputs, last_states = self._last_outputs(ids, states)
+        return _locked_dropout(outputs, self.config.dropout), last_states
 
     def training_features(
         self, ids: NDArray, states: Sequence[NDArray], real: NDArray
     ) -> tuple[NDArray, list[NDArray], NDArray | None]:
-        raw, after = self._last_outputs(ids, states)
-        dropped = _drop_units(raw, self.config.dropout)
+        outputs, last_states = self._last_outputs(ids, states)
+        dropped = _locked_dropout(outputs, self.config.dropout)
         real = real.astype("float32")
         penalty = self.config.alpha * (dropped.square().mean(axis=2) * real).sum()
         if len(ids) > 1:
-            change = (raw[1:] - raw[:-1]).square().mean(axis=2)
+            change = (outputs[1:] - outputs[:-1]).square().mean(axis=2)
             penalty = penalty + self.config.beta * (change * real[1:]).sum()
-        return dropped, after, penalty
+        return dropped, last_states, penalty
 
     def _embed(self, ids: NDArray) -> NDArray:
-        config, flow = self.config, self.embedding(ids)
+        config = self.config
+        embedded = self.embedding(ids)
         # A graph may be run in either mode, whichever it was traced in.
         if config.drop_e and (is_symbol(ids) or mx.autograd.is_training()):
             F, shape = operators_for(ids), (config.vocab_size, 1)
             ones = mx.sym.ones(shape) if is_symbol(ids) else mx.nd.ones(shape, ids.context)
             kept = _dropout(ones, p=config.drop_e)
-            flow = F.broadcast_mul(flow, F.Embedding(ids, kept, config.vocab_size, 1))
-        return _drop_units(flow, config.drop_i)
+            embedded = F.broadcast_mul(embedded, F.Embedding(ids, kept, config.vocab_size, 1))
+        return _locked_dropout(embedded, config.drop_i)
 
     def _last_outputs(
         self, ids: NDArray, states: Sequence[NDArray]
     ) -> tuple[NDArray, list[NDArray]]:
-        F, flow, after = operators_for(ids), self._embed(ids), []
+        """Returns the top layer's outputs before dropout, and the last states."""
+        F = operators_for(ids)
+        hidden = self._embed(ids)
+        first_states = states_by_layer(states, self.config.layers)
+        last_states = []
         for depth, (layer, width) in enumerate(zip(self.layers, self.config.widths, strict=True)):
             if depth:
-                flow = _drop_units(flow, self.config.drop_h)
+                hidden = _locked_dropout(hidden, self.config.drop_h)
             # The operator itself, since the Gluon layer cannot be handed dropped weights.
             parts = [
                 parameter_beside(ids, layer.l0_i2h_weight),
@@ -145,14 +130,14 @@ class AwdLM(RecurrentBlock):
                 parameter_beside(ids, layer.l0_i2h_bias),
                 parameter_beside(ids, layer.l0_h2h_bias),
             ]
-            flow, *own = F.RNN(
-                flow,
+            hidden, *last = F.RNN(
+                hidden,
                 F.concat(*[part.reshape((-1,)) for part in parts], dim=0),
-                *[state.expand_dims(0) for state in states[2 * depth : 2 * depth + 2]],
+                *[state.expand_dims(0) for state in first_states[depth]],
                 state_size=width,
                 num_layers=1,
                 mode="lstm",
                 state_outputs=True,
             )
-            after += [state.squeeze(axis=0) for state in own]
-        return flow, after
+            last_states += [state.squeeze(axis=0) for state in last]
+        return hidden, last_states

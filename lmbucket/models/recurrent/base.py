@@ -11,13 +11,15 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
 from lmbucket.kernels.output_layer import runs_kernels
+from lmbucket.models.forms.gluonnlp import GluonNlpForm
 from lmbucket.models.language.block import LanguageBlock
+from lmbucket.models.language.recurrent_states import RecurrentStates
 from lmbucket.models.language.runner import Runner
 from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.recurrent.graphs import build_recurrent, recurrent_symbol
-from lmbucket.models.recurrent.packed_runner import PackedRunner, Stack
-from lmbucket.models.weights import Arrays
-from lmbucket.models.zoo.params import GluonNlpForm
+from lmbucket.models.recurrent.packed_body import PackedRecurrentBody
+from lmbucket.models.recurrent.stack import Stack
+from lmbucket.models.weights import Arrays, Parameter
 from lmbucket.tokenization.tokenizer import Tokenizer, word_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 
@@ -30,29 +32,39 @@ class RecurrentBlock(LanguageBlock):
 
     @cached_property
     def state_widths(self) -> list[int]:
-        """Layer by layer: the output, and for an LSTM the cell."""
+        """Layer by layer: the output's width, and for an LSTM the cell's."""
         stack = self.stack()
-        shapes = [layer["h2h_weight"].shape for layer in stack.layers]
-        return [
-            n for gates, width in shapes for n in (width, gates // 4)[: 1 + (stack.cell == "lstm")]
-        ]
+        widths = []
+        for layer in stack.layers:
+            gate_rows, output_width = layer["h2h_weight"].shape
+            widths.append(output_width)
+            if stack.cell == "lstm":
+                widths.append(gate_rows // 4)
+        return widths
 
     @property
-    def _is_its_stack(self) -> bool:
+    def _computes_its_stack(self) -> bool:
         return "stack" in vars(type(self))  # a subclass that does not say so may compute anything
 
     def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
-        return self._is_its_stack and runs_kernels(ctx, use_kernels)
+        return self._computes_its_stack and runs_kernels(ctx, use_kernels)
 
     def runner(
-        self, ctx: mx.Context, use_kernels: bool = True, precision: Precision = "float32"
+        self,
+        ctx: mx.Context,
+        use_kernels: bool = True,
+        precision: Precision = "float32",
+        *,
+        trains: bool = True,
     ) -> Runner:
-        if self.runs_packed(ctx, use_kernels):
-            return PackedRunner(self, ctx, self.stack(), precision)
-        return super().runner(ctx, use_kernels)
+        if not self.runs_packed(ctx, use_kernels):
+            return super().runner(ctx, use_kernels)
+        body = PackedRecurrentBody(self, ctx, precision, trains=trains)
+        state_kind = RecurrentStates(body, body.head, self.state_widths)
+        return Runner(body, body.head, state_kind, self.state_widths)
 
     def touched_rows(self, read: list[np.ndarray], drawn: list[np.ndarray]) -> dict[str, list]:
-        if not self._is_its_stack:
+        if not self._computes_its_stack:
             return {}
         if self.decoder.weight is self.embedding.weight:
             return {"embedding.weight": read + drawn if drawn else []}
@@ -71,10 +83,10 @@ class RecurrentForm(GluonNlpForm):
     decoder_prefix = "decoder.0."
 
     def settings(self, arrays: Arrays) -> dict[str, Any]:
-        words, embed = arrays["embedding.0.weight"].shape
+        vocab_size, embed = arrays["embedding.0.weight"].shape
         layers = sum(name.endswith("h2h_weight") for name in arrays)
         hidden = arrays[self.layer_prefix.format(0) + "h2h_weight"].shape[1]
-        return {"vocab_size": words, "embed": embed, "hidden": hidden, "layers": layers}
+        return {"vocab_size": vocab_size, "embed": embed, "hidden": hidden, "layers": layers}
 
     def tokenizer(self, vocabulary: Path) -> Tokenizer:
         words = Vocabulary.load(vocabulary)
@@ -82,16 +94,26 @@ class RecurrentForm(GluonNlpForm):
             raise LmbucketError(f"{vocabulary} has no end-of-sentence token; give the model's own")
         return word_tokenizer(words)
 
-    def parameters(self, block: Any, spacing: int = 1) -> Mapping[str, mx.gluon.Parameter]:
-        found = {"embedding.0.weight": block.embedding.weight}
-        found |= {self.decoder_prefix + n: getattr(block.decoder, n) for n in ("weight", "bias")}
+    def parameters(self, block: Any, spacing: int = 1) -> Mapping[str, Parameter]:
+        """GluonNLP's numbers for the layers are `spacing` apart."""
+        parameters = {
+            "embedding.0.weight": block.embedding.weight,
+            f"{self.decoder_prefix}weight": block.decoder.weight,
+            f"{self.decoder_prefix}bias": block.decoder.bias,
+        }
         for depth, layer in enumerate(block.stack().layers):
-            found |= {self.layer_prefix.format(depth * spacing) + n: layer[n] for n in layer}
-        return found
+            prefix = self.layer_prefix.format(depth * spacing)
+            parameters |= {prefix + name: parameter for name, parameter in layer.items()}
+        return parameters
 
     def sizes(self, config: Any) -> dict[str, Any]:
-        sizes = {"hidden_size": config.hidden, "num_layers": config.layers}
-        return sizes | {"vocab_size": config.vocab_size, "embed_size": config.embed}
+        """Returns the arguments that all of GluonNLP's recurrent models take."""
+        return {
+            "hidden_size": config.hidden,
+            "num_layers": config.layers,
+            "vocab_size": config.vocab_size,
+            "embed_size": config.embed,
+        }
 
     def is_tied(self, arrays: Arrays) -> bool:
         embedding = arrays["embedding.0.weight"]

@@ -1,33 +1,18 @@
 """A wide LSTM with a projected state, with the weights of GluonNLP's BigRNN."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lmbucket.backend import NDArray, mx
-from lmbucket.errors import require_fractions, require_integers
 from lmbucket.kernels.recurrent import PARAMETERS, PROJECTION
-from lmbucket.models.architecture import Preset
 from lmbucket.models.recurrent.base import RecurrentBlock, RecurrentForm
-from lmbucket.models.recurrent.packed_runner import Regularisers, Stack
+from lmbucket.models.recurrent.config import BigRnnConfig
+from lmbucket.models.recurrent.stack import Regularisers, Stack, states_by_layer
+from lmbucket.models.settings import Preset
 from lmbucket.models.symbols import is_symbol
 from lmbucket.models.weights import Arrays
 
 nn = mx.gluon.nn
-
-
-@dataclass(frozen=True, kw_only=True)
-class BigRnnConfig:
-    vocab_size: int
-    embed: int = 512
-    hidden: int = 2048
-    projection: int = 512
-    layers: int = 1
-    dropout: float = 0.1  # on the embeddings and on each layer's output
-
-    def __post_init__(self) -> None:
-        require_integers(self, "vocab_size", "embed", "hidden", "projection", "layers")
-        require_fractions(self, "dropout")
 
 
 class _BigRnnForm(RecurrentForm):
@@ -35,11 +20,13 @@ class _BigRnnForm(RecurrentForm):
 
     def settings(self, arrays: Arrays) -> dict[str, Any]:
         projection, hidden = arrays["encoder.0.h2r_weight"].shape
-        quiet = {"dropout": 0.0} if "encoder.1.h2r_weight" in arrays else {}
-        return super().settings(arrays) | {"hidden": hidden, "projection": projection} | quiet
+        settings = super().settings(arrays) | {"hidden": hidden, "projection": projection}
+        if "encoder.1.h2r_weight" in arrays:  # no dropout cell stands between its layers
+            settings["dropout"] = 0.0
+        return settings
 
     def parameters(self, block: Any, spacing: int = 1) -> Mapping[str, mx.gluon.Parameter]:
-        # There, each dropout cell takes a number of its own.
+        # In GluonNLP, each dropout cell takes a number of its own.
         return super().parameters(block, 2 if block.config.dropout else 1)
 
     def arguments(self, block: Any) -> tuple[str, dict[str, Any]]:
@@ -70,17 +57,19 @@ class BigRnnLM(RecurrentBlock):
             self.decoder = nn.Dense(config.vocab_size, flatten=False, in_units=config.projection)
 
     def stack(self) -> Stack:
-        layers = [{n: getattr(cell, n) for n in (*PARAMETERS, PROJECTION)} for cell in self.layers]
+        names = *PARAMETERS, PROJECTION
+        layers = [{name: getattr(cell, name) for name in names} for cell in self.layers]
         return Stack("lstm", layers, Regularisers([self.config.dropout] * (len(layers) + 1)))
 
     def features(self, ids: NDArray, states: Sequence[NDArray]) -> tuple[NDArray, list[NDArray]]:
-        flow, after = self.dropout(self.embedding(ids)), []
-        for depth, cell in enumerate(self.layers):
-            own = list(states[2 * depth : 2 * depth + 2])
+        hidden = self.dropout(self.embedding(ids))
+        last_states = []
+        for depth, first in enumerate(states_by_layer(states, self.config.layers)):
+            cell = self.layers[depth]
             if is_symbol(ids):  # its length is not known, so the loop has to be in the graph
-                flow, own = mx.sym.contrib.foreach(cell, flow, own, name=f"layer{depth}")
+                hidden, last = mx.sym.contrib.foreach(cell, hidden, first, name=f"layer{depth}")
             else:
-                flow, own = cell.unroll(len(ids), flow, own, layout="TNC", merge_outputs=True)
-            flow = self.dropout(flow)
-            after += own
-        return flow, after
+                hidden, last = cell.unroll(len(ids), hidden, first, "TNC", merge_outputs=True)
+            hidden = self.dropout(hidden)
+            last_states += last
+        return hidden, last_states

@@ -1,51 +1,37 @@
 """LSTM, GRU and plain RNN language models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.batching.language.held_out import ContextRule
-from lmbucket.errors import LmbucketError, require_choice, require_fractions, require_integers
+from lmbucket.errors import LmbucketError
 from lmbucket.kernels.recurrent import GATES
-from lmbucket.models.architecture import Preset, Settings
 from lmbucket.models.recurrent.base import RecurrentBlock, RecurrentForm
 from lmbucket.models.recurrent.checkpoints import (
     read_checkpoint,
     read_vocabulary,
     unnamed_activation,
 )
-from lmbucket.models.recurrent.packed_runner import Regularisers, Stack, fused_layers
-from lmbucket.models.weights import Arrays, set_weights, value_of
+from lmbucket.models.recurrent.config import RecurrentConfig
+from lmbucket.models.recurrent.stack import Regularisers, Stack, fused_layers, states_by_layer
+from lmbucket.models.settings import Preset, Settings
+from lmbucket.models.weights import Arrays, set_weights, weights_of
 from lmbucket.tokenization.tokenizer import Tokenizer, word_tokenizer
 
 nn, rnn = mx.gluon.nn, mx.gluon.rnn
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecurrentConfig:
-    vocab_size: int
-    cell: Literal["lstm", "gru", "rnn", "rnn_relu"] = "lstm"
-    embed: int = 256
-    hidden: int = 256
-    layers: int = 1
-    dropout: float = 0.0  # on the embeddings and on each layer's output
-    tie: bool = True
-
-    def __post_init__(self) -> None:
-        require_choice("cell", self.cell, GATES)
-        require_integers(self, "vocab_size", "embed", "hidden", "layers")
-        require_fractions(self, "dropout")
 
 
 def _layer(cell: str, hidden: int, input_size: int) -> mx.gluon.HybridBlock:
     if GATES[cell] == 1:
         activation = "tanh" if cell == "rnn" else "relu"
         return rnn.RNN(hidden, activation=activation, input_size=input_size)
-    return (rnn.LSTM if cell == "lstm" else rnn.GRU)(hidden, input_size=input_size)
+    if cell == "gru":
+        return rnn.GRU(hidden, input_size=input_size)
+    return rnn.LSTM(hidden, input_size=input_size)
 
 
 class _StandardRnnForm(RecurrentForm):
@@ -54,7 +40,7 @@ class _StandardRnnForm(RecurrentForm):
 
     def settings(self, arrays: Arrays) -> dict[str, Any]:
         rows, width = arrays["encoder._unfused.0.h2h_weight"].shape
-        cell = {gates: cell for cell, gates in reversed(GATES.items())}[rows // width]
+        cell = {4: "lstm", 3: "gru", 1: "rnn"}[rows // width]  # by its number of gates
         return super().settings(arrays) | {"cell": cell, "tie": self.is_tied(arrays)}
 
     def settle(
@@ -72,9 +58,8 @@ class _StandardRnnForm(RecurrentForm):
     def arrays(self, block: Any) -> dict[str, np.ndarray]:
         arrays = super().arrays(block)
         if block.projection is not None:  # StandardRNN has none, so the decoder takes it in
-            arrays["decoder.0.weight"] = arrays["decoder.0.weight"] @ value_of(
-                block.projection.weight
-            )
+            projection = weights_of(block).read(block.projection.weight)
+            arrays["decoder.0.weight"] = arrays["decoder.0.weight"] @ projection
         return arrays
 
     def arguments(self, block: Any) -> tuple[str, dict[str, Any]]:
@@ -83,9 +68,11 @@ class _StandardRnnForm(RecurrentForm):
             raise LmbucketError(
                 "GluonNLP cannot load more than 10 layers; export as onnx or symbol"
             )
-        mode = "rnn_tanh" if config.cell == "rnn" else config.cell
-        own = {"mode": mode, "tie_weights": config.tie and block.projection is None}
-        return "StandardRNN", self.sizes(config) | own | {"dropout": config.dropout}
+        return "StandardRNN", self.sizes(config) | {
+            "mode": "rnn_tanh" if config.cell == "rnn" else config.cell,
+            "tie_weights": config.tie and block.projection is None,
+            "dropout": config.dropout,
+        }
 
 
 def _plain(cell: str) -> Preset:
@@ -143,9 +130,10 @@ class RecurrentLM(RecurrentBlock):
         name: str | None,
         contexts: Sequence[mx.Context],
     ) -> "tuple[RecurrentLM, Tokenizer, ContextRule] | None":
-        if (found := read_checkpoint(arrays, params, name)) is None:
+        checkpoint = read_checkpoint(arrays, params, name)
+        if checkpoint is None:
             return None
-        settings, weights, by_sentence = found
+        settings, weights, by_sentence = checkpoint
         words, context = read_vocabulary(vocabulary, settings["vocab_size"], by_sentence)
         block = cls(RecurrentConfig(**settings))
         set_weights(block, weights, params, contexts)
@@ -157,12 +145,13 @@ class RecurrentLM(RecurrentBlock):
         return Stack(self.config.cell, fused_layers(self.layers), rates, projection)
 
     def features(self, ids: NDArray, states: Sequence[NDArray]) -> tuple[NDArray, list[NDArray]]:
-        flow = self.dropout(self.embedding(ids))  # (time, batch, embed)
-        each = len(states) // self.config.layers
-        after = []
-        for depth, layer in enumerate(self.layers):
-            own = [state.expand_dims(0) for state in states[depth * each : (depth + 1) * each]]
-            flow, own = layer(flow, own)
-            flow = self.dropout(flow)
-            after += [state.squeeze(axis=0) for state in own]
-        return flow if self.projection is None else self.projection(flow), after
+        hidden = self.dropout(self.embedding(ids))  # (time, batch, embed)
+        last_states = []
+        first_states = states_by_layer(states, self.config.layers)
+        for layer, first in zip(self.layers, first_states, strict=True):
+            hidden, last = layer(hidden, [state.expand_dims(0) for state in first])
+            hidden = self.dropout(hidden)
+            last_states += [state.squeeze(axis=0) for state in last]
+        if self.projection is not None:
+            hidden = self.projection(hidden)
+        return hidden, last_states

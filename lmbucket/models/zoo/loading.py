@@ -10,9 +10,10 @@ from lmbucket.backend import mx, parse_contexts
 from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.files.ndarrays import read_ndarrays
 from lmbucket.models import registry
-from lmbucket.models.architecture import Architecture, Preset
+from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model
 from lmbucket.models.hub.loading import hub_tokenizer, load_hf
+from lmbucket.models.settings import Preset
 from lmbucket.models.weights import named_parameters
 from lmbucket.models.zoo.local import config_of, filled_block, recognise
 from lmbucket.models.zoo.store import fetch_vocabulary, fetch_weights, pretrained_datasets
@@ -35,7 +36,7 @@ def get_model(
     seed: int = 0,
     **overrides: Any,
 ) -> tuple[Architecture, Any]:
-    """A zoo model that is ready to run, and its vocabulary.
+    """Returns a zoo model that is ready to run, and its vocabulary.
 
     With `vocab` (ours, GluonNLP's, a dict of ids or a file) the weights are drawn from `seed`.
     Without one, the vocabulary is `dataset_name`'s, and so are the weights unless `pretrained`
@@ -66,13 +67,16 @@ def _vocabulary(name: str, vocab: Any, dataset_name: str | None) -> Any:
 
 
 def zoo_listing() -> list[dict[str, Any]]:
-    """Each model's name, kind, main settings and pretrained datasets, the default one first."""
+    """Returns each model's name, kind, sizes and pretrained datasets, the default one first."""
     listing = []
     for name, entry in zoo().items():
         architecture = registry.find_preset(name)[0]
         config = msgspec.to_builtins(registry.preset_config(name, 1))
-        sizes = {n: config[architecture.synonyms.get(n, n)] for n in ("layers", "embed", "hidden")}
-        datasets = sorted(_datasets(name), key=lambda each: each != entry.dataset)
+        sizes = {
+            size: config[architecture.synonyms.get(size, size)]
+            for size in ("layers", "embed", "hidden")
+        }
+        datasets = sorted(_datasets(name), key=lambda dataset: dataset != entry.dataset)
         listing.append({"name": name, "kind": architecture.kind, **sizes, "datasets": datasets})
     return listing
 
@@ -92,7 +96,7 @@ def pretrained_model(
     name: str, dataset: str | None, contexts: Sequence[mx.Context], **overrides: Any
 ) -> Model:
     dataset = _dataset(name, dataset)
-    stated = registry.own_settings(registry.find_preset(name)[0], overrides, name)
+    stated = registry.config_settings(registry.find_preset(name)[0], overrides, name)
     if hub := zoo()[name].hub:
         return load_hf(f"hf:{hub}", contexts, stated)
     vocabulary, params = fetch_vocabulary(dataset), fetch_weights(name, dataset)

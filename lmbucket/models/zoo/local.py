@@ -9,11 +9,12 @@ from lmbucket.backend import gluonnlp, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.files.ndarrays import read_ndarrays
 from lmbucket.models import registry
-from lmbucket.models.architecture import Architecture, Settings
+from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model
+from lmbucket.models.forms.gluonnlp import GluonNlpForm
+from lmbucket.models.settings import Settings
 from lmbucket.models.weights import Arrays
 from lmbucket.models.zoo.exports import HEADS, TOKENIZER, VOCABULARY, beside, checked_description
-from lmbucket.models.zoo.params import GluonNlpForm
 from lmbucket.tokenization.tokenizer import SUBWORD_FILE, Tokenizer, load_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 
@@ -25,30 +26,35 @@ def local_model(
     name: str | None,
     given: Settings,
 ) -> Model:
-    """From GluonNLP's parameters or a checkpoint. A preset's `name`, or the `given` settings,
-    supply what the arrays do not show."""
-    description, arrays = checked_description(params), read_ndarrays(params)
+    """Opens GluonNLP's parameters, or a checkpoint of one of MXNet's examples. A preset's `name`,
+    or the `given` settings, supply what the arrays do not show."""
+    description = checked_description(params)
+    arrays = read_ndarrays(params)
     vocabulary = vocabulary or _vocabulary_beside(params)
     is_zoo_name = name is not None and registry.find_preset(name)[1].dataset is not None
-    for architecture in () if is_zoo_name else registry.architectures():
-        if checkpoint := architecture.from_checkpoint(arrays, params, vocabulary, name, contexts):
-            if given:
-                raise LmbucketError(
-                    f"{params} is a checkpoint, which takes a cell's name alone; leave out "
-                    f"{min(given)}="
-                )
-            return Model(*checkpoint)
+    if not is_zoo_name:
+        model = _checkpoint_model(arrays, params, vocabulary, name, contexts)
+        if model and given:
+            raise LmbucketError(
+                f"{params} is a checkpoint, which takes a cell's name alone; leave out "
+                f"{min(given)}="
+            )
+        if model:
+            return model
     if name and is_zoo_name and not any("." in key for key in arrays):
         arrays = _read_legacy(params, name, len(Vocabulary.load(vocabulary)))
     if description and HEADS in description.checksums_by_ending:
         arrays |= read_ndarrays(beside(params, HEADS))
     architecture, form, shown = recognise(arrays, params, name)
-    given = registry.own_settings(architecture, given, str(params))
+    given = registry.config_settings(architecture, given, str(params))
     if name and not is_zoo_name:  # such as rnn_relu, which names a cell and no sizes
         preset = registry.find_preset(name)[1].settings
-        given, name = {n: preset[n] for n in form.unsure if n in preset}, None
+        given = {setting: preset[setting] for setting in form.unsure if setting in preset}
+        name = None
     recorded = description.config if description else {}
-    certain = recorded | {n: value for n, value in shown.items() if n not in form.unsure}
+    certain = recorded | {
+        setting: shown[setting] for setting in shown if setting not in form.unsure
+    }
     for setting, value in given.items():
         if certain.get(setting, value) != value:
             raise LmbucketError(
@@ -60,14 +66,25 @@ def local_model(
     return Model(block, tokenizer, description.context if description else "sentence")
 
 
+def _checkpoint_model(
+    arrays: Arrays, params: Path, vocabulary: Path, name: str | None, contexts: Sequence[mx.Context]
+) -> Model | None:
+    for architecture in registry.architectures():
+        opened = architecture.from_checkpoint(arrays, params, vocabulary, name, contexts)
+        if opened:
+            return Model(*opened)
+    return None
+
+
 def recognise(
     arrays: Arrays, place: Path, name: str | None
 ) -> tuple[type[Architecture], GluonNlpForm, dict[str, Any]]:
-    """The architecture, its form, and the settings that the arrays show."""
+    """Returns the architecture, its form, and the settings that the arrays show."""
     for architecture in registry.architectures():
+        form = architecture.gluonnlp
+        if form is None:
+            continue
         with suppress(LookupError, ZeroDivisionError, TypeError):
-            if (form := architecture.gluonnlp) is None:
-                continue
             shown = form.settings(arrays)
             if name and registry.find_preset(name)[0] is not architecture:
                 raise LmbucketError(
@@ -104,7 +121,7 @@ def filled_block(
     vocabulary: Path,
     contexts: Sequence[mx.Context],
 ) -> Architecture:
-    """With its weights, if the tokenizer fits them."""
+    """Returns the block with its weights, or refuses a tokenizer that does not fit them."""
     assert block.gluonnlp is not None
     size, rows = len(tokenizer.vocabulary), block.config.vocab_size
     if size > rows or (size < rows and not block.gluonnlp.has_spare_rows):
@@ -160,4 +177,5 @@ def _read_legacy(params: Path, name: str, vocab_size: int) -> dict[str, Any]:
         theirs.load_parameters(str(params))
     except (AssertionError, ValueError) as error:
         raise LmbucketError(f"{params} does not fit {name} with this vocabulary") from error
-    return {key: p.data().asnumpy() for key, p in theirs._collect_params_with_prefix().items()}
+    parameters = theirs._collect_params_with_prefix()
+    return {name: parameter.data().asnumpy() for name, parameter in parameters.items()}

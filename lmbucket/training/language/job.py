@@ -27,7 +27,7 @@ from lmbucket.models.language.scorer import start_id_of
 from lmbucket.models.language.task import LanguageTask
 from lmbucket.models.perplexity import perplexity
 from lmbucket.models.registry import find_preset
-from lmbucket.models.weights import place_weights
+from lmbucket.models.weights import weights_of
 from lmbucket.randomness import keyed_seed
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.training.job import Job
@@ -43,10 +43,11 @@ _COUNTED_AT_MOST = 1 << 22
 def _load(
     corpora: Mapping[str, Corpus], split: str, settings: TrainSettings, tokenizer: Tokenizer | None
 ) -> dict[str, Store]:
-    sources = {name: path for name, own in corpora.items() if (path := getattr(own, split))}
-    held_out = settings.held_out(corpora.values()) if split == "train" else []
+    paths = {name: getattr(corpus, split) for name, corpus in corpora.items()}
+    sources = {name: path for name, path in paths.items() if path}
     if not sources:
         return {}
+    held_out = settings.held_out(corpora.values()) if split == "train" else []
     stores = load_corpora(
         list(sources.values()), settings, tokenizer, held_out=held_out, resumes=resumes(settings)
     )
@@ -85,89 +86,101 @@ def _samples(model: Model, ctx: mx.Context) -> list[str]:
     return [] if needs_prompt else LoadedModel(model, ctx).generate(count=5, seed=0)
 
 
+def _log_summary(name: str, summary: Mapping[str, Any], vocab_size: int) -> None:
+    line = (
+        "{sentences:,} sentences ({split:,} split, {dropped:,} dropped), {tokens:,} tokens, "
+        "{padding_share:.1%} padding"
+    )
+    log.info("%s: %s, vocabulary %s", name, line.format(**summary), f"{vocab_size:,}")
+
+
+def _one_stream(streams: Mapping[str, Stream[Batch]], settings: TrainSettings) -> Stream[Batch]:
+    """Returns the corpora's mix, or the one corpus with the epochs that the settings ask for."""
+    if settings.corpora:
+        weights = table_weights(settings.corpora)
+        return mix_streams(streams, settings, *weights, seed=settings.seed)
+    (stream,) = streams.values()
+    steps = settings.steps_per_epoch
+    if steps and steps != len(stream):
+        return StreamOf(stream.batch_at, lambda: steps, **stream.fingerprint, steps_per_epoch=steps)
+    return stream
+
+
 def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
     corpora = settings.named_corpora()
+    # The model comes first, so that a mistake in it need not wait for the text.
     start = trained_model(settings) if settings.init else None
-    fresh: Any = start or fresh_config(
-        settings, settings.model
-    )  # a mistake need not await the text
+    architecture: Any
+    if start:
+        architecture, config = type(start.block), start.block.config
+    else:
+        architecture, config = fresh_config(settings, settings.model)
     rule = settings.in_context(start.context if start else "sentence")
-    train = _load(
-        corpora, "train", settings, start.tokenizer if start else resumed_tokenizer(settings)
-    )
+
+    given_tokenizer = start.tokenizer if start else resumed_tokenizer(settings)
+    train = _load(corpora, "train", settings, given_tokenizer)
     tokenizer = next(iter(train.values())).tokenizer
     assert tokenizer is not None
-    valid, test = (_load(corpora, split, settings, tokenizer) for split in ("valid", "test"))
-    texts = text_reports(corpora, {"train": train, "valid": valid, "test": test}, start is not None)
     vocabulary = tokenizer.vocabulary
-    architecture, config = (type(start.block), start.block.config) if start else fresh
-    length = architecture.length_setting
-    is_fixed = start or length in settings.network or find_preset(settings.model)[1].dataset
-    batching = settings.within(getattr(config, length), rule) if length and is_fixed else settings
+    valid = _load(corpora, "valid", settings, tokenizer)
+    test = _load(corpora, "test", settings, tokenizer)
+    texts = text_reports(corpora, {"train": train, "valid": valid, "test": test}, start is not None)
+
+    # Rows must fit a model whose positions are fixed. Any other gets the positions of its rows.
+    length_setting = architecture.length_setting
+    has_fixed_positions = length_setting and (
+        start or length_setting in settings.network or find_preset(settings.model)[1].dataset
+    )
+    batching = settings
+    if has_fixed_positions:
+        batching = settings.within(getattr(config, length_setting), rule)
     start_id = start_id_of(config)
     streams = {
-        name: _training_stream(train[name], batching, rule, n, start_id)
-        for n, name in enumerate(train)
+        name: _training_stream(store, batching, rule, number, start_id)
+        for number, (name, store) in enumerate(train.items())
     }
+    if length_setting and not has_fixed_positions:
+        config = replace(config, **{length_setting: max(map(_longest_row, streams.values()))})
+
+    block = start.block if start else architecture(replace(config, vocab_size=len(vocabulary)))
+    batch_tokens = max(stream.summary()["tokens"] / len(stream) for stream in streams.values())
+    require_room(settings, block, contexts, batch_tokens)
+    counts = _label_counts(train, block.config.vocab_size, vocabulary.eos_id)
     if start:
-        block = start.block
-    else:
-        if length and not is_fixed:  # a position that no row reaches would stay untrained
-            config = replace(config, **{length: max(map(_longest_row, streams.values()))})
-        block = architecture(replace(config, vocab_size=len(vocabulary)))
-    require_room(
-        settings,
-        block,
-        contexts,
-        max(own.summary()["tokens"] / len(own) for own in streams.values()),
-    )
-    if start:
-        place_weights(block, contexts)
+        weights_of(block).place(contexts)
     else:
         block.initialize_weights(settings.seed, contexts)
+        # Otherwise the first steps would go on learning how common each word is.
+        block.decoder.bias.set_data(mx.nd.array(np.log((counts + 1) / (counts + 1).sum())))
     model = Model(block, tokenizer, rule)
     precision = choose_precision(settings.precision, block, contexts, settings.kernels)
+    sampler = CandidateSampler(counts, settings.samples) if settings.samples else None
 
     data = {name: {**train[name].counts, **streams[name].summary()} for name in train}
     for name, summary in data.items():
-        log.info(
-            "%s: %s",
-            name,
-            "{sentences:,} sentences ({split:,} split, {dropped:,} dropped), {tokens:,} tokens, "
-            "{padding_share:.1%} padding, vocabulary {0:,}".format(len(vocabulary), **summary),
-        )
-    stream: Stream[Batch] = next(iter(streams.values()))
-    if settings.corpora:
-        stream = mix_streams(streams, settings, *table_weights(corpora), seed=settings.seed)
-    elif (steps := settings.steps_per_epoch) and steps != len(stream):
-        stream = StreamOf(
-            stream.batch_at, lambda: steps, **stream.fingerprint, steps_per_epoch=steps
-        )
-    counts = _label_counts(train, block.config.vocab_size, vocabulary.eos_id)
-    if start is None:  # or the first steps would go on learning how common each word is
-        block.decoder.bias.set_data(mx.nd.array(np.log((counts + 1) / (counts + 1).sum())))
-    sampler = CandidateSampler(counts, settings.samples) if settings.samples else None
+        _log_summary(name, summary, len(vocabulary))
     return Job(
-        LanguageTask(block, settings.kernels, precision, sampler),
-        model,
-        stream,
-        {name: held_out_stream(store, rule, start_id=start_id) for name, store in valid.items()},
-        {name: held_out_stream(store, rule, start_id=start_id) for name, store in test.items()},
-        data,
-        partial(_samples, model, contexts[0]),
-        {"context": rule, "precision": precision, **texts},
-        {"samples": settings.samples},
-        first_weights(settings, start),
-        block.rate_factor(start is not None),
+        task=LanguageTask(block, settings.kernels, precision, sampler),
+        model=model,
+        stream=_one_stream(streams, settings),
+        valid={name: held_out_stream(valid[name], rule, start_id=start_id) for name in valid},
+        test={name: held_out_stream(test[name], rule, start_id=start_id) for name in test},
+        data=data,
+        samples=partial(_samples, model, contexts[0]),
+        facts={"context": rule, "precision": precision, **texts},
+        objective={"samples": settings.samples},
+        first_weights=first_weights(settings, start),
+        rate_factor=block.rate_factor(start is not None),
     )
 
 
 def run(settings: TrainSettings) -> dict[str, Any]:
     result = run_training(settings, partial(language_job, settings))
-    for split in ("valid", "test") if result else ():
-        tokens, nll = (sum(own[key] for own in result[split].values()) for key in ("tokens", "nll"))
-        result |= {
-            f"{split}_tokens": tokens or None,
-            f"{split}_perplexity": perplexity(nll, tokens),
-        }
+    if not result:  # a worker other than the first
+        return result
+    for split in ("valid", "test"):
+        tokens = sum(metrics["tokens"] for metrics in result[split].values())
+        nll = sum(metrics["nll"] for metrics in result[split].values())
+        result[f"{split}_tokens"] = tokens or None
+        result[f"{split}_perplexity"] = perplexity(nll, tokens)
     return result

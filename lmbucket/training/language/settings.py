@@ -8,8 +8,9 @@ import tyro
 
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.batching.language.sentences import BucketOptions
-from lmbucket.errors import LmbucketError, refuse_settings, require_fractions, require_integers
+from lmbucket.errors import LmbucketError, refuse_settings, require_integers
 from lmbucket.kernels.native import Precision, require_trainable
+from lmbucket.models.flags import TrainFlags
 from lmbucket.training.language import example_flags
 from lmbucket.training.settings import RunSettings
 
@@ -41,30 +42,6 @@ class ModelOptions:
     """Held-out text, measured once on the best model."""
     model: str = "lstm"
     """lstm, gru, rnn, rnn_relu, awd, gpt, a name from `lmbucket zoo list`, or one of your own."""
-    embed: int | None = None
-    """The width of the embeddings (default: that of --hidden)."""
-    hidden: int | None = None
-    """The width of the layers (default: 256)."""
-    layers: int | None = None
-    """How many (default: 1, or 2 for gpt)."""
-    heads: int | None = None
-    """gpt: attention heads (default: one for each 32 of --hidden)."""
-    dropout: float | None = None
-    """On the embeddings and on each layer's output (default: 0.3, or 0.1 for gpt)."""
-    weight_drop: float | None = None
-    """AWD models: dropout on the recurrent weights."""
-    drop_e: float | None = None
-    """AWD models: dropout of whole words from the embedding."""
-    drop_i: float | None = None
-    """AWD models: dropout on the embeddings, in place of --dropout."""
-    drop_h: float | None = None
-    """AWD models: dropout between layers, in place of --dropout."""
-    alpha: float | None = None
-    """AWD models: the penalty on large outputs."""
-    beta: float | None = None
-    """AWD models: the penalty on outputs that change fast."""
-    tie: bool = True
-    """Share the embeddings with the output layer."""
     samples: int | None = None
     """Train with a sampled softmax over this many drawn words. Measuring uses the full one."""
     context: Literal["sentence", "stream"] | None = None
@@ -76,7 +53,7 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(BucketOptions, RunSettings, ModelOptions):
+class TrainSettings(BucketOptions, RunSettings, TrainFlags, ModelOptions):
     """Train a language model. Running the same command again resumes it.
 
     The flags of MXNet's examples work too, such as --num-hidden, --mom and --wd.
@@ -84,19 +61,15 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
 
     corpora: tyro.conf.Suppress[dict[str, Corpus]] = field(default_factory=dict)
 
-    COMMAND, RUN = "train", "lmbucket.training.language.job:run"
-    SIZES = (
-        *("embed", "hidden", "layers", "heads", "dropout", "tie"),
-        *("weight_drop", "drop_e", "drop_i", "drop_h", "alpha", "beta"),
-    )
+    COMMAND = "train"
+    RUN = "lmbucket.training.language.job:run"
+    NETWORK_FLAGS = TrainFlags
 
     def __post_init__(self) -> None:
         BucketOptions.__post_init__(self)
         RunSettings.__post_init__(self)
         require_trainable(self.precision)
-        require_integers(self, "embed", "hidden", "layers", "heads", "samples", "window")
-        if self.dropout is not None:
-            require_fractions(self, "dropout")
+        require_integers(self, "samples", "window")
 
     @staticmethod
     def respelt(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,7 +95,7 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
             refuse_settings(self, ("num_buckets", "max_length"), "--buckets fixes the buckets")
 
     def in_context(self, trained_by: ContextRule) -> ContextRule:
-        """The rule to train by: the one given, or else this one."""
+        """Returns the rule to train by: the one given, or else `trained_by`."""
         rule = self.context or trained_by
         how = "--batch-size and --window" if rule == "stream" else "buckets"
         refuse_settings(self, _UNUSED_IN[rule], f"with --context {rule}, batches go by {how}")
@@ -131,9 +104,13 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
         return rule
 
     def within(self, positions: int, rule: ContextRule) -> "TrainSettings":
-        """With defaults lowered, so that no row is longer than a model's positions."""
-        name = "window" if rule == "stream" else "buckets" if self.buckets else "max_length"
-        longest = max(self.buckets) if name == "buckets" else getattr(self, name)
+        """Returns the settings with defaults lowered, so that no row outgrows the positions."""
+        if rule == "stream":
+            name, longest = "window", self.window
+        elif self.buckets:
+            name, longest = "buckets", max(self.buckets)
+        else:
+            name, longest = "max_length", self.max_length
         if longest <= positions:
             return self
         if name in self.given:
@@ -141,11 +118,9 @@ class TrainSettings(BucketOptions, RunSettings, ModelOptions):
                 f"rows of {longest} tokens do not fit the model's {positions} positions; lower "
                 f"--{name.replace('_', '-')}"
             )
-        return (
-            replace(self, window=positions)
-            if name == "window"
-            else replace(self, max_length=positions)
-        )
+        if rule == "stream":
+            return replace(self, window=positions)
+        return replace(self, max_length=positions)
 
     def named_corpora(self) -> dict[str, Corpus]:
         if self.corpora and (self.train or self.valid or self.test):

@@ -13,8 +13,8 @@ from lmbucket.files.atomic import write_atomically
 from lmbucket.kernels.native import variant
 from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.models.folder import MANIFEST, NO_MODEL, WEIGHTS, Model, save_model
+from lmbucket.models.forms.gluonnlp import write_params
 from lmbucket.models.weights import Arrays, set_weights
-from lmbucket.models.zoo.params import write_params
 from lmbucket.reports.progress import Metrics
 from lmbucket.training.job import Job, Result
 from lmbucket.training.learner import Learner, StepResult

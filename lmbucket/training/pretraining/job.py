@@ -12,7 +12,7 @@ from lmbucket.errors import LmbucketError, log
 from lmbucket.models.architecture import choose_precision
 from lmbucket.models.folder import Model
 from lmbucket.models.registry import find_preset
-from lmbucket.models.weights import place_weights
+from lmbucket.models.weights import weights_of
 from lmbucket.training.job import Job
 from lmbucket.training.memory import require_room
 from lmbucket.training.network import first_weights, fresh_config, trained_model
@@ -26,7 +26,8 @@ DEFAULT_LENGTH = 128
 
 def _fresh(settings: PretrainSettings) -> tuple[Any, Any]:
     """A model of the zoo keeps its positions; any other gets as many as a row can have."""
-    name, length = settings.model or DEFAULT_MODEL, settings.max_length or DEFAULT_LENGTH
+    name = settings.model or DEFAULT_MODEL
+    length = settings.max_length or DEFAULT_LENGTH
     architecture, config = fresh_config(settings, name)
     if find_preset(name)[1].dataset or "max_length" in settings.network:
         length = max(length, config.max_length)
@@ -58,17 +59,13 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
     stream = mix_streams(train, settings, *table_weights(tasks), seed=settings.seed)
 
     unigrams = data.unigram_losses()
-    summaries = {name: own.summary() for name, own in train.items()}
+    summaries = {name: task_stream.summary() for name, task_stream in train.items()}
     vocab_size = len(data.tokenizer.vocabulary)
     network = start.block if start else architecture(replace(config, vocab_size=vocab_size))
-    require_room(
-        settings,
-        network,
-        contexts,
-        max(own["tokens"] / own["batches"] for own in summaries.values()),
-    )
+    batch_tokens = max(summary["tokens"] / summary["batches"] for summary in summaries.values())
+    require_room(settings, network, contexts, batch_tokens)
     if start:
-        place_weights(network, contexts)
+        weights_of(network).place(contexts)
     else:
         network.initialize_weights(settings.seed, contexts)
         if unigrams:  # or the first thousand steps would go on learning how common each word is
@@ -83,13 +80,16 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
         line = "{rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {padding_share:.1%} padding"
         log.info("%s: %s", name, line.format(**summary))
     precision = choose_precision(settings.precision, network, contexts, settings.kernels)
-    task = network.task(settings.kernels, precision, unigrams)
-    model, facts = (
-        Model(network, data.tokenizer),
-        {"precision": precision, **data.reports(start is not None)},
+    return Job(
+        task=network.task(settings.kernels, precision, unigrams),
+        model=Model(network, data.tokenizer),
+        stream=stream,
+        valid=valid,
+        test=test,
+        data=summaries,
+        facts={"precision": precision, **data.reports(start is not None)},
+        first_weights=first_weights(settings, start),
     )
-    first = first_weights(settings, start)
-    return Job(task, model, stream, valid, test, summaries, facts=facts, first_weights=first)
 
 
 def run(settings: PretrainSettings) -> dict[str, Any]:

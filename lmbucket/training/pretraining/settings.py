@@ -10,6 +10,7 @@ from lmbucket.batching.pairs.framing import room_for_pair
 from lmbucket.batching.pairs.masking import Strategy
 from lmbucket.errors import LmbucketError, refuse_settings, require_integers, unknown_choice
 from lmbucket.kernels.native import Precision, require_trainable
+from lmbucket.models.flags import PretrainFlags
 from lmbucket.training.settings import Rates, RunSettings
 
 DEFAULT_MODEL = "bert"
@@ -53,7 +54,7 @@ class TaskSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(RunSettings):
+class PretrainSettings(RunSettings, PretrainFlags):
     """Train BERT on masked words and sentence pairs. Several tasks are set in a --config file."""
 
     train: str | None = None
@@ -67,16 +68,6 @@ class PretrainSettings(RunSettings):
     """With --no-header, the columns of tables of pairs are the query, the passage and the label."""
     model: str | None = None
     """A zoo architecture with fresh weights, such as bert_12_768_12 (default: a small BERT)."""
-    layers: int | None = None
-    """Transformer layers (default: 2)."""
-    units: int | None = None
-    """The model's width (default: 128)."""
-    hidden: int | None = None
-    """The width inside the feed-forward layers (default: four times --units)."""
-    heads: int | None = None
-    """Attention heads (default: one for each 32 units)."""
-    dropout: float | None = None
-    """The dropout rate (default: 0.1, or the model's own)."""
     lr: float | None = None
     """The peak learning rate (adamw: 0.001; 0.0001 with --model; 0.00005 with --init)."""
     weight_decay: float | None = None
@@ -94,15 +85,14 @@ class PretrainSettings(RunSettings):
     precision: Precision = "float32"
     """int16 (on any CPU) and bf16 round the factors of matrix products. int8 cannot train."""
 
-    COMMAND, RUN = "pretrain", "lmbucket.training.pretraining.job:run"
-    SIZES = ("layers", "units", "hidden", "heads", "dropout")
+    COMMAND = "pretrain"
+    RUN = "lmbucket.training.pretraining.job:run"
+    NETWORK_FLAGS = PretrainFlags
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_trainable(self.precision)
-        require_integers(
-            self, "layers", "units", "hidden", "heads", "batch_size", "max_predictions"
-        )
+        require_integers(self, "batch_size", "max_predictions")
         if self.max_length is not None:
             room_for_pair(self.max_length, "max_length")
 
@@ -126,13 +116,18 @@ class PretrainSettings(RunSettings):
 
     def default_rates(self) -> Rates:
         """A recurrent model's rates would wreck a transformer, and a trained one above all."""
-        rate = 5e-5 if self.init else 1e-3 if self.model in (None, DEFAULT_MODEL) else 1e-4
+        if self.init:
+            rate = 5e-5
+        elif self.model in (None, DEFAULT_MODEL):
+            rate = 1e-3
+        else:
+            rate = 1e-4
         if self.optimizer == "sgd":
             return Rates(100 * rate * (1 - self.momentum), 0.25, 0.0)
         return Rates(rate, 1.0, 0.01 if self.optimizer == "adamw" else 0.0)
 
     def named_tasks(self, lone_kind: str = "next_sentence") -> dict[str, TaskSettings]:
-        """The tasks, each with its kind. `lone_kind` is that of the task that --train makes."""
+        """Returns the tasks, each with its kind. The one that --train makes is of `lone_kind`."""
         if self.tasks and (self.train or self.valid or self.test):
             raise LmbucketError("give the data as [tasks.NAME] tables or as --train, not as both")
         tasks = self.tasks

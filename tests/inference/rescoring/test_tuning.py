@@ -18,7 +18,7 @@ TEXTS = [
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tree_gives_the_scores_of_each_text_alone(kind, monkeypatch):
-    monkeypatch.setattr("lmbucket.models.gpt.runner._GROUP_TOKENS", 30)
+    monkeypatch.setattr("lmbucket.models.gpt.sliding_window._PASS_TOKENS", 30)
     model = LoadedModel(random_model(kind))
     texts = [*TEXTS[0], *TEXTS[2], *TEXTS[2], "a", "a b", "a b <eos> c", "a b " * 20, "a b " * 21]
     (ranked,) = model.rescore({0: [(text, 0) for text in texts]}).lists
@@ -30,10 +30,10 @@ def test_a_tree_gives_the_scores_of_each_text_alone(kind, monkeypatch):
 @pytest.mark.parametrize("kind", ["lstm", "gpt"])
 def test_a_shared_beginning_is_read_and_predicted_once(kind, monkeypatch):
     model, predicted = LoadedModel(random_model(kind)), []
-    runner = model.scorer()._runner
-    score = runner.score
+    head = model.scorer()._runner.head
+    score = head.score
     monkeypatch.setattr(
-        runner, "score", lambda rows, labels: predicted.extend(labels) or score(rows, labels)
+        head, "score", lambda rows, labels: predicted.extend(labels) or score(rows, labels)
     )
     model.rescore({0: [("a b c", 0), ("a b d", 0), ("a b c", 0), ("a b", 0)]})
     assert len(predicted) == 7  # a, b; c, d and the end; and an end after each of c and d

@@ -34,12 +34,12 @@ def largest_difference(model, reference, use_kernels=True):
         first = model.tokenizer.encode(pair[0])
         assert row[1 : len(first) + 2].tolist() == [*first, model.tokenizer.vocabulary.eos_id]
     head = "" if model.block.config.roberta else "next_sentence"
-    pairs = runner.encode(
+    features, pairs = runner.body.encode(
         Rows(ids, segments if head else real, real.sum(1)), np.nonzero(real), head
     )
     logits = reference["prediction_logits" if head else "logits"][real > 0].astype(float)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    difference = np.abs(runner.log_probabilities() - expected).max()
+    difference = np.abs(runner.head.log_probabilities(features) - expected).max()
     if not head:
         return difference
     rows = [encode_sequence(a, b, ids.shape[1], model.tokenizer) for a, b in bert_reference.PAIRS]
@@ -113,11 +113,13 @@ def test_attention_keeps_a_dropout_rate_of_its_own(edited, tmp_path):
     )
     for use_kernels in (True, False):
         runner = block.runner(CPU, use_kernels, "float32")
-        plain, dropped = (runner.encode(rows, None, "next_sentence", seed) for seed in (None, 1))
+        plain, dropped = (
+            runner.body.encode(rows, None, "next_sentence", seed).pair_logits for seed in (None, 1)
+        )
         assert abs(plain - dropped) > 1e-3
     tasks = {"relevance": {"train": SAMPLES / "relevance.tsv"}}
     pretrain(init=folder, tasks=tasks, dropout=0, max_steps=1, out=tmp_path / "run")
-    assert load_model(tmp_path / "run").block.config.attention_rate == 0
+    assert load_model(tmp_path / "run").block.config.spec.attention_dropout == 0
 
 
 def test_heads_that_a_checkpoint_lacks_count_as_untrained(edited):

@@ -77,7 +77,6 @@ def test_a_pair_heads_gradient_matches_finite_differences(tmp_path, head):
     losses = []
     for step in (2e-3, -2e-3):
         set_weights(task.block, {n: w + step * found[n] / norm for n, w in weights.items()}, "")
-        task.weights_changed()
         losses.append(task.measure(batch, CPU)["pair_nll"])
     assert (losses[0] - losses[1]) / 4e-3 == pytest.approx(norm, rel=0.01)
 

@@ -3,7 +3,7 @@ import pytest
 
 from lmbucket import LmbucketError, LoadedModel, Store, load_model, train
 from lmbucket.backend import mx
-from lmbucket.models.gpt import runner as gpt_runner
+from lmbucket.models.gpt import sliding_window
 from lmbucket.models.weights import named_parameters
 from tests.inference.models import random_model, time_major
 from tests.training.support import TINY, TRAIN, VALID, assert_same_run, unigram_perplexity
@@ -14,9 +14,9 @@ SENTENCES = [np.random.default_rng(n).integers(3, 10, n).tolist() for n in (1, 5
 
 @pytest.fixture(params=["packed", "stock"])
 def model(request, monkeypatch):
-    monkeypatch.setattr(gpt_runner, "_GROUP_TOKENS", 14)
+    monkeypatch.setattr(sliding_window, "_PASS_TOKENS", 14)
     if request.param == "stock":
-        monkeypatch.setattr("lmbucket.models.gpt.network.runs_kernels", lambda *_: False)
+        monkeypatch.setattr("lmbucket.models.transformer.block.runs_kernels", lambda *_: False)
     return random_model("gpt", max_length=WINDOW)
 
 
@@ -60,7 +60,7 @@ def test_a_stride_is_heeded_or_refused():
 
 
 def test_steps_slide_and_old_states_survive_the_reuse_of_rows(model, monkeypatch):
-    monkeypatch.setattr("lmbucket.models.gpt.kept_keys._ROOM_A_TEXT", 0)
+    monkeypatch.setattr("lmbucket.models.transformer.kv_cache._SPARE_ROWS_A_SEQUENCE", 0)
     scorer, rng = LoadedModel(model).scorer(), np.random.default_rng(0)
     texts = [[EOS, *ids] for ids in (SENTENCES[0], [], SENTENCES[4], SENTENCES[0])]
     logprobs, state = scorer.read([text[1:] for text in texts])
@@ -72,7 +72,7 @@ def test_steps_slide_and_old_states_survive_the_reuse_of_rows(model, monkeypatch
         texts = [[*texts[row], own] for row, own in zip(rows, ids, strict=True)]
         logprobs, state = scorer.step(scorer.select(state, rows), ids)
     np.testing.assert_array_equal(scorer.step(early, [3] * 4)[0], expected_later)
-    assert len(state.states.store.tables[0]) < 100  # of some 200 tokens read
+    assert len(state.states.cache.tables[0]) < 100  # of some 200 tokens read
 
 
 def test_a_prompt_past_the_window_is_not_cut_in_silence(caplog):

@@ -56,7 +56,7 @@ def test_the_zoo_takes_gpt2_from_the_hub(hub, cli):
     hub.folder = FIXTURES / "gpt2-hub"
     block, vocabulary = get_model("gpt2_345m", dataset_name="openai_webtext", dropout=0)
     assert all("openai-community/gpt2-medium" in path for path in hub.paths)
-    assert block.config.attention_rate == 0
+    assert block.config.spec.attention_dropout == 0
     assert block(mx.nd.array([[1], [2]]))[0].shape == (2, 1, len(vocabulary))
     assert load_model("gpt2_117m").score("a") == load_model(hub.folder).score("a")
     fresh, _ = get_model("gpt2_117m", pretrained=False, num_layers=1, hidden=24)

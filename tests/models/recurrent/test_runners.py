@@ -7,12 +7,11 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.kernels.rows import drop_out
-from lmbucket.models.language import runner
+from lmbucket.models.language import recurrent_states
 from lmbucket.models.recurrent.awd import DROP_RATES, AwdLM
 from lmbucket.models.recurrent.big_rnn import BigRnnLM
-from lmbucket.models.recurrent.packed_runner import PackedRunner
 from lmbucket.models.recurrent.standard import RecurrentLM
-from lmbucket.models.weights import get_weights, named_parameters, set_weights
+from lmbucket.models.weights import get_weights, named_parameters, set_weights, weights_of
 
 WORDS = 23
 RNG = np.random.default_rng(0)
@@ -88,11 +87,11 @@ def test_losses_gradients_and_states_match_plain_gluon(ctx, use_kernels, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_cpu_takes_the_packed_path_unless_the_block_is_a_subclass(name):
     block = make(name)
-    assert isinstance(block.runner(mx.cpu()), PackedRunner)
-    assert not isinstance(block.runner(mx.cpu(), use_kernels=False), PackedRunner)
-    assert not isinstance(block.runner(mx.gpu()), PackedRunner)
+    assert not block.runner(mx.cpu()).uses_operators
+    assert block.runner(mx.cpu(), use_kernels=False).uses_operators
+    assert block.runner(mx.gpu()).uses_operators
     own = type("Own", (type(block),), {})(block.config)
-    assert not isinstance(own.runner(mx.cpu()), PackedRunner)
+    assert own.runner(mx.cpu()).uses_operators
 
 
 @pytest.mark.parametrize("use_kernels", [True, False])
@@ -101,9 +100,9 @@ def test_a_step_after_a_prefix_gives_the_whole_rows_loss(name, use_kernels, monk
     path, rows = make(name).runner(mx.cpu(), use_kernels), np.arange(4)
     ends = LENGTHS[:4] - 1
     expected = path.losses(ROWS)[0][rows, ends]
-    monkeypatch.setattr(runner, "WINDOW_TOKENS", 8)
-    states = path.read([INPUTS[row, :end] for row, end in enumerate(ends)])
-    logprobs, _ = path.step(INPUTS[rows, ends], states)
+    monkeypatch.setattr(recurrent_states, "WINDOW_TOKENS", 8)
+    states = path.state_kind.read([INPUTS[row, :end] for row, end in enumerate(ends)])
+    logprobs, _ = path.state_kind.step(INPUTS[rows, ends], states)
     np.testing.assert_allclose(-logprobs[rows, LABELS[rows, ends]], expected, atol=1e-5)
 
 
@@ -121,7 +120,7 @@ def test_sampled_softmax_is_the_same_on_both_paths():
 def test_long_rows_keep_their_whole_context(use_kernels, monkeypatch):
     path = make(layers=2).runner(mx.cpu(), use_kernels)
     whole, _ = path.losses(ROWS)
-    monkeypatch.setattr(runner, "WINDOW_TOKENS", 10)
+    monkeypatch.setattr(recurrent_states, "WINDOW_TOKENS", 10)
     np.testing.assert_allclose(path.losses(ROWS)[0], whole, atol=1e-5)
 
 
@@ -138,7 +137,7 @@ def test_packed_dropout_has_the_gradient_of_its_own_mask(name, rate):
     path = block.runner(mx.cpu())
 
     def loss(seed=5):
-        path.weights_changed(by_operators=True)
+        weights_of(block).check()
         return path.learn(ROWS, None, 1.0, seed, None)[0]
 
     assert loss(6) != loss() != pytest.approx(path.losses(ROWS)[0].sum())

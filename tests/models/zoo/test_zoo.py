@@ -10,7 +10,6 @@ from lmbucket.errors import LmbucketError
 from lmbucket.models.folder import read_model, save_model
 from lmbucket.models.language.task import LanguageTask
 from lmbucket.models.recurrent.awd import DROP_RATES
-from lmbucket.models.recurrent.packed_runner import PackedRunner
 from lmbucket.models.registry import preset_block, preset_config
 from lmbucket.models.weights import get_weights, named_parameters, set_weights
 from lmbucket.models.zoo.loading import get_model, zoo
@@ -39,10 +38,10 @@ def test_each_name_has_gluonnlp_s_settings(name):
             assert [ours[n] for n in THEIR_NAMES.get(setting, [setting]) if n in ours] == [value]
 
 
-def test_standard_lstms_take_the_tuned_path():
+def test_standard_lstms_take_the_packed_path():
     block, _ = get_model("standard_lstm_lm_200", {"a": 0, "b": 4})
     assert block.decoder.weight.shape == (5, 200)
-    assert isinstance(block.runner(mx.cpu()), PackedRunner)
+    assert not block.runner(mx.cpu()).uses_operators
 
 
 def test_get_model_takes_gluonnlp_s_vocabulary_and_spellings():
@@ -149,7 +148,6 @@ def test_models_learn_from_a_stream_and_survive_their_folder(kind, tmp_path):
         for number, parameter in enumerate(parameters.values()):
             adam(number, parameter.grad(), parameter.data())
         mx.nd.waitall()
-        task.weights_changed()
     after = task.measure(batch, mx.cpu())["nll"]
     assert after < 0.6 * before
     save_model(tmp_path, model)

@@ -11,7 +11,7 @@ from lmbucket.backend import mx
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.errors import LmbucketError
 from lmbucket.files.atomic import atomic_path
-from lmbucket.models.weights import Arrays, named_parameters, set_weights, value_of
+from lmbucket.models.weights import Arrays, named_parameters, set_weights, weights_of
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 
@@ -24,13 +24,13 @@ class GluonNlpForm(ABC):
 
     @abstractmethod
     def settings(self, arrays: Arrays) -> dict[str, Any]:
-        """Those that the arrays' names and shapes give away; KeyError for another model's."""
+        """Returns the settings that the arrays show. Raises KeyError for another model's."""
 
     def settle(
         self, shown: Mapping[str, Any], stated: Mapping[str, Any], zoo_name: str | None, place: Path
     ) -> dict[str, Any]:
-        """Settings that follow from those `shown` by the arrays and those `stated` elsewhere. It
-        refuses a file that could still be either of two models."""
+        """Returns settings that follow from those `shown` by the arrays and those `stated`
+        elsewhere. Refuses a file that could still be either of two models."""
         return {}
 
     @abstractmethod
@@ -38,35 +38,37 @@ class GluonNlpForm(ABC):
 
     @abstractmethod
     def parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
-        """By GluonNLP's names. A tied one has two."""
+        """Returns the block's parameters by GluonNLP's names. A tied one has two names."""
 
     @abstractmethod
     def arguments(self, block: Any) -> tuple[str, dict[str, Any]]:
-        """The name in `gluonnlp.model`, and its arguments, that make a home for `arrays`."""
+        """Returns the name and arguments of the model in `gluonnlp.model` that loads `arrays`."""
 
     def arrays(self, block: Any) -> dict[str, np.ndarray]:
-        return {name: value_of(own) for name, own in self.parameters(block).items()}
+        read = weights_of(block).read
+        return {name: read(parameter) for name, parameter in self.parameters(block).items()}
 
     def head_parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
-        """Trained ones that GluonNLP's model has no place for. They get a file of their own."""
+        """Returns trained parameters that GluonNLP's model lacks. They get a file of their own."""
         return {}
 
     def unsaved(self, block: Any) -> dict[str, np.ndarray]:
-        """Fresh weights for what a file need not hold."""
+        """Returns fresh weights for the parameters that a file need not hold."""
         return {}
 
     def load(self, block: Any, arrays: Arrays, place: Path, contexts: Sequence[mx.Context]) -> None:
         ours = {parameter: name for name, parameter in named_parameters(block).items()}
         theirs = {**self.parameters(block), **self.head_parameters(block)}
-        if extra := [name for name in arrays if name not in theirs]:
-            raise LmbucketError(f"{place} holds {extra[0]}, which this model lacks; check the file")
-        weights = {ours[own]: arrays[name] for name, own in theirs.items() if name in arrays}
+        for name in arrays:
+            if name not in theirs:
+                raise LmbucketError(f"{place} holds {name}, which this model lacks; check the file")
+        weights = {ours[theirs[name]]: arrays[name] for name in theirs if name in arrays}
         set_weights(block, self.unsaved(block) | weights, place, contexts)
 
 
 def write_params(path: Path, arrays: Mapping[str, Any]) -> None:
-    """From NumPy's arrays or MXNet's."""
-    arrays = {name: mx.nd.array(own, mx.cpu(), own.dtype) for name, own in arrays.items()}
+    """Writes NumPy arrays or NDArrays as a .params file."""
+    arrays = {name: mx.nd.array(array, mx.cpu(), array.dtype) for name, array in arrays.items()}
     with atomic_path(path) as partial:
         partial.touch()  # fails as an OSError, which says more than MXNet's error would
         try:

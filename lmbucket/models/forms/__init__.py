@@ -1,0 +1,1 @@
+"""How an architecture's settings and weights are named in transformers and in GluonNLP."""

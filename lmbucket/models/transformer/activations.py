@@ -1,0 +1,45 @@
+"""The activations of a Transformer's feed-forward layers.
+
+The Gluon and ONNX forms follow from the formula here. The kernels have a function for each in
+kernels/csrc/activations.c, which also gives its derivative.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lmbucket.errors import require_choice
+
+
+class Activation(NamedTuple):
+    # Of `F` and `x`, in arithmetic and the functions that MXNet and ONNX name alike, such as F.exp.
+    formula: Callable[[Any, Any], Any]
+    hub_names: tuple[str, ...]  # what a config.json of transformers calls it
+
+
+def _gelu(F: Any, x: Any) -> Any:
+    return 0.5 * x * (1 + F.erf(x * 0.5**0.5))
+
+
+def _approx_gelu(F: Any, x: Any) -> Any:
+    return 0.5 * x * (1 + F.tanh((x + 0.044715 * x * x * x) * (2 / math.pi) ** 0.5))
+
+
+ACTIVATIONS = {
+    "gelu": Activation(_gelu, ("gelu", "gelu_python")),
+    "approx_gelu": Activation(_approx_gelu, ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")),
+    "relu": Activation(lambda F, x: F.relu(x), ("relu",)),
+}
+
+
+def require_activation(setting: str, name: str) -> None:
+    require_choice(setting, name, ACTIVATIONS)
+
+
+def activation_from_hub(hub_name: str, setting: str, place: object) -> str:
+    """Returns our name for the activation that a config.json gives under `setting`."""
+    our_names = {
+        theirs: ours for ours, activation in ACTIVATIONS.items() for theirs in activation.hub_names
+    }
+    require_choice(f"{setting} in {place}:", hub_name, our_names)
+    return our_names[hub_name]

@@ -1,0 +1,122 @@
+"""A Transformer's layers on the kernels, over tokens that lie sequence after sequence."""
+
+from functools import partial
+
+import numpy as np
+
+from lmbucket.kernels.attention import Attention
+from lmbucket.kernels.layer_norm import LayerNorm
+from lmbucket.kernels.native import Precision, Workspace
+from lmbucket.kernels.product import JointLinear, Linear, PackedMatrix
+from lmbucket.models.transformer.kv_cache import KVView
+from lmbucket.models.transformer.packed_operations import (
+    KEY_AND_VALUE,
+    QUERY,
+    Kernels,
+    PackedOperations,
+    PairOf,
+    Tensor,
+    attention_layouts,
+)
+from lmbucket.models.transformer.recorded_step import RecordedStep, StepInputs
+from lmbucket.models.transformer.spec import (
+    LINEARS,
+    NORMS,
+    PROJECTIONS,
+    Part,
+    TransformerSpec,
+    run_layers,
+)
+
+
+class PackedTransformer:
+    """Call `use` first, and again whenever the weights have changed. What it returns lies in its
+    own buffers, until the next pass.
+
+    With a `scratch` matrix, each weight is packed there just before its product. That suits
+    training, where it changes at every step anyway. Without one, each is packed once and kept.
+    """
+
+    def __init__(
+        self, spec: TransformerSpec, precision: Precision, scratch: PackedMatrix | None = None
+    ) -> None:
+        self._spec = spec
+        self._keeps_packed = scratch is None
+        self._recorded: RecordedStep | None = None
+        layers, last = range(spec.layers), spec.layers - 1
+        projections = [(layer, PROJECTIONS) for layer in layers]
+        projections += [(last, QUERY), (last, KEY_AND_VALUE)]
+        linears = [Part(name, layer) for layer in layers for name in LINEARS]
+        norms = [Part(name, layer) for layer in layers for name in NORMS]
+        workspace = Workspace()
+        self._kernels = Kernels(
+            projections={key: JointLinear(precision, scratch) for key in projections},
+            linears={part: Linear(precision, scratch) for part in linears},
+            norms={part: LayerNorm(spec.epsilon) for part in [spec.outer_norm, *norms]},
+            attentions=[Attention(spec.heads, workspace) for _ in layers],
+            workspace=workspace,
+        )
+
+    def use(self, weights: PairOf, *, drop_unpacked: bool = False) -> None:
+        """With `drop_unpacked`, each matrix is packed and let go before the next is asked for.
+        No backward pass can follow then."""
+        self._recorded = None
+        kernels = self._kernels
+        kernels.norm_weights = {part: weights(part) for part in kernels.norms}
+        for (layer, names), projection in kernels.projections.items():
+            projection.use_all([weights(Part(name, layer)) for name in names])
+            if drop_unpacked:
+                projection.drop_unpacked()
+        for part, linear in kernels.linears.items():
+            linear.use(*weights(part))
+            if drop_unpacked:
+                linear.drop_unpacked()
+
+    def forward(
+        self,
+        embedded: np.ndarray,
+        lengths: np.ndarray,
+        read: np.ndarray | None = None,
+        seed: int | None = None,
+        cache: KVView | None = None,
+    ) -> np.ndarray:
+        """Returns the final features of the tokens that `read` numbers in rising order, or of all.
+
+        `embedded` is overwritten. A `seed` turns dropout on, and prepares for `backward`.
+        """
+        if cache:
+            cache = cache._replace(new_rows=cache.new_rows.astype(np.int32))
+            if read is None and seed is None and self._keeps_packed and (lengths == 1).all():
+                return self._step(embedded.copy(), lengths, cache)
+        self._recorded = None  # since its buffers may move
+        if read is not None:
+            read = read.astype(np.int32)
+        layouts = attention_layouts(lengths, read, cache, causal=self._spec.causal)
+        ops = PackedOperations(self._spec, self._kernels, layouts, read, seed, cache)
+        inputs = Tensor(embedded)
+        features = run_layers(ops, self._spec, inputs)
+        if seed is not None:
+            self._training_pass = ops, inputs, features
+        return features.values
+
+    def backward(self, d_features: np.ndarray, gradients: PairOf) -> np.ndarray:
+        """Adds to the parameters' `gradients`, and returns the gradient of `embedded`."""
+        ops, inputs, features = self._training_pass
+        ops.backward(features, d_features, gradients)
+        assert inputs.gradient is not None
+        return inputs.gradient
+
+    def _step(self, embedded: np.ndarray, lengths: np.ndarray, cache: KVView) -> np.ndarray:
+        """One new token for each sequence, where Python would otherwise be much of the time."""
+        layouts = attention_layouts(lengths, None, cache, causal=False)  # it sees every key anyway
+        inputs = StepInputs(embedded, layouts[0], cache.tables, cache.new_rows)
+        if self._recorded and self._recorded.fits(inputs):
+            self._recorded.replay(inputs)
+        else:
+            self._recorded = None  # also if the new one is interrupted
+            ops = PackedOperations(self._spec, self._kernels, layouts, None, None, cache)
+            self._recorded = RecordedStep(partial(self._run, ops, embedded), inputs)
+        return self._recorded.features
+
+    def _run(self, ops: PackedOperations, embedded: np.ndarray) -> np.ndarray:
+        return run_layers(ops, self._spec, Tensor(embedded)).values

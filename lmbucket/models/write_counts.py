@@ -1,0 +1,52 @@
+"""How often an NDArray has been written to, as PyTorch's `Tensor._version` tells.
+
+MXNet's engine counts the operators that have written to an array's memory, through any view of
+it. Its C API does not give that count, so it is read from where the wheel's own headers put it
+(ndarray.h, storage.h and engine.h). MXNet is retired, so that place will not move.
+"""
+
+import ctypes
+import itertools
+from functools import cache
+
+from lmbucket.backend import NDArray, mx, numpy_view
+
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+# In an NDArray::Chunk, a Storage::Handle of four words and a std::vector of three come before
+# the engine's variable. A build with MKLDNN has a std::shared_ptr there too.
+_WORDS_BEFORE_VARIABLE = 9 if mx.runtime.Features().is_enabled("MKLDNN") else 7
+_ever_rising = itertools.count()
+
+
+def _word(address: int, index: int) -> int:
+    return ctypes.c_size_t.from_address(address + index * _POINTER_BYTES).value
+
+
+def _engines_count(array: NDArray) -> int:
+    chunk = _word(array.handle.value, 0)
+    variable = _word(chunk, _WORDS_BEFORE_VARIABLE)
+    return _word(variable, 1)  # after its table of virtual functions
+
+
+@cache
+def _has_known_layout() -> bool:
+    """Whether this build of MXNet keeps the count in that place, by a trial."""
+    if mx.__version__ != "1.9.1":
+        return False
+    probe = mx.nd.zeros(1, mx.cpu())
+    address = numpy_view(probe).ctypes.data
+    if _word(_word(probe.handle.value, 0), 0) != address:
+        return False
+    before = _engines_count(probe)
+    probe[:] = 1
+    probe.wait_to_read()
+    return _engines_count(probe) > before
+
+
+def write_count(array: NDArray) -> int:
+    """Waits for the operators that write to the array, and returns a number that each one raises.
+
+    On an unknown build of MXNet it rises with every call, which is slow and never wrong.
+    """
+    array.wait_to_read()
+    return _engines_count(array) if _has_known_layout() else next(_ever_rising)
