@@ -194,29 +194,8 @@ def test_a_wide_beam_is_searched_in_parts(monkeypatch):
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
-        (
-            "0::/a/b",
-            {
-                "a/b/cpu.max": "max 100000",
-                "a/cpu.max": "50000 100000",
-                "a/memory.max": "900",
-                "a/memory.stat": "anon 200",
-            },
-        ),
-        (
-            "4:cpu,cpuacct:/a/b\n3:memory:/a/b",
-            {
-                **{
-                    "cpu,cpuacct/a/cpu.cfs_quota_us": "100000",
-                    "cpu,cpuacct/a/cpu.cfs_period_us": "100000",
-                },
-                **{
-                    "cpu,cpuacct/a/b/cpu.cfs_quota_us": "-1",
-                    "cpu,cpuacct/a/b/cpu.cfs_period_us": "10",
-                },
-                "memory/memory.limit_in_bytes": "700",
-            },
-        ),
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "900", "a/memory.stat": "anon 200"}),
+        ("4:cpu,cpuacct:/a/b\n3:memory:/a/b", {"memory/memory.limit_in_bytes": "700"}),
     ],
 )
 def test_the_limits_of_a_parent_group_are_heeded(membership, files, tmp_path, monkeypatch):
@@ -224,9 +203,15 @@ def test_the_limits_of_a_parent_group_are_heeded(membership, files, tmp_path, mo
         write_atomically(tmp_path / name, content + "\n")
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(resources, "_GROUPS", tmp_path)
-    monkeypatch.setattr("lmbucket.threads.cpu_count", lambda: 64)
+    assert resources.free_memory() == 700
+
+
+def test_threads_are_the_allowed_cores_unless_they_are_chosen(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert (thread_count(), resources.free_memory()) == (1, 700)
+    assert thread_count() == 1
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert thread_count() == 3
 
 
 def test_workers_exit_after_frequent_checkpoints(tmp_path):
