@@ -29,7 +29,7 @@ def _remove(path: Path) -> None:
 
 
 def _remove_abandoned(path: Path) -> None:
-    """Free the disk space of earlier writers to this path that were killed."""
+    """Frees the disk space of earlier writers to this path that were killed."""
     for partial in path.parent.glob(f".{escape(path.name)}.*{PARTIAL_SUFFIX}"):
         number = partial.name.removeprefix(f".{path.name}.").removesuffix(PARTIAL_SUFFIX)
         try:
@@ -44,13 +44,14 @@ def _remove_abandoned(path: Path) -> None:
 
 
 def partial_path(path: Path, role: str = "") -> Path:
-    """A hidden sibling, which the next writer to `path` clears if this process is killed."""
-    return path.with_name(f".{path.name}.{os.getpid()}{role and '-' + role}{PARTIAL_SUFFIX}")
+    """Returns a hidden sibling, which the next writer clears if this process is killed."""
+    owner = f"{os.getpid()}-{role}" if role else str(os.getpid())
+    return path.with_name(f".{path.name}.{owner}{PARTIAL_SUFFIX}")
 
 
 @contextmanager
 def atomic_path(path: str | Path) -> Iterator[Path]:
-    """Yield a hidden sibling of `path` to make a file or folder at; sync and rename it on exit.
+    """Yields a hidden sibling of `path` to make a file or folder at, then syncs and renames it.
 
     A file replaces an existing file; a folder replaces only an empty folder.
     """
@@ -83,6 +84,6 @@ def write_atomically(path: str | Path, content: bytes | str) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    """Clear what killed writers left in a folder that the caller has to itself."""
+    """Clears what killed writers left in a folder that the caller has to itself."""
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
         _remove(partial)

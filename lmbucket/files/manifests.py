@@ -21,15 +21,15 @@ def encode_manifest(kind: str, version: int, content: Any) -> bytes:
 
 
 def decode_manifest(raw: bytes | str, place: Path, kind: str, version: int, shape: type[T]) -> T:
-    """Check the format and version, then convert the fields to `shape`."""
+    """Checks the format and version, and returns the fields converted to `shape`."""
     try:
         fields = msgspec.json.decode(raw, type=dict[str, Any])
-        found = fields.get("version")
-        if fields.pop("format", None) != f"lmbucket-{kind}" or not isinstance(found, int):
+        stated = fields.get("version")
+        if fields.pop("format", None) != f"lmbucket-{kind}" or not isinstance(stated, int):
             raise LmbucketError(f"{place} does not describe an lmbucket {kind}; check the path")
-        if found > version:
+        if stated > version:
             raise NewerFormatError(
-                f"{place} has {kind} format version {found}, and this release reads up to "
+                f"{place} has {kind} format version {stated}, and this release reads up to "
                 f"{version}; upgrade lmbucket"
             )
         return msgspec.convert(fields, shape)

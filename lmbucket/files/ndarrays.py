@@ -26,7 +26,9 @@ class _Reader:
     """It raises ValueError, LookupError or struct.error at whatever MXNet would not write."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path, self._size = file, path, path.stat().st_size
+        self._file = file
+        self._path = path
+        self._size = path.stat().st_size
 
     def named_arrays(self) -> dict[str, np.ndarray]:
         mark, _, count = self._numbers("QQQ")
@@ -73,14 +75,14 @@ class _Reader:
         return _DTYPES[flag]
 
     def _row_sparse(self) -> np.ndarray:
-        """As GluonNLP's Big RNN keeps its tables."""
-        stored_shape, shape = self._shape(self._number("I")), self._shape(self._number("I"))
-        dtype, index_dtype = self._dtype(), _DTYPES[self._number("I")]
+        """Reads an array that is sparse by rows, as GluonNLP's Big RNN's tables are, as dense."""
+        stored_shape = self._shape(self._number("I"))
+        shape = self._shape(self._number("I"))
+        dtype = self._dtype()
+        index_dtype = _DTYPES[self._number("I")]
         index_shape = self._shape(self._number("I"))
-        rows, row_numbers = (
-            self._values(stored_shape, dtype),
-            self._values(index_shape, index_dtype),
-        )
+        rows = self._values(stored_shape, dtype)
+        row_numbers = self._values(index_shape, index_dtype)
         if stored_shape != (*index_shape, *shape[1:]) or np.any(row_numbers < 0):
             raise ValueError("the rows do not fit the array")
         require_memory(math.prod(shape) * rows.itemsize, str(self._path), "check the file")
@@ -90,7 +92,7 @@ class _Reader:
 
 
 def read_ndarrays(path: Path) -> dict[str, np.ndarray]:
-    """What `mx.nd.save` wrote from a dict, as dense arrays."""
+    """Returns the dict that `mx.nd.save` wrote, as dense arrays."""
     if not path.is_file():
         raise LmbucketError(f"{path} does not exist; check the path")
     try:

@@ -33,7 +33,7 @@ class StoredArray:
         return self.shape[0]
 
     def viewed(self, view: Callable[[np.ndarray], np.ndarray]) -> "StoredArray":
-        """A slice or a transpose of it."""
+        """Returns the slice or transpose that `view` takes, still without reading it."""
         shape = view(np.broadcast_to(np.float32(0), self.shape)).shape
         return StoredArray(shape, lambda: view(self.read()))
 
@@ -73,9 +73,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def open_safetensors(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]]:
-    """Anyone's file: its arrays and its metadata. It stays open, so it may be moved or replaced."""
+    """Returns the arrays and the metadata of anyone's safetensors file.
+
+    The file stays open, so it may be moved or replaced.
+    """
     with _reading(path):
-        opened, place = path.stat(), path.absolute()
+        opened = path.stat()
+        place = path.absolute()
         file = safe_open(path, framework="numpy", backend="pread")  # mapped pages would stay
 
     def read(name: str) -> np.ndarray:
@@ -88,7 +92,8 @@ def open_safetensors(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]
 
     names = file.keys()
     shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    return {n: StoredArray(shapes[n], partial(read, n)) for n in names}, file.metadata() or {}
+    arrays = {name: StoredArray(shapes[name], partial(read, name)) for name in names}
+    return arrays, file.metadata() or {}
 
 
 def _checked(path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
@@ -99,14 +104,14 @@ def _checked(path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str])
 
 
 def open_tensors(path: Path) -> dict[str, StoredArray]:
-    """The arrays, or an error if any byte of them changed."""
+    """Returns the arrays that `write_tensors` wrote, or raises if any byte of them changed."""
     arrays, metadata = open_safetensors(path)
     _checked(path, arrays, metadata)
     return arrays
 
 
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], str]:
-    """The same in memory, with the header."""
+    """Returns the arrays in memory, checked as by `open_tensors`, and the header."""
     stored, metadata = open_safetensors(path)
     arrays = {name: array.read() for name, array in stored.items()}
     return arrays, _checked(path, arrays, metadata)

@@ -1,4 +1,5 @@
 import hashlib
+import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from threading import Thread
@@ -6,6 +7,7 @@ from threading import Thread
 import pytest
 
 from lmbucket.corpus import public as downloads
+from lmbucket.files.downloads import download
 
 TEXT = b"a tiny corpus\n"
 
@@ -31,6 +33,7 @@ def test_downloads_once_and_keeps_an_edited_file(cli, address, tmp_path):
     path = tmp_path / "corpora" / "tiny.txt"
     assert cli("data", "get", "tiny").out == "corpora/tiny.txt\n"
     assert path.read_bytes() == TEXT
+    assert path.stat().st_mode == (tmp_path / "served" / "input.txt").stat().st_mode
     (tmp_path / "served" / "input.txt").unlink()
     assert cli("data", "get", "tiny").code == 0
     path.write_text("edited")
@@ -46,6 +49,15 @@ def test_failures_leave_nothing(cli, address, tmp_path):
     assert "SHA-256" in outcome.err
     assert not list((tmp_path / "corpora").iterdir())
     assert "did you mean 'ptb'" in cli("data", "get", "ptbb").err
+
+
+def test_an_archive_gives_the_named_file_and_writes_no_other(address, tmp_path):
+    with zipfile.ZipFile(tmp_path / "served" / "tiny.zip", "w") as archive:
+        for name in ("tiny.txt", "other.txt", "../beside.txt", "tiny.txt/../../beside.txt"):
+            archive.writestr(name, TEXT)
+    path = tmp_path / "out" / "tiny.txt"
+    download(f"{address}/tiny.zip", path, f"sha256:{hashlib.sha256(TEXT).hexdigest()}", "")
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == TEXT
 
 
 @pytest.mark.parametrize("name", ["ptb", "tinyshakespeare"])
