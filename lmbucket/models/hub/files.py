@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lmbucket.errors import LmbucketError, log
 from lmbucket.files import downloads
 from lmbucket.files.tensors import StoredArray, open_safetensors
 from lmbucket.models.forms.hub import CONFIG, read_json
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -21,56 +21,53 @@ class Checkpoint:
     """A folder, or `OWNER/NAME[@REVISION]` on the hub."""
 
     def __init__(self, source: str) -> None:
-        self.folder, self._source, self._is_local = Path(source), source, Path(source).is_dir()
+        self.folder = Path(source)
+        self._source = source
         self._name, _, self._revision = source.partition("@")
-        self._outage = None if self._is_local else self._ask_hub()
-        self.fetch(CONFIG)
+        self._hub_files: set[str] = set()  # empty for a folder, and while only the cache is read
+        self._outage: Exception | None = None  # what keeps the hub from giving the model
+        if self.folder.is_dir():
+            return
+        try:
+            self._hub_files = self._list_files()
+        except Exception as error:  # the client's errors share no base class over its versions
+            self._outage = error
+        # Asked for by the branch's name, so that the cache notes the commit for a later outage.
+        self.folder = self._download(CONFIG).parent
         if self._outage:
             log.info("using the cached hf:%s, since the hub does not give it now", source)
         self._revision = self.folder.name  # the commit, in case the branch moves meanwhile
 
     def fetch(self, *names: str) -> list[Path]:
-        """Those of the files that it has."""
-        if not self._is_local:
-            self.folder = self._download([CONFIG, *names])  # or the client warns of no match
+        """Returns the paths of the named files, without those that the checkpoint lacks."""
+        for name in names:
+            if name in self._hub_files:
+                self._download(name)
         return [self.folder / name for name in names if (self.folder / name).is_file()]
 
-    def _ask_hub(self) -> Exception | None:
-        """What keeps the hub from giving the model, if anything. The download would ask the same
-        with no time limit, and so never turn to the cache."""
+    def _list_files(self) -> set[str]:
+        """Asks the hub for the model's files. It waits less long if the cache could stand in."""
         # Slow to import, and folders do without it.
         from huggingface_hub import HfApi, constants, try_to_load_from_cache
 
-        revision, seconds = self._revision or None, constants.HF_HUB_ETAG_TIMEOUT
+        revision = self._revision or None
+        seconds = constants.HF_HUB_ETAG_TIMEOUT
+        if try_to_load_from_cache(self._name, CONFIG, revision=revision):
+            seconds = min(seconds, downloads.TIMEOUT_SECONDS)
+        model = HfApi().model_info(self._name, revision=revision, timeout=seconds)
+        return {file.rfilename for file in model.siblings or ()}
+
+    def _download(self, name: str) -> Path:
+        """Returns the file's path in the cache. Only a transfer shows a bar, on a terminal."""
+        from huggingface_hub import hf_hub_download
+
+        revision = self._revision or None
+        is_offline = self._outage is not None
         try:
-            if try_to_load_from_cache(self._name, CONFIG, revision=revision):
-                seconds = min(seconds, downloads.TIMEOUT_SECONDS)
-            HfApi().model_info(self._name, revision=revision, timeout=seconds)
-        except Exception as error:  # the client's errors share no base class over its versions
-            return error
-        return None
-
-    def _download(self, names: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class Bar(tqdm):
-            """Shows after a second, so not for files that are in the cache already."""
-
-            def __init__(self, *arguments: Any, **keywords: Any) -> None:
-                super().__init__(*arguments, **{**keywords, "delay": 1})
-
-        try:
-            folder = snapshot_download(
-                self._name,
-                revision=self._revision or None,
-                allow_patterns=names,
-                tqdm_class=Bar,
-                local_files_only=self._outage is not None,
-            )
-            return Path(folder)
+            path = hf_hub_download(self._name, name, revision=revision, local_files_only=is_offline)
         except Exception as error:
             raise self._refusal(self._outage or error) from error
+        return Path(path)
 
     def _refusal(self, error: Exception) -> LmbucketError:
         from huggingface_hub.utils import GatedRepoError, RepositoryNotFoundError
@@ -79,34 +76,33 @@ class Checkpoint:
         log_in = "log in with `hf auth login`, or set HF_TOKEN"
         remedy = "Check the name and the connection"
         if isinstance(error, GatedRepoError):
-            cause, remedy = "it is gated", f"Ask for access on the model's page, and {log_in}"
+            cause = "it is gated"
+            remedy = f"Ask for access on the model's page, and {log_in}"
         elif isinstance(error, RepositoryNotFoundError):
-            cause, remedy = (
-                "the hub does not show it",
-                f"Check the name. If it is private, {log_in}",
-            )
+            cause = "the hub does not show it"
+            remedy = f"Check the name. If it is private, {log_in}"
         return LmbucketError(
             f"cannot fetch hf:{self._source} ({cause}). {remedy}; or give a folder that holds its "
             "config.json, model.safetensors and tokenizer.json"
         )
 
     def tensors(self) -> dict[str, StoredArray]:
-        """From the one file, or else from the shards that the index names."""
+        """Returns the arrays of the one weights file, or else of the shards in the index."""
         import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that some checkpoints hold)
 
-        found = self.fetch(_WEIGHTS, _INDEX)
-        if not found and self._outage:  # a cache may hold the config without the weights
+        files = self.fetch(_WEIGHTS, _INDEX)
+        if not files and self._outage:  # a cache may hold the config without the weights
             raise self._refusal(self._outage)
-        if not found:
+        if not files:
             raise LmbucketError(
                 f"{self.folder} has no {_WEIGHTS}. Pickled weights are never read; save the model "
                 "again with transformers' save_pretrained"
             )
         names = [_WEIGHTS]
-        if found[0].name == _INDEX:
-            names = sorted(set(read_json(found[0], _Index).weight_map.values()))
+        if files[0].name == _INDEX:
+            names = sorted(set(read_json(files[0], _Index).weight_map.values()))
             if strays := [name for name in names if Path(name).name != name]:
-                raise LmbucketError(f"{found[0]} names {strays[0]}, outside its folder; restore it")
+                raise LmbucketError(f"{files[0]} names {strays[0]}, outside its folder; restore it")
             self.fetch(*names)
         shards = (open_safetensors(self.folder / name)[0] for name in names)
         return {name: array for shard in shards for name, array in shard.items()}

@@ -1,5 +1,7 @@
 """The hub's own client, against a hub on loopback."""
 
+import sys
+
 import pytest
 from huggingface_hub import constants
 
@@ -18,7 +20,17 @@ def score(name):
 def test_a_revision_is_asked_for_and_all_files_come_from_its_commit(hub):
     assert score(f"{NAME}@v2") == score(hub.folder)
     assert "/api/models/owner/tiny/revision/v2" in hub.paths
-    assert {path.split("/")[4] for path in hub.paths if "/resolve/" in path} == {hub.commit}
+    asked = {path.partition("/resolve/")[2] for path in hub.paths if "/resolve/" in path}
+    assert "v2/config.json" in asked  # whose answer names the commit, and has the cache note it
+    assert {path.split("/")[0] for path in asked - {"v2/config.json"}} == {hub.commit}
+
+
+def test_a_cached_model_shows_no_bar_on_a_terminal(hub, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    score(NAME)
+    assert "model.safetensors" in capsys.readouterr().err
+    score(NAME)
+    assert capsys.readouterr().err == ""
 
 
 def test_a_cached_model_follows_its_branch(hub):
