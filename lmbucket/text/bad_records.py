@@ -2,14 +2,19 @@
 
 from lmbucket.errors import LmbucketError, log
 
-_NAMED = 5
+_MOST_NAMED = 5
 
 
 class BadRecords:
-    """The job ends, unless it `skips`. None stands for a job that has no such choice."""
+    """Counts bad records if it `skips`, and otherwise raises at the first.
+
+    `skips` is None for a job that offers no such choice.
+    """
 
     def __init__(self, skips: bool | None = None, *, is_quiet: bool = False) -> None:
-        self.skips, self.count, self._is_quiet = skips, 0, is_quiet
+        self.skips = skips
+        self.count = 0
+        self._is_quiet = is_quiet
 
     def meet(self, error: LmbucketError) -> None:
         if self.skips is None:
@@ -19,7 +24,7 @@ class BadRecords:
                 f"{error} (--skip-bad-records goes on past such records)"
             ) from error
         self.count += 1
-        if self.count <= _NAMED and not self._is_quiet:
+        if self.count <= _MOST_NAMED and not self._is_quiet:
             log.warning("warning: skipped %s", error)
 
     def conclude(self, source: object) -> None:

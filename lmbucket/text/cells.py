@@ -22,7 +22,7 @@ Quoting = Literal["quoted", "plain", "either"]
 
 
 def used_width(cells: list[str]) -> int:
-    """Spreadsheets pad rows with empty cells, which do not count."""
+    """Returns the number of cells, less the empty ones with which spreadsheets pad a row."""
     width = len(cells)
     while width and not cells[width - 1].strip():
         width -= 1
@@ -34,7 +34,7 @@ def fits(cells: list[str], widths: range) -> bool:
 
 
 def _has_spaced_quote(text: str, delimiter: str) -> bool:
-    """People type spaces before a quoted cell. In other rows, spaces belong to the text."""
+    """Returns whether spaces precede a quoted cell. In other rows, spaces belong to the text."""
     return ' "' in text and re.search(f'(^|{delimiter}) +"', text) is not None
 
 
@@ -45,7 +45,7 @@ def _opens_a_quote(text: str, delimiter: str) -> bool:
 
 
 def unquoted_row(first: str, following: Iterable[str], delimiter: str) -> list[str]:
-    """The row that begins on the line `first`. Quotes that do not pair raise `csv.Error`."""
+    """Returns the cells of the row that begins on `first`. Unpaired quotes raise `csv.Error`."""
     if not _opens_a_quote(first, delimiter):
         return first.split(delimiter)
     if csv.field_size_limit() < limits.MAX_LINE_CHARACTERS:
@@ -58,7 +58,7 @@ def unquoted_row(first: str, following: Iterable[str], delimiter: str) -> list[s
 
 
 def line_cells(text: str, delimiter: str) -> list[str]:
-    """The cells of one line. Quotes that do not pair up in it are text."""
+    """Returns the cells of one line. Quotes that do not pair up in it are text."""
     try:
         return unquoted_row(text, (), delimiter)
     except csv.Error:
@@ -66,7 +66,7 @@ def line_cells(text: str, delimiter: str) -> list[str]:
 
 
 class RowSplitter:
-    """Iterate for each row as it was written, and its cells: None for one that was skipped as bad.
+    """Yields each row as it was written, with its cells, or with None if it was skipped as bad.
 
     `widths` are the numbers of cells that a row may have.
     """
@@ -80,7 +80,10 @@ class RowSplitter:
         bad: BadRecords,
     ) -> None:
         self._lines = peekable(lines)
-        self._delimiter, self._widths, self._quoting, self._bad = delimiter, widths, quoting, bad
+        self._delimiter = delimiter
+        self._widths = widths
+        self._quoting = quoting
+        self._bad = bad
 
     def __iter__(self) -> Iterator[tuple[Line, list[str] | None]]:
         for line in self._lines:

@@ -13,7 +13,7 @@ _LONGEST_HEADER = 1_000_000
 
 
 def column_name(cell: str) -> str:
-    """So that `Sentence Good` names sentence_good."""
+    """Returns the spelling by which names are compared: `Sentence Good` gives sentence_good."""
     return re.sub("[ -]", "_", clean(cell).casefold())
 
 
@@ -24,7 +24,7 @@ def names_all(cells: Sequence[str], columns: Sequence[str]) -> bool:
 def header_delimiter(
     text: str, columns: Sequence[str], delimiters: Sequence[str] = DELIMITERS
 ) -> str | None:
-    """The delimiter with which this line names all the columns."""
+    """Returns the delimiter with which this line names all the columns, or None."""
     for delimiter in delimiters:
         cells = line_cells(text[:_LONGEST_HEADER], delimiter)
         if names_all(cells, columns):
@@ -46,7 +46,7 @@ def column_positions(header: Line, cells: Sequence[str], columns: Sequence[str])
 def skip_title(
     title: Line, header: Line, delimiter: str, width: int, positions: Sequence[int]
 ) -> None:
-    """A line above the header is a title only if it cannot be a row."""
+    """Passes over a line above the header with a notice, or refuses it if it could be a row."""
     filled = {at for at, cell in enumerate(line_cells(title.text, delimiter)) if cell.strip()}
     if filled.issuperset(positions) and len(filled) >= min(width, 2):
         raise LmbucketError(
@@ -59,14 +59,15 @@ def skip_title(
 
 def missing_header(first: Line, columns: Sequence[str], remedy: str) -> LmbucketError:
     wanted = ", ".join(map(repr, columns))
+    what = "the columns" if len(columns) > 1 else "a column"
     return LmbucketError(
-        f"{first.place}: no header names {'the columns' if columns[1:] else 'a column'} {wanted} "
+        f"{first.place}: no header names {what} {wanted} "
         f"(the file begins {first.text[:200]!r}); {remedy}"
     )
 
 
 def distinct_names(header: Sequence[str]) -> list[str]:
-    """A key for each column: its name, with its place added if that is blank or came before."""
+    """Returns a key for each column: its name, with its number added if blank or repeated."""
     written = {name.strip() for name in header}
     keys: dict[str, None] = {}
     for number, name in enumerate(header, 1):

@@ -26,8 +26,10 @@ class _Scanner:
     """Walks through the text, of which it holds little more than one element."""
 
     def __init__(self, pieces: Iterator[str], path: Path, number: int) -> None:
-        self._pieces, self._path = pieces, path
-        self._text, self._position = "", 0
+        self._pieces = pieces
+        self._path = path
+        self._text = ""
+        self._position = 0
         self.number = number  # of the line at the position
 
     def _advance(self, position: int) -> None:
@@ -48,7 +50,8 @@ class _Scanner:
             size += len(piece)
             if size > min(2 * unread, limits.MAX_LINE_CHARACTERS):
                 break
-        self._text, self._position = "".join(parts), 0
+        self._text = "".join(parts)
+        self._position = 0
         return size > unread
 
     def broken(self, cause: str) -> LmbucketError:
@@ -57,28 +60,30 @@ class _Scanner:
             "cannot be read past that"
         )
 
-    def next_sign(self) -> str:
-        """The first character after white space, or "" at the end."""
+    def peek(self) -> str:
+        """Returns the first character after white space, or "" at the end."""
         first_line = self.number
-        while not (sign := _NOT_SPACE.search(self._text, self._position)):
+        while not (match := _NOT_SPACE.search(self._text, self._position)):
             self._advance(len(self._text))
             require_few_blanks(self.number - first_line, self._path, self.number)
             if not self._read_more():
                 return ""
-        self._advance(sign.start())
-        return sign[0]
+        self._advance(match.start())
+        return match[0]
 
-    def takes(self, sign: str) -> bool:
-        is_next = self.next_sign() == sign
-        self._position += is_next
-        return is_next
+    def takes(self, character: str) -> bool:
+        """Steps over `character` if it comes next, and returns whether it did."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
     def _may_be_cut(self, position: int) -> bool:
         return len(self._text) - position <= _LONGEST_TOKEN
 
     def element(self) -> tuple[Any, str]:
-        """Its value, and how it was written."""
-        self.next_sign()
+        """Returns the next element's value, and its text as it was written."""
+        self.peek()
         while True:
             start = self._position
             try:
@@ -94,15 +99,16 @@ class _Scanner:
             except ValueError as error:  # such as a number of thousands of digits
                 raise self.broken(str(error)) from error
             written = self._text[start:end]
-            # Only a number has no sign that closes it.
+            # Only a number has no character that closes it.
             if not (written[-1].isdigit() and self._may_be_cut(end) and self._read_more()):
                 self._advance(self._position + len(written))
                 return value, written
 
 
 def _elements(pieces: Iterator[str], path: Path, first: int) -> Iterator[tuple[Any, str, str]]:
-    """Each one's value, its text and its place, with the line that it ends on."""
-    scanner, count = _Scanner(pieces, path, first), 0
+    """Yields each element's value, its text and its place, with the line that it ends on."""
+    scanner = _Scanner(pieces, path, first)
+    count = 0
     if not scanner.takes("["):
         raise scanner.broken("an array begins with [")
     while not scanner.takes("]"):
@@ -111,19 +117,19 @@ def _elements(pieces: Iterator[str], path: Path, first: int) -> Iterator[tuple[A
         value, written = scanner.element()
         count += 1
         yield value, written, f"{place(path, scanner.number)}, record {count}"
-    if scanner.next_sign():
+    if scanner.peek():
         raise scanner.broken("more follows the end of the array")
 
 
 def array_elements(pieces: Iterator[str], path: Path, first: int) -> Iterator[tuple[Any, str]]:
-    """Each with its place, for messages."""
+    """Yields each element's value, with its place for messages."""
     return ((value, where) for value, _, where in _elements(pieces, path, first))
 
 
 def array_records(
     pieces: Iterator[str], path: Path, first: int, names: Sequence[str], bad: BadRecords
 ) -> Iterator[Record]:
-    """Numbered from 1. A bare string stands for a record of one field."""
+    """Yields the elements as records, numbered from 1. A bare string is a record of one field."""
     for number, (element, written, where) in enumerate(_elements(pieces, path, first), 1):
         values = []
         try:

@@ -13,7 +13,7 @@ from lmbucket.text.normalisation import has_half_surrogate
 
 
 def decode_json(text: str, place: object, **options: Any) -> Any:
-    """Parse `text`; `place` names it in an error. `options` are those of `json.loads`."""
+    """Parses `text`; `place` names it in an error. `options` are those of `json.loads`."""
     try:
         return json.loads(text, **options)
     except json.JSONDecodeError as error:
@@ -27,14 +27,14 @@ def decode_json(text: str, place: object, **options: Any) -> Any:
 
 
 def looks_like_json(text: str) -> bool:
-    """Whether a line begins as an object does. It may be broken further on."""
+    """Returns whether a line begins as an object does. It may be broken further on."""
     return re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', text) is not None
 
 
-def missing_field(where: str, name: str, found: Iterable[str], is_only: bool) -> LmbucketError:
-    remedy = "add it" + (", or choose another with --field" if is_only else "")
-    has = ", ".join(map(repr, islice(found, 20))) or "none"
-    return LmbucketError(f"{where}: no field {name!r} (it has {has:.300}); {remedy}")
+def missing_field(where: str, name: str, present: Iterable[str], is_only: bool) -> LmbucketError:
+    remedy = "add it, or choose another with --field" if is_only else "add it"
+    listed = ", ".join(map(repr, islice(present, 20))) or "none"
+    return LmbucketError(f"{where}: no field {name!r} (it has {listed:.300}); {remedy}")
 
 
 def json_fields(record: Any, names: Sequence[str], where: str) -> list[Any]:
@@ -47,20 +47,24 @@ def json_fields(record: Any, names: Sequence[str], where: str) -> list[Any]:
         if isinstance(value, str) and has_half_surrogate(value):
             raise LmbucketError(f"{where}: {name!r} holds half of a surrogate pair; remove it")
     # An escaped byte-order mark gets past the decoder.
-    return [v.replace("\ufeff", "") if isinstance(v, str) else v for v in map(record.get, names)]
+    return [
+        field.replace("\ufeff", "") if isinstance(field, str) else field
+        for field in map(record.get, names)
+    ]
 
 
 def json_line_records(
     lines: Iterable[Line], names: Sequence[str], bad: BadRecords
 ) -> Iterator[Record]:
     for line in lines:
-        values, text = [], line.text.strip()
+        values = []
+        text = line.text.strip()
         try:
             if text:
                 where = line.place
-                values = json_fields(
-                    None if text in "[{" else decode_json(text, where), names, where
-                )
+                # A lone bracket is a line of indented JSON, which is no whole object.
+                record = None if text in ("[", "{", "[{") else decode_json(text, where)
+                values = json_fields(record, names, where)
         except LmbucketError as error:
             bad.meet(error)
         yield Record(values, line)

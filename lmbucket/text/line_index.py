@@ -58,7 +58,7 @@ def _stamp(file: int | str) -> tuple[int, ...]:
 
 
 def _settled_stamp(descriptor: int) -> tuple[int, ...]:
-    """Taken so late that any further write must change the file's times."""
+    """Returns the file's stamp, so late that any further write must change the file's times."""
     stamp = _stamp(descriptor)
     if abs(time.time_ns() - stamp[-1]) < _CLOCK_TICK_NS:
         time.sleep(_CLOCK_TICK_NS / 1e9)
@@ -73,7 +73,8 @@ class LineIndex:
     """
 
     def __init__(self, path: str | Path, encoding: str | None = None) -> None:
-        self.path, self._encoding = Path(path), encoding
+        self.path = Path(path)
+        self._encoding = encoding
         self._absolute = str(self.path.absolute())
         with self._open() as descriptor:
             self._stamp = _settled_stamp(descriptor)
@@ -82,9 +83,11 @@ class LineIndex:
                 if codec_name(encoding) != "utf-8":
                     raise _NotPlainError
                 self.checksum = self._scan(descriptor, limits.MAX_LINE_CHARACTERS)
-                self._plain, self._in_place = self._keep(descriptor), True
+                self._plain = self._keep(descriptor)
+                self._in_place = True
             except _NotPlainError:
-                self._plain, self._in_place = self._decode(), False
+                self._plain = self._decode()
+                self._in_place = False
                 self._scan(self._plain, -1)
                 self.checksum = self._checksum(descriptor)
         self._require_unchanged()
@@ -116,11 +119,14 @@ class LineIndex:
             ) from error
 
     def _scan(self, descriptor: int, longest: int) -> int:
-        """Find the lines, and return the checksum of the bytes."""
-        checksum, self._starts = 0, array("q")
+        """Finds the lines, and returns the checksum of the bytes."""
+        checksum = 0
+        self._starts = array("q")
         with os.fdopen(descriptor, "rb", closefd=False) as file:
             offset = file.seek(0)
-            while block := file.read(_CHUNK) + (rest := file.readline(longest)):
+            while block := file.read(_CHUNK):
+                rest = file.readline(longest)
+                block += rest
                 if b"\0" in block or len(rest) == longest:
                     raise _NotPlainError
                 checksum = zlib.crc32(block, checksum)
@@ -174,14 +180,14 @@ class LineIndex:
         return len(self._starts) - 1
 
     def text(self, index: int) -> str:
-        """A line without the white space around it; `index` is from 0 up to the length."""
+        """Returns a line without the white space around it; `index` is from 0 up to the length."""
         start, stop = self._starts[index : index + 2]
         self._require_unchanged()
         raw = os.pread(self._plain, stop - start, start)
         return _text(raw)  # whatever lies between two non-blank lines is blank
 
     def line_number(self, index: int) -> int:
-        """Counted from the start of the file, so it is for messages only."""
+        """Returns a line's number, for messages only: it is counted from the file's start."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         chunks = _chunks(self._plain, self._starts[index])
         breaks = sum(newlines.decode(chunk.decode("latin-1")).count("\n") for chunk in chunks)

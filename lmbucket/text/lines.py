@@ -55,7 +55,7 @@ def codec_name(encoding: str | None) -> str:
 
 
 def _open_text(path: Path, encoding: str, stack: ExitStack) -> tuple[io.TextIOWrapper, str]:
-    """The file, and the encoding that its first bytes suggest."""
+    """Returns the open file, and the encoding that its first bytes suggest."""
     if path != STDIN:
         source: Any = stack.enter_context(path.open("rb"))
     elif sys.stdin is None:
@@ -93,11 +93,13 @@ def _unreadable(where: str, codec: str, guess: str, is_binary: bool) -> Lmbucket
 def file_pieces(
     path: Path, encoding: str | None, bad: BadRecords | None = None, *, keeps_marks: bool = False
 ) -> Iterator[str]:
-    """Lines with their "\\n", long ones in parts. A bad piece that is skipped holds a NUL.
+    """Yields lines with their "\\n", long ones in parts. A bad piece that is skipped holds a NUL.
 
     Joined files have byte-order marks in their middle, which are removed unless it `keeps_marks`.
     """
-    number, codec, last_bad = 1, codec_name(encoding), 0
+    number = 1
+    codec = codec_name(encoding)
+    last_bad = 0
     try:
         with ExitStack() as stack:
             file, guess = _open_text(path, codec, stack)
@@ -109,14 +111,15 @@ def file_pieces(
                     if number > last_bad:
                         error = _unreadable(place(path, number), file.encoding, guess, "\0" in text)
                         (bad or BadRecords()).meet(error)
-                    text, last_bad = text.replace(_BAD_BYTES, "\0"), number
+                    text = text.replace(_BAD_BYTES, "\0")
+                    last_bad = number
                 if text:
-                    number += text[-1] == "\n"
+                    number += text[-1] == "\n"  # a long line's earlier pieces share its number
                     yield text
     except (LmbucketError, MemoryError):
         raise
     except UnicodeError as error:
-        raise _unreadable(place(path, number), codec, codec, False) from error
+        raise _unreadable(place(path, number), codec, codec, is_binary=False) from error
     except Exception as error:  # each decompressor has errors of its own
         if isinstance(error, OSError) and error.errno:
             raise LmbucketError(
@@ -137,11 +140,15 @@ def require_few_blanks(count: int, path: Path, number: int) -> None:
 
 
 def whole_lines(pieces: Iterator[str], path: Path, first: int = 1) -> Iterator[Line]:
-    """Without their ends. One that was skipped as bad is blank."""
-    longest, new, last_filled = limits.MAX_LINE_CHARACTERS, tuple.__new__, first - 1
-    for number, text in enumerate(pieces, first):
+    """Joins pieces into lines, without their ends. A line that was skipped as bad is blank."""
+    longest = limits.MAX_LINE_CHARACTERS
+    new_tuple = tuple.__new__
+    last_filled = first - 1
+    for number, piece in enumerate(pieces, first):
+        text = piece
         if text[-1] != "\n" or len(text) > longest:
-            parts, size = [text], len(text)
+            parts = [text]
+            size = len(text)
             while size <= longest and text[-1] != "\n" and (text := next(pieces, "")):
                 parts.append(text)
                 size += len(text)
@@ -155,9 +162,9 @@ def whole_lines(pieces: Iterator[str], path: Path, first: int = 1) -> Iterator[L
             text = "\n"
         if not text.isspace():
             last_filled = number
-        elif not number & 0xFF:
+        elif number % 256 == 0:  # often enough, and cheaper than a call for each blank line
             require_few_blanks(number - last_filled, path, number)
-        yield new(Line, (text.removesuffix("\n"), path, number))  # Line's own call is slow
+        yield new_tuple(Line, (text.removesuffix("\n"), path, number))  # Line's own call is slow
 
 
 def file_lines(path: Path, encoding: str | None = None) -> Iterator[Line]:
@@ -165,12 +172,15 @@ def file_lines(path: Path, encoding: str | None = None) -> Iterator[Line]:
 
 
 def read_lines(source: str | Path, encoding: str | None = None) -> Iterator[Line]:
-    """The lines of a file, a folder or "-", without their ends. Only LF, CRLF and CR end one."""
+    """Yields the lines of a file, a folder or "-", without their ends: LF, CRLF or CR alone."""
     return chain.from_iterable(file_lines(path, encoding) for path in data_files(source))
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """A whole file, with "\\n" line ends. U+FEFF stays, but at the start: a token may hold it."""
+    """Returns a whole file, with "\\n" line ends.
+
+    U+FEFF is removed only at the start, since a token may hold it.
+    """
     whole = io.StringIO()
     for text in file_pieces(Path(path), encoding, keeps_marks=True):
         whole.write(text)
@@ -190,7 +200,8 @@ def _repeated(runs: list[tuple[Line, int]]) -> Iterator[Line]:
 
 
 def peek(lines: Iterator[Line], wanted: int) -> tuple[list[Line], Iterator[Line]]:
-    """Up to `wanted` first non-blank lines, and an iterator that still yields every line."""
+    """Returns up to `wanted` first non-blank lines, and an iterator that still yields every
+    line."""
     filled: list[Line] = []
     runs: list[tuple[Line, int]] = []  # of equal lines, so that many blank ones cost no memory
     for line in lines:

@@ -20,7 +20,7 @@ def _in_canonical_order(run: regex.Match) -> str:
 
 
 def has_half_surrogate(text: str) -> bool:
-    """A Python or JSON string can hold one, and no encoding can."""
+    """Returns whether it holds a lone surrogate, as a Python or JSON string can and no file can."""
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 
@@ -35,5 +35,5 @@ def normalise(text: str) -> str:
 
 
 def clean(text: str) -> str:
-    """NFC, with one plain space between words."""
+    """Returns the text in NFC, with one plain space between words."""
     return " ".join(normalise(text).split())

@@ -16,18 +16,20 @@ _NO_GAP = regex.compile(rf"{_UNSPACED}\n|\n{_UNSPACED}|\p{{L}}-\n\p{{L}}")
 
 
 def gap_between(before: str, after: str) -> str:
-    """A space, but not in a script that has none, nor after a word's hyphen."""
+    """Returns a space, or "" in a script that has no spaces and after a word's hyphen."""
     return "" if _NO_GAP.search(f"{before[-2:]}\n{after[:1]}") else " "
 
 
 def joined(lines: Sequence[str]) -> str:
-    """None of them may be blank."""
+    """Joins hard-wrapped lines, none of which may be blank."""
     lines = [line.strip() for line in lines]
-    return lines[0] + "".join(gap_between(a, b) + b for a, b in pairwise(lines))
+    return lines[0] + "".join(
+        gap_between(before, after) + after for before, after in pairwise(lines)
+    )
 
 
 def paragraphs(entries: Iterable[Line | Record]) -> Iterator[Sequence[Line | Record]]:
-    """Each run of plain lines. A blank line, or a record, comes alone."""
+    """Yields each run of plain lines. A blank line, or a record, comes alone."""
     run: list[Line] = []
     size = 0
     for entry in entries:
@@ -42,7 +44,8 @@ def paragraphs(entries: Iterable[Line | Record]) -> Iterator[Sequence[Line | Rec
             continue
         if run:
             yield run
-        run, size = [], 0
+        run = []
+        size = 0
         yield [entry]
     if run:
         yield run

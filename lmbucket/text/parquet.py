@@ -19,7 +19,10 @@ _ROWS_AT_A_TIME = 32  # few, since one may hold a book
 
 
 def _encodable(value: Any) -> Any:
-    """Where pandas is installed, pyarrow gives its Timestamps. They are written as Python's are."""
+    """Returns a value that JSON can hold.
+
+    Where pandas is installed, pyarrow gives its Timestamps. They are written as Python's times are.
+    """
     if hasattr(value, "to_pydatetime") and not value.nanosecond:
         return value.to_pydatetime()
     return str(value)
@@ -39,7 +42,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def _with_times_as_text(arrow: Any, kind: Any) -> Any:
-    """The Arrow type `kind`, with strings in place of its dates, times and durations."""
+    """Returns the Arrow type `kind`, with strings in place of its dates, times and durations."""
     if arrow.types.is_temporal(kind):
         return arrow.string()
     if arrow.types.is_struct(kind):
@@ -52,7 +55,7 @@ def _with_times_as_text(arrow: Any, kind: Any) -> Any:
 
 
 def _values(arrow: Any, column: Any) -> list[Any]:
-    """Times that Python cannot hold, such as those with nanoseconds, are written as text."""
+    """Returns a column's values. Times that Python cannot hold, as with nanoseconds, are text."""
     try:
         return column.to_pylist()
     except (ValueError, OverflowError):
@@ -72,8 +75,9 @@ def _require_columns(path: Path, names: Sequence[str], present: list[str]) -> No
 def parquet_records(
     path: Path, names: Sequence[str], whole_records: bool = False
 ) -> Iterator[Record]:
-    """Numbered from 1. Only the named columns are read, unless `whole_records` are asked for."""
-    parquet, number = require_extra("pyarrow.parquet", f"reading {path}"), 0
+    """Yields the rows, numbered from 1. Without `whole_records`, only named columns are read."""
+    parquet = require_extra("pyarrow.parquet", f"reading {path}")
+    number = 0
     arrow = import_module("pyarrow")
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -82,9 +86,8 @@ def parquet_records(
             wanted = None if whole_records else list(dict.fromkeys(names))
             for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False):
                 keys = distinct_names(batch.schema.names)
-                for cells in zip(
-                    *(_values(arrow, column) for column in batch.columns), strict=True
-                ):
+                columns = [_values(arrow, column) for column in batch.columns]
+                for cells in zip(*columns, strict=True):
                     number += 1
                     row = dict(zip(keys, cells, strict=True))
                     source = RecordLine(_ENCODER.encode(row).decode(), path, number)

@@ -1,6 +1,5 @@
 """The one reader: records, or a text for each, whatever the format, compression and encoding."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,10 +9,11 @@ from typing import Any, get_args
 from lmbucket.errors import LmbucketError, log, require_choice, unknown_choice
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.cells import UNSPLIT
-from lmbucket.text.delimited import TABLE_FORMATS, TableForm, table_records
+from lmbucket.text.delimited import table_records
 from lmbucket.text.headers import header_delimiter
 from lmbucket.text.json_arrays import array_records
 from lmbucket.text.json_lines import json_line_records, looks_like_json
+from lmbucket.text.layouts import TABLE_FORMATS, TableOptions
 from lmbucket.text.lines import (
     Line,
     Record,
@@ -28,10 +28,15 @@ from lmbucket.text.units import TextUnit, in_units
 
 FORMATS = ("text", "jsonl", "json", "parquet", *TABLE_FORMATS)
 _FORMAT_OF_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **{".json": "json", ".csv": "csv", ".parquet": "parquet"},
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".csv": "csv",
+    ".parquet": "parquet",
 }
+_MOST_OPENING_PIECES = 9  # that are read to tell a JSON array from other text
 Entries = Iterator[Line | Record]  # lines, where the file is plain text
 
 
@@ -73,89 +78,114 @@ def _suffix(path: Path) -> str:
 
 
 def named_format(path: Path) -> str | None:
-    """The format that a file's name promises, compressed or not."""
+    """Returns the format that a file's name promises, compressed or not."""
     return _FORMAT_OF_SUFFIX.get(_suffix(path))
+
+
+def _read_opening(first: str, pieces: Iterator[str]) -> list[str]:
+    """Returns `first` and the next pieces, until they hold more than "[", "{" and white space."""
+    opening = [first] if first else []
+    while len(opening) < _MOST_OPENING_PIECES:
+        if not "".join(opening).replace("[", "", 1).replace("{", "", 1).isspace():
+            break
+        piece = next(pieces, None)
+        if piece is None:
+            break
+        opening.append(piece)
+    return opening
+
+
+def _is_json_array(opening: str, kind: str | None) -> bool:
+    """Returns whether a file that begins so is a JSON array.
+
+    Outside a JSON file, only an array of objects counts, since prose may begin with a bracket.
+    """
+    if kind == "text" or not opening.lstrip().startswith("["):
+        return False
+    return kind == "json" or looks_like_json(opening)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Some fields of each record."""
+    """Reads the named `fields` of each record, from files of any format."""
 
     fields: Sequence[str]
     options: ReadOptions
     bad: BadRecords
     header: bool | None = None  # whether tables have one; None where plain text may be given too
-    has_optional_column: bool = False  # these two as `table_records` takes them
-    keeps_blanks: bool = False
+    has_optional_column: bool = False  # whether a row without a header may have one more cell
+    keeps_blanks: bool = False  # whether an empty row of a table of one column is a record
     unit: TextUnit = "line"
     whole_records: bool = False  # whether they are to be written again, with all their fields
 
     def files(self, source: str | Path, without: Collection[Path] = ()) -> Iterator[Entries]:
-        """An empty file is an error, unless others stand in its folder."""
-        paths, filled = data_files(source, without), False
+        """Yields each file's entries. An empty file is an error, unless others stand in its
+        folder."""
+        paths = data_files(source, without)
+        has_entries = False
         for path in paths:
             entries = in_units(chain.from_iterable(self._parts(path)), self.unit)
             if (first := next(entries, None)) is not None:
-                filled = True
+                has_entries = True
                 yield chain([first], entries)
             elif len(paths) > 1:
                 log.warning("%s is empty", path)
-        if not filled:
+        if not has_entries:
             empty = place(paths[0], 1) if len(paths) == 1 else f"every file in {source}"
             raise LmbucketError(f"{empty}: the file is empty or has no rows; check the path")
         self.bad.conclude(place(Path(source)))
 
     def _parts(self, path: Path) -> Iterator[Entries]:
+        """Yields a file's entries in runs: each leading blank line, and then all the rest."""
         kind = self.options.format or named_format(path)
         if kind == "parquet" or (self.options.format is None and is_parquet(path)):
             yield parquet_records(path, self.fields, self.whole_records)
             return
-        pieces, number = file_pieces(path, self.options.encoding, self.bad), 1
-        while (first := next(pieces, "")).isspace() and first[-1] == "\n":
+        pieces = file_pieces(path, self.options.encoding, self.bad)
+        number = 1
+        first = next(pieces, "")
+        while first.isspace() and first.endswith("\n"):
             require_few_blanks(number, path, number)
             if kind in (None, "text", "jsonl"):  # at once, for a writer who waits for the answer
                 yield iter([Line(first[:-1], path, number)])
             number += 1
-        start = [first] if first else []
-        while "".join(start).replace("[", "", 1).replace("{", "", 1).isspace() and len(start) < 9:
-            start += [more] if (more := next(pieces, "")) else [""] * 9
-        pieces, head = chain(filter(None, start), pieces), "".join(start)
-        if kind != "text" and (
-            re.match(r"\s*\[", head)
-            if kind == "json"
-            else head.lstrip()[:1] == "[" and looks_like_json(head)
-        ):
+            first = next(pieces, "")
+        opening = _read_opening(first, pieces)
+        pieces = chain(opening, pieces)
+        if _is_json_array("".join(opening), kind):
             yield array_records(pieces, path, number, self.fields, self.bad)
             return
-        lines = whole_lines(pieces, path, number)
         if self.options.format is None and looks_like_json(first):
             kind = "jsonl"
-        kind = kind or self._text_or_table(Line(first.rstrip("\n"), path, number))
+        elif not kind:
+            kind = self._text_or_table(Line(first.rstrip("\n"), path, number))
         if kind == "text" and self.unit == "file" and first:
             # With one more line end, the lines join to the very text, however the file ends.
-            yield whole_lines(chain(pieces, ["\n"]), path, number)
-        elif kind == "text":
-            yield lines
-        elif kind in ("json", "jsonl"):
-            yield json_line_records(lines, self.fields, self.bad)
-        else:
-            form = TableForm(
-                header=self.header,
-                format=self.options.format,
-                is_named_tsv=kind == "tsv",
-                has_optional_column=self.has_optional_column,
-            )
-            yield table_records(
-                lines,
-                self.fields,
-                self.bad,
-                form,
-                keeps_blanks=self.keeps_blanks,
-                whole_records=self.whole_records,
-            )
+            pieces = chain(pieces, ["\n"])
+        yield self._entries(whole_lines(pieces, path, number), kind)
+
+    def _entries(self, lines: Iterator[Line], kind: str) -> Entries:
+        if kind == "text":
+            return lines
+        if kind in ("json", "jsonl"):
+            return json_line_records(lines, self.fields, self.bad)
+        options = TableOptions(
+            header=self.header,
+            format=self.options.format,
+            is_tsv=kind == "tsv",
+            has_optional_column=self.has_optional_column,
+        )
+        return table_records(
+            lines,
+            self.fields,
+            self.bad,
+            options,
+            keeps_blanks=self.keeps_blanks,
+            whole_records=self.whole_records,
+        )
 
     def _text_or_table(self, first: Line) -> str:
-        """The format of a file that is not JSON, and whose name promises none."""
+        """Returns the format of a file that is not JSON, and whose name promises none."""
         if self.header is not None:
             return "tsv"
         delimiter = header_delimiter(first.text[:10_000], self.fields)
@@ -173,7 +203,8 @@ class Reading:
         return "text"
 
     def texts(self, record: Record) -> Sequence[str]:
-        """Its values, which must be strings. A blank or bad record has blank ones."""
+        """Returns a record's values, which must be strings. A blank or bad record gives "" for each
+        field."""
         for name, value in zip(self.fields, record.values, strict=False):
             if not isinstance(value, str):
                 self.bad.meet(_not_text(record.source, name, value))
@@ -189,17 +220,17 @@ def _not_text(source: Line, name: str, value: Any) -> LmbucketError:
 
 
 def text_reading(options: ReadOptions, *more_fields: str, **settings: Any) -> Reading:
-    """`settings` are those of `Reading`."""
-    fields, bad = [options.field, *more_fields], BadRecords(options.skip_bad_records)
+    """Returns a `Reading` of the text's field and `more_fields`, with these further settings."""
+    fields = [options.field, *more_fields]
+    bad = BadRecords(options.skip_bad_records)
     return Reading(fields, options, bad, **settings)
 
 
 def read_texts(source: str | Path, options: ReadOptions = ReadOptions()) -> Iterator[Line]:
-    """One text for each line, JSON record or table row, blank ones included, as they arrive."""
+    """Yields a text for each line, JSON record or table row as it arrives, blank or not."""
     reading = text_reading(options)
     for entry in chain.from_iterable(reading.files(source)):
-        yield (
-            entry
-            if isinstance(entry, Line)
-            else entry.source._replace(text=reading.texts(entry)[0])
-        )
+        if isinstance(entry, Line):
+            yield entry
+        else:
+            yield entry.source._replace(text=reading.texts(entry)[0])

@@ -25,7 +25,7 @@ _DOCUMENTS = {
 
 
 def decompressed(source: Any) -> IO[bytes]:
-    """`source` is a binary file that can peek."""
+    """Returns `source`, a binary file that can peek, behind the decompressor that it needs."""
     head = source.peek(SIGNATURE_BYTES)
     for compression, signature in _COMPRESSIONS.items():
         if re.match(signature, head):
@@ -34,7 +34,7 @@ def decompressed(source: Any) -> IO[bytes]:
 
 
 def other_document(head: bytes) -> str | None:
-    """What a file that is no text is, and what to do about it."""
+    """For a file that is no text, returns what it is and what to do about it; otherwise None."""
     for signature, problem in _DOCUMENTS.items():
         if re.match(signature, head):
             return problem

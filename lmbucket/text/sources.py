@@ -22,13 +22,13 @@ _ABOUT_THE_DATA = re.compile(
 
 
 def place(path: Path, number: int | None = None) -> str:
-    """A file, or a line of it, as messages name it."""
+    """Returns the name that messages give to a file, or to a line of it."""
     name = "standard input" if path == STDIN else str(path)
     return name if number is None else f"{name}, line {number}"
 
 
 def is_store(path: str | Path) -> bool:
-    """Whether this is a store's folder, whole or not."""
+    """Returns whether this is a store's folder, whole or not."""
     return any((Path(path) / name).is_file() for name in (STORE_MANIFEST, "tokens.bin"))
 
 
@@ -37,7 +37,7 @@ def _is_run(path: Path) -> bool:
 
 
 def data_files(path: str | Path, without: Collection[Path] = ()) -> list[Path]:
-    """The file itself, or the files under a folder, sorted.
+    """Returns the file itself, or the files under a folder, sorted.
 
     Left out are hidden ones, a README and its like, stores, runs, and what `without` names.
     """
@@ -52,7 +52,7 @@ def data_files(path: str | Path, without: Collection[Path] = ()) -> list[Path]:
         return [path]
     if is_store(path):
         raise LmbucketError(f"{path} is a prepared store; give the text that it was made from")
-    files = list(_walk(path, set(), [own for own in without if own.exists()]))
+    files = list(_walk(path, set(), [excluded for excluded in without if excluded.exists()]))
     if not files:
         raise LmbucketError(f"the folder {path} holds no data files; check the path")
     return files

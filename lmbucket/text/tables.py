@@ -44,7 +44,8 @@ class _NumberColumn:
                 f"{line.place}: {self._name} {value!r} is ambiguous; write "
                 f"{text.replace(',', '.')} or {text.replace(',', '')}"
             )
-        if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
+        number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
+        if math.isfinite(number):
             self._decimal_comma |= "," in text
             return number
         raise LmbucketError(
@@ -77,15 +78,18 @@ def read_rows(
     format: str | None = None,
     as_written: bool = False,
 ) -> Iterator[Row]:
-    """Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces.
-    Text that is kept `as_written` loses only the white space at its ends.
+    """Yields the rows of a table, of JSON or of Parquet.
+
+    Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces. Text
+    that is kept `as_written` loses only the white space at its ends.
 
     A header or JSON keys find the columns by name. In a table without a `header` they stand in this
     order, and a numeric column may follow them if `last_number` names it.
     """
     if format is not None:
         require_choice("format", format, [name for name in FORMATS if name != "text"])
-    has_rows, bad = False, bad or BadRecords()
+    has_rows = False
+    bad = bad or BadRecords()
     options = ReadOptions(encoding=encoding, format=format)
     reading = Reading(columns, options, bad, header, has_optional_column=last_number is not None)
     last = [] if last_number is None else [last_number]
@@ -96,12 +100,12 @@ def read_rows(
                 continue
             line = record.source
             try:
-                values = {
-                    name: numbers[name].read(cell, line)
-                    if name in numbers
-                    else _text(cell, name, line, as_written)
-                    for name, cell in zip([*columns, *last], record.values, strict=False)
-                }
+                values: dict[str, Any] = {}
+                for name, cell in zip([*columns, *last], record.values, strict=False):
+                    if name in numbers:
+                        values[name] = numbers[name].read(cell, line)
+                    else:
+                        values[name] = _text(cell, name, line, as_written)
                 _refuse_totals(values, line)
             except LmbucketError as error:
                 bad.meet(error)

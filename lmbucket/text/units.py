@@ -16,8 +16,11 @@ class PlainRecord(Record):
 
 
 def in_units(entries: Iterator[Line | Record], unit: TextUnit) -> Iterator[Line | Record]:
-    """Of one file. A paragraph or a file becomes a record, with its line breaks and indentation.
-    The blank lines between paragraphs stay lines."""
+    """Regroups one file's entries by `unit`.
+
+    A paragraph or a file becomes a record, with its line breaks and indentation. The blank lines
+    between paragraphs stay lines.
+    """
     if unit == "line":
         return entries
     return _paragraph_records(entries) if unit == "paragraph" else _file_record(entries)
@@ -34,13 +37,16 @@ def _paragraph_records(entries: Iterable[Line | Record]) -> Iterator[Line | Reco
 
 
 def _file_record(entries: Iterator[Line | Record]) -> Iterator[Line | Record]:
-    first, texts, size = None, [], 0
+    first = None
+    texts = []
+    size = 0
     for entry in entries:
         if isinstance(entry, Record):  # the file is not plain, and only blank lines came before
             yield entry
             yield from entries
             return
-        first = first or entry
+        if first is None:
+            first = entry
         texts.append(entry.text)
         size += len(entry.text) + 1
         if size > limits.MAX_LINE_CHARACTERS:

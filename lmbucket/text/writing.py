@@ -11,7 +11,8 @@ from lmbucket.text.lines import Line, Record
 from lmbucket.text.reader import Reading
 from lmbucket.text.units import PlainRecord
 
-_TEXT, _JSON = "plain text", "JSON"
+_TEXT = "plain text"
+_JSON = "JSON"
 
 
 class Copy(NamedTuple):
@@ -26,7 +27,7 @@ def _json(value: Any) -> str:
 
 
 def json_object(text: str, read: Line | Record | None, reading: Reading) -> str:
-    """The whole record that `text` came from, on one line. A JSON object stays as it was."""
+    """Returns the record that `text` came from as a line of JSON. A JSON object stays as it was."""
     name = reading.fields[0]
     if isinstance(read, PlainRecord) and reading.unit == "file":
         return _json({"file": str(read.source.path), name: text})
@@ -39,25 +40,28 @@ def json_object(text: str, read: Line | Record | None, reading: Reading) -> str:
 
 
 def with_field(record: str, name: str, value: Any, where: str) -> str:
-    """A JSON object with one more field. The others are not encoded again, which could round."""
+    """Adds a field to a JSON object. The others are not encoded again, which could round them."""
     if name in decode_json(record, where):
         raise LmbucketError(f"{where} has a field {name!r} already; choose another name")
     return f"{record[:-1]},{_json(name)}:{_json(value)}}}"
 
 
 class Copier:
-    """Show it the texts in turn, each with a value that tells its document from the others.
+    """Makes a `Copy` of each text in turn. `document` is any value that tells documents apart.
 
     `as_json` makes each an object, and `with_columns` keeps a table's rows and not just their text.
     """
 
     def __init__(self, reading: Reading, as_json: bool = False, with_columns: bool = True) -> None:
-        self._reading, self._as_json, self._with_columns = reading, as_json, with_columns
+        self._reading = reading
+        self._as_json = as_json
+        self._with_columns = with_columns
         self._documents = 0
         self._last_document: object = None
 
     def __call__(self, text: str, read: Line | Record | None, document: object) -> Copy:
-        self._documents += document != self._last_document
+        if document != self._last_document:
+            self._documents += 1
         self._last_document = document
         form = self._form(text, read)
         if form == _JSON:
@@ -65,9 +69,10 @@ class Copier:
         if form != _TEXT:
             assert isinstance(read, Record)
             return Copy(read.source.text, form, read.header, self._documents)
-        stands_alone = isinstance(read, PlainRecord) or "\n" in text
-        self._documents += 2 * stands_alone
-        return Copy(text, form, None, self._documents - stands_alone)
+        if isinstance(read, PlainRecord) or "\n" in text:
+            self._documents += 2  # so that its number differs from both its neighbours'
+            return Copy(text, form, None, self._documents - 1)
+        return Copy(text, form, None, self._documents)
 
     def _form(self, text: str, read: Line | Record | None) -> str:
         if self._as_json:
@@ -84,7 +89,7 @@ class Copier:
 
 
 def copied_lines(copies: Iterable[Copy]) -> Iterator[str]:
-    """With a table's header, and a blank line between documents of plain text."""
+    """Yields the copies after their table's header, or with a blank line between documents."""
     last: Copy | None = None
     for copy in copies:
         if last is None:
