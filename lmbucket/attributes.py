@@ -13,7 +13,10 @@ class FixedAttributeError(LmbucketError, AttributeError):
 
 
 def passed(*names: str, **arguments: str) -> dict[str, str]:
-    """Remedies for attributes that follow from an argument: of the same name, or the one given."""
+    """Returns `_fixed` entries whose remedy is to pass an argument to the constructor.
+
+    Each of `names` follows from the argument of that name, and each keyword from the one it names.
+    """
     given = {name: name for name in names} | arguments
     return {name: f"pass {argument} to the constructor" for name, argument in given.items()}
 

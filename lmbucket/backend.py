@@ -46,7 +46,7 @@ Contexts: TypeAlias = "str | mx.Context | Sequence[mx.Context] | None"
 
 
 def _end_openmp_threads() -> None:
-    """A forked child would wait for ever on those that the forking thread has started."""
+    """Ends the forking thread's OpenMP threads, on which a forked child would wait for ever."""
     with suppress(OSError, AttributeError):
         mx.base._LIB.omp_pause_resource_all(1)
 
@@ -55,7 +55,7 @@ os.register_at_fork(before=_end_openmp_threads)
 
 
 def gluonnlp() -> ModuleType:
-    """GluonNLP, imported on demand: most commands do without it."""
+    """Imports GluonNLP on demand, since most commands do without it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import gluonnlp as module
@@ -63,7 +63,7 @@ def gluonnlp() -> ModuleType:
 
 
 def parse_contexts(ctx: Contexts) -> list[mx.Context]:
-    """Contexts from text such as "cpu" or "gpu:0,gpu:1", or from MXNet's own objects."""
+    """Returns the contexts of text such as "cpu" or "gpu:0,gpu:1", or of MXNet's own objects."""
     if ctx is None:
         return [mx.cpu()]
     if isinstance(ctx, str):
@@ -91,16 +91,21 @@ def _parse_context(name: str) -> mx.Context:
 
 
 def numpy_view(array: mx.nd.NDArray, *, awaits_readers: bool = True) -> np.ndarray:
-    """A CPU NDArray's memory, without a copy, once pending operators are done with it.
+    """Returns a CPU NDArray's memory, without a copy, once pending operators are done with it.
 
     Take a new view after any operator has used the array: MKLDNN may have changed its layout,
     and asking for the address changes it back. Waiting for readers takes a round trip to MXNet's
     threads, and is needless for reading or after `waitall`.
     """
-    address, library = ctypes.c_void_p(), mx.base._LIB
+    address = ctypes.c_void_p()
+    library = mx.base._LIB
     wait = library.MXNDArrayWaitToWrite if awaits_readers else library.MXNDArrayWaitToRead
     mx.base.check_call(wait(array.handle))
     mx.base.check_call(library.MXNDArrayGetData(array.handle, ctypes.byref(address)))
-    memory = {"data": (address.value, False), "shape": array.shape, "version": 3}
-    memory["typestr"] = np.dtype(array.dtype).str
+    memory = {
+        "data": (address.value, False),
+        "shape": array.shape,
+        "typestr": np.dtype(array.dtype).str,
+        "version": 3,
+    }
     return np.asarray(SimpleNamespace(keeps_alive=array, __array_interface__=memory))

@@ -27,7 +27,10 @@ _PACKAGES = ("mxnet", "gluonnlp")
 
 
 def install() -> None:
-    """The aliases and distutils.version are for everyone, since code round MXNet uses them too."""
+    """Adds the import finder, NumPy's old aliases and distutils.version.
+
+    The last two are for the whole process, since code round MXNet uses them too.
+    """
     for alias in (bool, int, float, object):
         # Up to 1.23 NumPy serves these itself, with a warning on every read.
         vars(np).setdefault(alias.__name__, alias)
@@ -87,9 +90,10 @@ def _numpy_view() -> ModuleType:
 
 
 def _multiprocessing_attribute(name: str) -> Any:
-    """Data loaders count on fork, and Python 3.14 made forkserver the default.
+    """Returns an attribute of `multiprocessing` that forks, unless the user chose spawn.
 
-    A default that has been used once cannot be told from a choice, so only spawn is heeded.
+    Data loaders count on fork, and Python 3.14 made forkserver the default. A default that has been
+    used once cannot be told from a choice, so only spawn is heeded.
     """
     if name in ("Manager", "Pool", "Process", "Queue", "get_context"):
         is_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"
@@ -127,7 +131,7 @@ def _import(
     fromlist: Sequence[str] = (),
     level: int = 0,
 ) -> ModuleType:
-    """What an import statement calls in the two packages."""
+    """Stands in for `__import__` in the two packages, and hands out the views."""
     if name in _STAND_INS and level == 0:
         return _STAND_INS[name]
     module = builtins.__import__(name, globals, locals, fromlist, level)
@@ -162,20 +166,28 @@ def _write_scalars_plainly(module: ModuleType) -> None:
 
 
 def _keep_totals_in_64_bits(metric: ModuleType) -> None:
-    """`0.0 + float32` was a float64, and `0 + int32` an int64. On NumPy 2 they keep to 32 bits."""
+    """Keeps a metric's totals in 64 bits.
+
+    `0.0 + float32` was a float64, and `0 + int32` an int64. On NumPy 2 they keep to 32 bits.
+    """
     totals = ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst")
 
     def attribute(self: object, name: str) -> Any:
         value = object.__getattribute__(self, name)
         if name in totals and isinstance(value, float | np.floating):
             return np.float64(value)
-        return np.int64(value) if name in totals and isinstance(value, np.integer) else value
+        if name in totals and isinstance(value, np.integer):
+            return np.int64(value)
+        return value
 
     metric.EvalMetric.__getattribute__ = attribute
 
 
 def _take_named_tuples(multiarray: ModuleType) -> None:
-    """Since NumPy 1.25, `qr`, `svd` and their like return tuples that are not made from a list."""
+    """Lets `mx.np` convert the named tuples of `qr`, `svd` and their like.
+
+    NumPy returns those since 1.25, and they cannot be made from a list.
+    """
     convert = multiarray._as_mx_np_array
 
     def convert_plainly(value: Any, ctx: Any = None) -> Any:
@@ -185,14 +197,20 @@ def _take_named_tuples(multiarray: ModuleType) -> None:
 
 
 def _call_tobytes(recordio: ModuleType) -> None:
-    """NumPy 2.3 removed the method `tostring`, and an array's class cannot be given it again."""
+    """Makes `recordio` call `tobytes`.
+
+    NumPy 2.3 removed the method `tostring`, and an array's class cannot be given it again.
+    """
     for function in (recordio.pack, recordio.pack_img):
         names = ["tobytes" if name == "tostring" else name for name in function.__code__.co_names]
         function.__code__ = function.__code__.replace(co_names=tuple(names))
 
 
 def _hash_bytes_as_an_array(subwords: ModuleType) -> None:
-    """fastText's hash needs `np.int8(195)` to wrap round. Now only NumPy's own integers do."""
+    """Gives fastText's hash its bytes as an array.
+
+    It needs `np.int8(195)` to wrap round, which on NumPy 2 only NumPy's own integers do.
+    """
     hash_bytes = subwords._fasttext_hash
     if isinstance(hash_bytes, FunctionType):  # numba's compiled one wraps by itself
         vars(subwords)["_fasttext_hash"] = lambda ngram: hash_bytes(np.frombuffer(ngram, np.uint8))

@@ -11,7 +11,9 @@ import numpy as np
 from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError, mxnet_failure
 
-_BUFFERS_A_SIZE, _SMALLEST, _LARGEST = 4, 1 << 10, 1 << 22  # values in a buffer
+_BUFFERS_A_SIZE = 4
+_SMALLEST = 1 << 10  # values in a buffer
+_LARGEST = 1 << 22
 
 
 class _Staging(threading.local):
@@ -23,12 +25,12 @@ _staging = _Staging()
 
 
 def is_host(ctx: mx.Context) -> bool:
-    """Whether NumPy and the C kernels can reach its memory."""
+    """Returns whether NumPy and the C kernels can reach this context's memory."""
     return ctx.device_type != "gpu"
 
 
 def upload(array: Any, ctx: mx.Context, dtype: Any = "float32") -> NDArray:
-    """As `mx.nd.array`, but a device gets it from pinned memory, and nothing waits for that."""
+    """Works as `mx.nd.array`, but a device gets the array from pinned memory, without a wait."""
     if isinstance(array, mx.nd.NDArray):
         return array.as_in_context(ctx).astype(dtype, copy=False)
     if is_host(ctx) or not array.ndim or not 0 < array.size <= _LARGEST:
@@ -49,20 +51,20 @@ def on_host(array: "NDArray | np.ndarray") -> np.ndarray:
 
 
 def total(values: "NDArray | np.ndarray") -> "NDArray | float":
-    """Their sum. On a device it stays there."""
+    """Returns the sum of the values. On a device it stays there."""
     if isinstance(values, mx.nd.NDArray) and not is_host(values.context):
         return values.astype("float32", copy=False).sum()
     return float(on_host(values).sum(dtype=np.float64))
 
 
 def gathered(numbers: Sequence[NDArray]) -> NDArray:
-    """Arrays of one value each, on any devices, as one array that a single read can fetch."""
-    return mx.nd.concat(*(own.as_in_context(numbers[0].context) for own in numbers), dim=0)
+    """Joins arrays of one value each, on any devices, into one that a single read can fetch."""
+    return mx.nd.concat(*(number.as_in_context(numbers[0].context) for number in numbers), dim=0)
 
 
 @contextmanager
 def clear_failures(consolation: str) -> Iterator[None]:
-    """MXNet's errors as ours, without their stack traces."""
+    """Raises MXNet's errors as ours, with `consolation` in place of their stack traces."""
     try:
         yield
     except mx.MXNetError as error:

@@ -24,7 +24,8 @@ def unknown_choice(what: str, given: object, choices: Iterable[str]) -> Lmbucket
 
 
 def require_choice(what: str, given: object, choices: Iterable[Any]) -> None:
-    if given not in (names := list(choices)):
+    names = list(choices)
+    if given not in names:
         raise unknown_choice(what, given, names)
 
 
@@ -35,7 +36,7 @@ def require_integer(name: str, value: object, minimum: int = 1) -> int:
 
 
 def require_integers(options: object, *names: str, minimum: int = 1) -> None:
-    """Of these attributes, the ones that are not None."""
+    """Applies `require_integer` to each of these attributes that is not None."""
     for name in names:
         if (value := getattr(options, name)) is not None:
             require_integer(name, value, minimum)
@@ -43,32 +44,33 @@ def require_integers(options: object, *names: str, minimum: int = 1) -> None:
 
 def require_fractions(options: object, *names: str) -> None:
     for name in names:
-        if not 0 <= (value := getattr(options, name)) < 1:
+        value = getattr(options, name)
+        if not 0 <= value < 1:
             raise LmbucketError(f"{name} must be at least 0 and below 1, not {value!r}")
 
 
 def refuse_settings(options: Any, names: Collection[str], reason: str) -> None:
-    """Refuse a dataclass's fields that would be ignored, unless they stand at their defaults."""
-    for each in fields(options):
-        if each.name in names and getattr(options, each.name) != each.default:
-            raise LmbucketError(f"{reason}; leave out --{each.name.replace('_', '-')}")
+    """Refuses a dataclass's fields that would be ignored, unless they stand at their defaults."""
+    for field in fields(options):
+        if field.name in names and getattr(options, field.name) != field.default:
+            raise LmbucketError(f"{reason}; leave out --{field.name.replace('_', '-')}")
 
 
 def require_keywords(given: Iterable[str], *kinds: Any) -> None:
-    """Each must be a field of one of these dataclasses."""
+    """Refuses any `given` name that is a field of none of these dataclasses."""
     names = [field.name for kind in kinds for field in fields(kind)]
     for name in given:
         require_choice("option", name, names)
 
 
 def options_from(kind: type[Options], values: Mapping[str, Any]) -> Options:
-    """A dataclass, from those of the values that are its fields."""
+    """Builds the dataclass `kind` from the values that are its fields, and ignores the others."""
     names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in values.items() if name in names})
 
 
 def mxnet_cause(error: Exception) -> str:
-    """MXNet's messages hold a stack trace, and end with the cause."""
+    """Returns the cause with which MXNet's message ends, without the stack trace before it."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     causes = [line for line in lines if not re.match(r"\[bt\]|Stack trace|File |\d+: ", line)]
     return (causes or lines)[-1].removeprefix("MXNetError: ")

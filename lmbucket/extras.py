@@ -13,7 +13,10 @@ from lmbucket.errors import LmbucketError
 
 
 def install_command(*arguments: str) -> str:
-    """For this interpreter, whichever is first on the PATH. uv's environments have no pip."""
+    """Returns the command that installs into this interpreter, whichever is first on the PATH.
+
+    It is uv's where there is no pip, as in uv's environments.
+    """
     if find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
@@ -34,6 +37,7 @@ class MissingMxnetFinder:
 
 
 def require_extra(module: str, job: str, *others: str) -> ModuleType:
+    """Imports `module`, or says that `job` needs it and how to install it with `others`."""
     try:
         return import_module(module)
     except ImportError as error:

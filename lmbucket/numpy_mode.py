@@ -20,7 +20,7 @@ _CONVERTIBLE = (mx.nd.NDArray, mx.sym.Symbol)  # the classes of `mx.np` are subc
 def classic_mode() -> Iterator[None]:
     """Turns NumPy mode off for this thread, and puts it back as it was."""
     # MXNet refuses to leave NumPy's shapes while its arrays are on.
-    with mx.util.np_array(False), mx.util.np_shape(False):
+    with mx.util.np_array(active=False), mx.util.np_shape(active=False):
         yield
 
 
@@ -36,8 +36,11 @@ def in_classic_mode(function: Function) -> Function:
 
 
 def converts_arrays(function: Function) -> Function:
-    """`in_classic_mode`, for a function of arrays. It is given classic ones, and its own become
-    `mx.np` arrays if the caller is in NumPy mode or gave it any."""
+    """Works as `in_classic_mode`, for a function of arrays.
+
+    The function is given classic arrays. Those that it returns become `mx.np` arrays if the caller
+    is in NumPy mode or gave it any.
+    """
 
     @wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
@@ -51,17 +54,17 @@ def converts_arrays(function: Function) -> Function:
 
 
 def as_classic(value: Any) -> Any:
-    """An array or symbol, or lists, tuples and dicts of them, in the classic classes."""
+    """Converts an array or symbol, or lists, tuples and dicts of them, to the classic classes."""
     return _map_arrays(lambda array: array.as_nd_ndarray(), value)
 
 
 def as_np(value: Any) -> Any:
-    """An array or symbol, or lists, tuples and dicts of them, in the classes of `mx.np`."""
+    """Converts an array or symbol, or lists, tuples and dicts of them, to `mx.np`'s classes."""
     return _map_arrays(lambda array: array.as_np_ndarray(), value)
 
 
 def in_current_mode(value: Any) -> Any:
-    """`as_np` if this thread is in NumPy mode, and otherwise `as_classic`."""
+    """Applies `as_np` if this thread is in NumPy mode, and otherwise `as_classic`."""
     return as_np(value) if mx.util.is_np_array() else as_classic(value)
 
 
@@ -102,7 +105,7 @@ def _call_in_classic_mode(function: Callable[..., Any], /, *arguments: Any, **ke
 
 
 def _classic_items(items: Iterator[Any]) -> Iterator[Any]:
-    """The caller has its own mode back between items."""
+    """Makes each item in classic mode. The caller has its own mode back between items."""
     try:
         while True:
             yield _call_in_classic_mode(next, items)

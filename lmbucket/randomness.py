@@ -20,24 +20,25 @@ def keyed_generator(seed: int, purpose: str, epoch: int = 0, index: int = 0) -> 
 
 
 def keyed_seed(seed: int, purpose: str, epoch: int = 0, index: int = 0) -> int:
-    """A 31-bit seed, for generators that take a plain integer (MXNet's and the kernels')."""
+    """Returns a 31-bit seed, for generators that take an integer (MXNet's and the kernels')."""
     return int(_sequence(seed, purpose, epoch, index).generate_state(1)[0]) >> 1
 
 
 def count_heads(generator: np.random.Generator, tosses: ArrayLike) -> np.ndarray:
-    """`generator.binomial(tosses, 0.5)` as it was until NumPy 2.5 changed it.
+    """Draws `generator.binomial(tosses, 0.5)` as NumPy did before 2.5.
 
     RandomState keeps the old algorithm for good. It differs only in using up a draw for no tosses.
     """
     tosses = np.asarray(tosses)
-    heads, tossed = np.zeros(tosses.shape, np.int64), tosses > 0
+    heads = np.zeros(tosses.shape, np.int64)
+    tossed = tosses > 0
     heads[tossed] = np.random.RandomState(generator.bit_generator).binomial(tosses[tossed], 0.5)
     return heads
 
 
 @cache
 def draws_checksum() -> int:
-    """Of a sample of each kind of draw that batches are made from.
+    """Returns the checksum of a sample of each kind of draw that batches are made from.
 
     NumPy may change a Generator's algorithms in any release, and this then changes too.
     """

@@ -11,10 +11,12 @@ SECONDS = 3.0
 
 
 def ticking(items: Iterable[T], what: str, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
-    done, said = 0, time.monotonic()
+    """Yields the items, and every few seconds logs the sum of their sizes so far."""
+    done = 0
+    last_logged = time.monotonic()
     for item in items:
         done += size(item)
-        if time.monotonic() - said > SECONDS:
+        if time.monotonic() - last_logged > SECONDS:
             log.info("%s: %s", what, f"{done:,}")
-            said = time.monotonic()
+            last_logged = time.monotonic()
         yield item

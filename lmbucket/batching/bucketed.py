@@ -31,9 +31,12 @@ class BucketedStream(Stream[Batch]):
         last_batch: str = "pad",
     ) -> None:
         require_choice("last_batch", last_batch, ("pad", "discard"))
-        self.seed, self.shuffle = require_integer("seed", seed, 0), bool(shuffle)
-        self.batch_sizes, self._discards = list(batch_sizes), last_batch == "discard"
-        self._sizes, self._limits = sizes, limits
+        self.seed = require_integer("seed", seed, 0)
+        self.shuffle = bool(shuffle)
+        self.batch_sizes = list(batch_sizes)
+        self._discards = last_batch == "discard"
+        self._sizes = sizes
+        self._limits = limits
         self._bucket_rows = counted(self.bucket_of_rows(), len(limits))
         whole, rest = np.divmod(self._bucket_rows, batch_sizes)
         self._bucket_batches = whole if self._discards else whole + (rest > 0)
@@ -52,7 +55,7 @@ class BucketedStream(Stream[Batch]):
         return assign_buckets(self._sizes, self._limits)
 
     def collate(self, rows: np.ndarray, key: Any) -> Batch:
-        """`key` is one of `buckets`, or no smaller."""
+        """Returns the batch of these rows. `key` is one of `buckets`, or no smaller."""
         raise NotImplementedError
 
     def plan(self, epoch: int) -> Plan:
@@ -60,8 +63,10 @@ class BucketedStream(Stream[Batch]):
         planned = self._planned  # read once: another thread may replace it
         if planned is None or planned[0] != epoch:
             generator = keyed_generator(self.seed, "plan", epoch) if self.shuffle else None
-            batches = self._limits, self.batch_sizes, generator, self._discards
-            planned = self._planned = (epoch, bucketed_plan(self._sizes, *batches))
+            plan = bucketed_plan(
+                self._sizes, self._limits, self.batch_sizes, generator, self._discards
+            )
+            planned = self._planned = (epoch, plan)
         return planned[1]
 
     def batch_at(self, position: int) -> Batch:
@@ -70,22 +75,29 @@ class BucketedStream(Stream[Batch]):
         return self.collate(rows, self.buckets[self._limits.index(limit)])
 
     def bucket_numbers(self) -> list[int]:
-        """The bucket of each of the current epoch's batches."""
+        """Returns the bucket of each of the current epoch's batches."""
         return np.searchsorted(self._limits, self.plan(self.epoch_of(self.position)).keys).tolist()
 
     def _discarded(self) -> np.ndarray:
-        """The rows that the current epoch leaves out."""
-        plan = self.plan(self.epoch_of(self.position)) if self._discards else None
-        return np.zeros(0, int) if plan is None else plan.left_out
+        """Returns the rows that the current epoch leaves out."""
+        if not self._discards:
+            return np.zeros(0, int)
+        return self.plan(self.epoch_of(self.position)).left_out
 
-    def _order(self) -> dict[str, Any]:
-        """Its share of a fingerprint."""
-        known = {"buckets": self.buckets, "rows": len(self._sizes)}
-        known |= {"seed": self.seed, "shuffle": self.shuffle}
-        return known | ({"last_batch": "discard"} if self._discards else {})
+    def _order_fingerprint(self) -> dict[str, Any]:
+        """Returns the fingerprint's fields that decide the order of the batches."""
+        fields: dict[str, Any] = {
+            "buckets": self.buckets,
+            "rows": len(self._sizes),
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+        }
+        if self._discards:
+            fields["last_batch"] = "discard"
+        return fields
 
-    def _layout(self) -> dict[str, Any]:
-        """Its share of a summary."""
+    def _bucket_summary(self) -> dict[str, Any]:
+        """Returns the summary's fields that describe the buckets."""
         return {
             "batches": len(self),
             "buckets": list(self.buckets),

@@ -6,6 +6,7 @@ import numpy as np
 
 from lmbucket.corpus.blocks import distinct
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.rounding import ceil_div
 
 MAX_BUCKETS = 1024
 DEFAULT_NUM_BUCKETS = 16
@@ -21,7 +22,7 @@ def checked_count(count: int) -> int:
 
 
 def checked_buckets(buckets: Iterable[int]) -> list[int]:
-    """A new list of the boundaries, ascending and each once."""
+    """Returns a new list of the boundaries, ascending and each once."""
     if isinstance(buckets, str) or not isinstance(buckets, Iterable):
         raise LmbucketError(f"buckets must be a list of lengths such as [10, 20], not {buckets!r}")
     boundaries = sorted({require_integer("each of buckets", size) for size in buckets})
@@ -30,7 +31,7 @@ def checked_buckets(buckets: Iterable[int]) -> list[int]:
 
 
 def optimal_buckets(lengths: Iterable[int], num_buckets: int, *, batch_size: int = 1) -> list[int]:
-    """The at most `num_buckets` ascending boundaries that need the fewest slots.
+    """Returns the at most `num_buckets` ascending boundaries that need the fewest slots.
 
     A bucket takes its boundary times its rows, which are rounded up to whole batches. The result
     is exact and does not depend on the order of `lengths`. A length of 0 counts as 1.
@@ -44,9 +45,10 @@ def optimal_buckets(lengths: Iterable[int], num_buckets: int, *, batch_size: int
             "can count; check both"
         )
     # Entry j of these arrays is about the j shortest distinct lengths.
-    sizes, below = np.append(0, sizes.astype(np.int64)), np.append(0, np.cumsum(counts))
+    sizes = np.append(0, sizes.astype(np.int64))
+    below = np.append(0, np.cumsum(counts))
     search = _TopBucketSearch(sizes, below, batch_size)
-    cost = sizes * -(-below // batch_size)  # in one bucket; slots over batch_size
+    cost = sizes * ceil_div(below, batch_size)  # in one bucket; slots over batch_size
     cuts = []
     for _ in range(num_buckets - 1):
         lower, cut = search.add_bucket(cost)
@@ -80,7 +82,7 @@ def _checked_lengths(lengths: Iterable[int]) -> np.ndarray:
 
 
 class _TopBucketSearch:
-    """For every j at once, the i that minimises cost[i] + sizes[j] * batches(i, j).
+    """Finds, for every j at once, the i that minimises cost[i] + sizes[j] * batches(i, j).
 
     Rounding up to whole batches breaks the usual rule that the best i grows with j. The rule does
     hold among the j whose example counts leave the same remainder r by the batch size, because
@@ -91,42 +93,48 @@ class _TopBucketSearch:
     def __init__(self, sizes: np.ndarray, below: np.ndarray, batch_size: int) -> None:
         whole, remainders = np.divmod(below, batch_size)
         self.tops = np.argsort(remainders, kind="stable")
-        self.sizes, self.whole = sizes[self.tops], whole[self.tops]
+        self.sizes = sizes[self.tops]
+        self.whole = whole[self.tops]
         classes, firsts = np.unique(remainders[self.tops], return_index=True)
         stops = np.append(firsts[1:], len(below))
-        cuts, floors, own_places, starts = [], [], [], [0]
+        cuts = []
+        floors = []
+        empty_places = []
+        starts = [0]
         for remainder, first, stop in zip(classes, firsts, stops, strict=True):
             # Cost never falls as i grows, so of the i with the same batches only the first counts.
             if whole[-1] < len(below):
                 marks = np.arange(remainder - batch_size, below[-1] + 1, batch_size)
-                own = np.unique(np.searchsorted(below, marks))
+                candidates = np.unique(np.searchsorted(below, marks))
             else:
-                own = np.arange(len(below))
-            cuts.append(own)
-            floors.append((below[own] - remainder) // batch_size)
-            own_places.append(starts[-1] + np.searchsorted(own, self.tops[first:stop]))
-            starts.append(starts[-1] + len(own))
-        self.cuts, self.floors = np.concatenate(cuts), np.concatenate(floors)
-        self.own_places = np.concatenate(own_places)  # where i = j: the new bucket stays empty
+                candidates = np.arange(len(below))
+            cuts.append(candidates)
+            floors.append((below[candidates] - remainder) // batch_size)
+            empty_places.append(starts[-1] + np.searchsorted(candidates, self.tops[first:stop]))
+            starts.append(starts[-1] + len(candidates))
+        self.cuts = np.concatenate(cuts)
+        self.floors = np.concatenate(floors)
+        self.empty_places = np.concatenate(empty_places)  # where i = j: the new bucket stays empty
         bounds = np.array(starts)
         self.whole_ranges = (firsts, stops, bounds[:-1], bounds[1:] - 1)
 
     def add_bucket(self, cost: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cost with one more bucket, and the i that gives it."""
-        lower, best_cut = np.empty_like(cost), np.empty(len(cost), np.int32)
+        """Returns for every j the cost with one more bucket, and the i that gives it."""
+        lower = np.empty_like(cost)
+        best_cut = np.empty(len(cost), np.int32)
         cut_cost = cost[self.cuts]
         # Each range of tops, first to stop, has its best cuts between the places low and high.
         first, stop, low, high = self.whole_ranges
         while len(first):
             middle = (first + stop) // 2
-            widths = np.minimum(high, self.own_places[middle]) - low + 1
+            widths = np.minimum(high, self.empty_places[middle]) - low + 1
             starts = np.cumsum(widths) - widths
             places = np.arange(widths.sum()) + np.repeat(low - starts, widths)
             values = cut_cost[places] - self.floors[places] * np.repeat(self.sizes[middle], widths)
-            least = np.minimum.reduceat(values, starts)
-            ties = np.flatnonzero(values == np.repeat(least, widths))
+            minima = np.minimum.reduceat(values, starts)
+            ties = np.flatnonzero(values == np.repeat(minima, widths))
             best = places[ties[np.searchsorted(ties, starts)]]
-            lower[self.tops[middle]] = least + self.sizes[middle] * self.whole[middle]
+            lower[self.tops[middle]] = minima + self.sizes[middle] * self.whole[middle]
             best_cut[self.tops[middle]] = self.cuts[best]
             left, right = first < middle, middle + 1 < stop
             first = np.append(first[left], middle[right] + 1)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 def prefetch(
     stream: Stream[T], stop: int | None = None, depth: int = 2
 ) -> Generator[T, None, None]:
-    """The batches from `stream.position` up to `stop`, or without end, made `depth` ahead.
+    """Yields the batches from `stream.position` up to `stop`, or without end, made `depth` ahead.
 
     `stream.position` counts the batches handed out, not those made, so a state saved at any time
     is exact; moving it discards what was made ahead. A failure is raised in its batch's turn.
@@ -33,14 +33,19 @@ def prefetch(
             while len(ahead) <= depth and (stop is None or position + len(ahead) < stop):
                 ahead.append(worker.submit(stream.batch_at, position + len(ahead)))
             batch = ahead.popleft().result()
-            stream.position = position = position + 1
+            position += 1
+            stream.position = position
             yield batch
     finally:
         worker.shutdown(cancel_futures=True)
 
 
 def own_iterator(iterator: Any, base: Any) -> Iterator[Any]:
-    """What `base.__iter__` returns. A subclass's loop over `self` would recurse."""
+    """Returns the iterator for `base.__iter__` to return.
+
+    That is `iterator` itself, unless a subclass overrides `__iter__`: a loop over it would then
+    recurse.
+    """
     return iterator if type(iterator).__iter__ is base.__iter__ else iter(iterator.__next__, None)
 
 
@@ -65,15 +70,17 @@ class EpochCursor(Resumable, Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         if self._stopped:
-            self._end, self._stopped = None, False
+            self._end = None
+            self._stopped = False
         return own_iterator(self, EpochCursor)
 
     def __next__(self) -> T:
         return self._advance(self.stream.batch_at)
 
     def _advance(self, batch_at: Callable[[int], T]) -> T:
-        """`next`, through a stand-in for the stream's `batch_at` unless batches are prefetched."""
-        stream, position = self.stream, self.stream.position
+        """Returns the next batch. It comes from the given `batch_at`, unless it is prefetched."""
+        stream = self.stream
+        position = self.stream.position
         if position == self._end:
             self._stopped = True
             raise StopIteration
@@ -87,7 +94,8 @@ class EpochCursor(Resumable, Generic[T]):
             batch = batch_at(position)
             stream.position = position + 1
         if stream.position == self._span.stop:
-            self._end, self._stopped = stream.position, False
+            self._end = stream.position
+            self._stopped = False
             self.close()
         return batch
 
@@ -105,15 +113,16 @@ class EpochCursor(Resumable, Generic[T]):
         return self.stream.position == self._end
 
     def reset(self) -> None:
-        """Go to the next epoch, unless the current one has not begun."""
+        """Goes to the next epoch, unless the current one has not begun."""
         self.close()
         epoch = self.stream.epoch_of(self.stream.position)
         if self.stream.position != self.stream.epoch_start(epoch):
             self.stream.position = self.stream.epoch_start(epoch + 1)
-        self._end, self._stopped = None, False
+        self._end = None
+        self._stopped = False
 
     def close(self) -> None:
-        """End the background thread, if there is one. Iteration can go on afterwards."""
+        """Ends the background thread, if there is one. Iteration can go on afterwards."""
         if self._ahead is not None:
             self._ahead.close()
             self._ahead = None
@@ -123,7 +132,7 @@ class EpochCursor(Resumable, Generic[T]):
         return self.stream.fingerprint
 
     def _place(self) -> dict[str, Any]:
-        """Also says whether a loop has had its last batch and is yet to stop."""
+        """Returns the stream's place, and whether a loop has had its last batch but not stopped."""
         return {**self.stream._place(), "epoch_ending": self.at_end and not self._stopped}
 
     def _go_to(self, state: State) -> None:

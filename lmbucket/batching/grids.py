@@ -7,6 +7,7 @@ import numpy as np
 
 from lmbucket.batching.buckets import checked_count, optimal_buckets
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.rounding import ceil_div
 
 Key = tuple[int, ...]
 
@@ -16,7 +17,7 @@ def _cheapest_first(keys: Iterable[Key]) -> list[Key]:
 
 
 def checked_keys(buckets: Iterable[Any], sides: Sequence[str]) -> list[Key]:
-    """A single length stands for all the sequences, which `sides` names."""
+    """Returns the buckets as keys, cheapest first. A single length stands for all the `sides`."""
     keys = []
     for bucket in buckets:
         sizes = tuple(bucket) if np.iterable(bucket) else (bucket,) * len(sides)
@@ -29,7 +30,7 @@ def checked_keys(buckets: Iterable[Any], sides: Sequence[str]) -> list[Key]:
 
 
 def assign_keys(lengths: np.ndarray, keys: list[Key]) -> np.ndarray:
-    """The first bucket that each row of `lengths` fits, or -1."""
+    """Returns the first bucket that each row of `lengths` fits, or -1."""
     numbers = np.full(len(lengths), -1, np.int16)
     for number, key in reversed(list(enumerate(keys))):
         fits = [column <= width for column, width in zip(lengths.T, key, strict=True)]
@@ -38,14 +39,19 @@ def assign_keys(lengths: np.ndarray, keys: list[Key]) -> np.ndarray:
 
 
 def find_keys(lengths: np.ndarray, count: int, batch_size: int) -> list[Key]:
-    """The best of the grids that cut the first sequences into groups, and each group likewise."""
+    """Returns at most `count` keys, from the grid that needs the fewest slots.
+
+    A grid cuts the examples into groups by their first sequence, and each group likewise by the
+    others.
+    """
     first, others = lengths[:, 0], lengths[:, 1:]
     if not others.size:
         return [(width,) for width in optimal_buckets(first, count, batch_size=batch_size)]
 
     def grid(groups: int) -> list[Key]:
         widths = optimal_buckets(first, groups, batch_size=batch_size)
-        group_of, share = np.searchsorted(widths, first), count // len(widths)
+        group_of = np.searchsorted(widths, first)
+        share = count // len(widths)
         return _cheapest_first(
             (width, *rest)
             for group, width in enumerate(widths)
@@ -53,7 +59,9 @@ def find_keys(lengths: np.ndarray, count: int, batch_size: int) -> list[Key]:
         )
 
     def slots(keys: list[Key]) -> int:
-        batches = -(-np.bincount(assign_keys(lengths, keys), minlength=len(keys)) // batch_size)
+        rows = np.bincount(assign_keys(lengths, keys), minlength=len(keys))
+        batches = ceil_div(rows, batch_size)
         return int(batches @ np.sum(keys, axis=1))
 
-    return min(map(grid, sorted({count // share for share in range(1, count + 1)})), key=slots)
+    group_counts = sorted({count // share for share in range(1, count + 1)})
+    return min(map(grid, group_counts), key=slots)

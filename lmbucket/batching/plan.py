@@ -29,7 +29,7 @@ class Plan:
         return np.append(self.order[start:stop], np.full(rows - (stop - start), FILLER)), key
 
     def stacked(self, first: int, slots: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-        """The batches from `first` on, up to about `slots`, gathered by shape.
+        """Gathers the batches from `first` on, up to about `slots`, by their shape.
 
         Yields the batches' numbers, their examples as (batches, rows), and their key.
         """
@@ -61,27 +61,30 @@ class Plan:
 
 
 def assign_buckets(lengths: np.ndarray, buckets: Sequence[int]) -> np.ndarray:
-    """For each length, the number of the smallest of the ascending `buckets` that fits it."""
+    """Returns for each length the number of the first of the ascending `buckets` that fits it."""
     if len(lengths) and lengths.max() > buckets[-1]:
         raise LmbucketError(
             f"example {lengths.argmax()} has length {lengths.max()}, and the largest bucket is "
             f"{buckets[-1]}; add a larger one"
         )
-    found = np.empty(len(lengths), np.uint8 if len(buckets) < 256 else np.uint16)  # radix-sorted
+    dtype = np.uint8 if len(buckets) < 256 else np.uint16  # which NumPy sorts by radix
+    numbers = np.empty(len(lengths), dtype)
     for start in range(0, len(lengths), BLOCK):
-        found[start : start + BLOCK] = np.searchsorted(buckets, lengths[start : start + BLOCK])
-    return found
+        numbers[start : start + BLOCK] = np.searchsorted(buckets, lengths[start : start + BLOCK])
+    return numbers
 
 
 def _by_bucket(bucket_of: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A stable argsort, a block at a time and in 32 bits where they do."""
+    """Returns a stable argsort, made a block at a time, and in 32 bits where those suffice."""
     order = np.empty(len(bucket_of), np.int32 if len(bucket_of) < 1 << 31 else np.int64)
     free = np.cumsum(counts) - counts
     for start in range(0, len(order), BLOCK):
         block = bucket_of[start : start + BLOCK]
-        own = np.bincount(block, minlength=len(counts))
-        places = np.arange(len(block)) + np.repeat(free - (np.cumsum(own) - own), own)
-        order[places], free = start + np.argsort(block, kind="stable"), free + own
+        block_counts = np.bincount(block, minlength=len(counts))
+        block_starts = np.cumsum(block_counts) - block_counts
+        places = np.arange(len(block)) + np.repeat(free - block_starts, block_counts)
+        order[places] = start + np.argsort(block, kind="stable")
+        free += block_counts
     return order
 
 
@@ -92,30 +95,34 @@ def bucketed_plan(
     generator: np.random.Generator | None = None,
     full_only: bool = False,
 ) -> Plan:
-    """Batches within buckets; `batch_size` may be a list with an entry for each bucket.
+    """Plans batches within buckets; `batch_size` may be a list with an entry for each bucket.
 
     A generator regroups each bucket and shuffles all batches together, so that every bucket is
     spread over the whole epoch. The number of batches does not depend on it.
     """
     bucket_of = assign_buckets(np.asarray(lengths), buckets)
     counts = counted(bucket_of, len(buckets))
-    order, stops = _by_bucket(bucket_of, counts), np.cumsum(counts)
+    order = _by_bucket(bucket_of, counts)
+    stops = np.cumsum(counts)
     del bucket_of
-    tables, start = [], 0
+    tables = []
+    start = 0
     sizes = np.broadcast_to(batch_size, len(buckets))
     for key, rows, stop in zip(buckets, sizes, stops, strict=True):
         if generator is not None:
             generator.shuffle(order[start:stop])
-        tables.append(_cut(start, stop - (stop - start) % rows * full_only, rows, key))
+        left_out = (stop - start) % rows if full_only else 0
+        tables.append(_cut(start, stop - left_out, rows, key))
         start = stop
-    table, tables = np.concatenate(tables), []
+    table = np.concatenate(tables)
+    del tables  # shuffling makes one more copy
     return _shuffled(order, table, generator)
 
 
 def sorted_plan(
     lengths: np.ndarray, batch_size: int, generator: np.random.Generator | None = None
 ) -> Plan:
-    """Batches of neighbours in length, each keyed by its longest. Only the last gets filler.
+    """Plans batches of neighbours in length, each keyed by its longest. Only the last has filler.
 
     A generator breaks ties and shuffles the batches. Their number does not depend on the lengths.
     """
@@ -128,9 +135,10 @@ def sorted_plan(
 
 
 def bounded_plan(lengths: np.ndarray, batch_size: int, slots: int) -> Plan:
-    """Length-sorted batches without filler, each within `slots` unless it is a single row."""
+    """Plans length-sorted batches without filler, each within `slots` or of a single row."""
     order = np.argsort(lengths, kind="stable")
-    lines, stop = [], len(order)
+    lines = []
+    stop = len(order)
     while stop:
         key = int(lengths[order[stop - 1]])
         rows = min(stop, batch_size, max(1, slots // max(key, 1)))

@@ -16,12 +16,12 @@ State = Mapping[str, Any]
 
 
 def as_json(value: Any) -> Any:
-    """A copy, as JSON would return it."""
+    """Returns a copy of the value, as it would come back from JSON."""
     return msgspec.json.decode(msgspec.json.encode(value))
 
 
 def describe_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """One phrase for each field that differs, nested fields by their dotted names."""
+    """Returns a phrase for each field that differs. Nested fields have dotted names."""
     changes = []
     for name in {**saved, **current}:
         was, now = saved.get(name), current.get(name)
@@ -41,14 +41,14 @@ class Resumable:
         raise NotImplementedError
 
     def _place(self) -> dict[str, Any]:
-        """The state's "position", and any fields beside it."""
+        """Returns the state's "position", and any fields beside it."""
         raise NotImplementedError
 
     def _go_to(self, state: State) -> None:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON-able, and the same on every rank."""
+        """Returns the place as a JSON-able dict, which is the same on every rank."""
         state = {"version": STATE_VERSION, "fingerprint": self.fingerprint, **self._place()}
         if draws_checksum() != USUAL_DRAWS:
             state |= {"draws": draws_checksum(), "numpy": np.__version__}
@@ -85,5 +85,5 @@ class Resumable:
 
 
 def counters(state: State, *names: str) -> list[int]:
-    """The named whole numbers in a position that is a dict."""
+    """Returns the named whole numbers of a position that is a dict."""
     return [require_integer(f"the saved {name}", state["position"][name], 0) for name in names]

@@ -9,6 +9,7 @@ import numpy as np
 
 from lmbucket.batching.state import Resumable, State
 from lmbucket.errors import require_integer
+from lmbucket.rounding import ceil_div
 
 T = TypeVar("T")
 
@@ -37,15 +38,15 @@ class Batch:
         return int(np.count_nonzero(self.index == FILLER))
 
     def shard(self, rank: int, world_size: int) -> "Batch":
-        """Every `world_size`-th row from `rank` on, filled up so that all shards are alike."""
+        """Returns every `world_size`-th row from `rank` on, filled up so that shards are alike."""
         if world_size == 1:
             return self
-        rows = -(-len(self.index) // world_size)
+        rows = ceil_div(len(self.index), world_size)
 
         def share(array: np.ndarray, fill: int) -> np.ndarray:
-            own = array[rank::world_size]
+            rank_rows = array[rank::world_size]
             filled = np.full((rows, *array.shape[1:]), fill, array.dtype)
-            filled[: len(own)] = own
+            filled[: len(rank_rows)] = rank_rows
             return filled
 
         arrays = {name: share(array, 0) for name, array in self.arrays.items()}
@@ -59,11 +60,12 @@ class Stream(Resumable, ABC, Generic[T]):
 
     @abstractmethod
     def batch_at(self, position: int) -> T:
-        """The batch at a position, whatever was asked for before. Safe to call from a thread."""
+        """Returns the batch at a position, whatever was asked for before. It is thread-safe."""
 
     @abstractmethod
     def __len__(self) -> int:
-        """Batches in an epoch. Where epochs differ, override `epoch_start` and `epoch_of` too."""
+        """Returns an epoch's batches. Where epochs differ, override `epoch_start` and `epoch_of`
+        too."""
 
     def epoch_start(self, epoch: int) -> int:
         return epoch * len(self)
@@ -72,7 +74,7 @@ class Stream(Resumable, ABC, Generic[T]):
         return position // len(self)
 
     def epoch(self, epoch: int = 0) -> Iterator[T]:
-        """One epoch's batches, leaving `position` alone."""
+        """Yields one epoch's batches, and leaves `position` alone."""
         return map(self.batch_at, range(self.epoch_start(epoch), self.epoch_start(epoch + 1)))
 
     def _place(self) -> dict[str, Any]:
@@ -83,12 +85,14 @@ class Stream(Resumable, ABC, Generic[T]):
 
 
 class StreamOf(Stream[T]):
-    """A function of the position, in epochs whose length another function gives."""
+    """A stream made of two functions: one gives a position's batch, and one an epoch's length."""
 
     def __init__(
         self, batch_at: Callable[[int], T], length: Callable[[], int], /, **fingerprint: Any
     ) -> None:
-        self._batch_at, self._length, self._fingerprint = batch_at, length, fingerprint
+        self._batch_at = batch_at
+        self._length = length
+        self._fingerprint = fingerprint
 
     def batch_at(self, position: int) -> T:
         return self._batch_at(position)

@@ -10,7 +10,7 @@ BLOCK = 1 << 18
 
 
 def mapped_blocks(array: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
-    """If a file is mapped there, its pages are given back as the pass goes on."""
+    """Yields the array in blocks. If it maps a file, the pages are given back on the way."""
     owner: Any = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
@@ -21,7 +21,7 @@ def mapped_blocks(array: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
 
 
 def counted(values: np.ndarray, size: int = 0) -> np.ndarray:
-    """`np.bincount`, which would first copy them all to 64 bits."""
+    """Works as `np.bincount`, without first copying all the values to 64 bits."""
     counts = np.zeros(max(size, int(values.max(initial=0)) + 1), np.int64)
     for block in mapped_blocks(values, max(BLOCK, len(counts))):
         counts += np.bincount(block, minlength=len(counts))
@@ -29,22 +29,28 @@ def counted(values: np.ndarray, size: int = 0) -> np.ndarray:
 
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with the counts, which would first sort a copy of them all."""
+    """Works as `np.unique` with `return_counts`, without first sorting a copy of all the values."""
     parts = [np.unique(block, return_counts=True) for block in mapped_blocks(values)]
-    found, which = np.unique(np.concatenate([own for own, _ in parts]), return_inverse=True)
-    return found, np.bincount(which, np.concatenate([own for _, own in parts])).astype(np.int64)
+    block_values, block_counts = zip(*parts, strict=True)
+    unique, inverse = np.unique(np.concatenate(block_values), return_inverse=True)
+    return unique, np.bincount(inverse, np.concatenate(block_counts)).astype(np.int64)
 
 
-def narrow_type(most: int) -> type:
-    """A signed type for numbers up to `most`, with room to add as much again."""
-    return np.int16 if most < 1 << 14 else np.int32 if most < 1 << 30 else np.int64
+def narrow_type(maximum: int) -> type:
+    """Returns a signed type for numbers up to `maximum`, with room to add as much again."""
+    if maximum < 1 << 14:
+        return np.int16
+    if maximum < 1 << 30:
+        return np.int32
+    return np.int64
 
 
 class SparseOffsets:
-    """Where runs of these `lengths`, each less `extra`, begin. It stores every sixteenth place."""
+    """The offsets of runs of these `lengths`, each less `extra`. Only every 16th is stored."""
 
     def __init__(self, lengths: np.ndarray, extra: int) -> None:
-        self._lengths, self._extra = lengths, extra
+        self._lengths = lengths
+        self._extra = extra
         groups = lengths[: len(lengths) // 16 * 16].reshape(-1, 16)
         self._stored = np.append(0, groups.sum(axis=1, dtype=np.int64).cumsum())
 

@@ -37,7 +37,7 @@ Source = str | Path
 
 
 def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
-    """The tokenizer that the options point to, or None if it is to be learnt from the text."""
+    """Returns the tokenizer that the options point to, or None if it is to be learnt."""
     if options.tokenizer not in KINDS:
         if not Path(options.tokenizer).exists():
             raise unknown_choice("tokenizer", options.tokenizer, [*KINDS, "the path of a file"])
@@ -50,12 +50,14 @@ def _named_tokenizer(options: TextOptions) -> Tokenizer | None:
         vocabulary = Vocabulary.load(options.vocab, options.encoding)
         characters = options.tokenizer == "char"
         space = [" "] if characters and " " not in vocabulary.ids else []  # a list cannot show it
-        unk, eos, pad = vocabulary.unk, vocabulary.eos or EOS, vocabulary.pad
+        unk = vocabulary.unk
+        eos = vocabulary.eos or EOS
+        pad = vocabulary.pad
         vocabulary = Vocabulary(vocabulary.tokens + space, unk=unk, eos=eos, pad=pad)
         tokenizer = Tokenizer(vocabulary, characters=characters)
     fits = len(tokenizer.vocabulary) <= (options.max_vocab or 0)
-    idle = ["min_count"] if fits else ["min_count", "max_vocab"]
-    refuse_settings(options, idle, "a vocabulary that is given cannot be cut down")
+    unused = ["min_count"] if fits else ["min_count", "max_vocab"]
+    refuse_settings(options, unused, "a vocabulary that is given cannot be cut down")
     return tokenizer.with_rules(options.rules)
 
 
@@ -85,7 +87,9 @@ def _rules_in_use(rules: TextRules, options: TextOptions, bert_specials: bool) -
 def _learn(
     counts: Mapping[str, int], options: TextOptions, rules: TextRules, bert_specials: bool
 ) -> Tokenizer:
-    kind, size, min_count = options.tokenizer, options.max_vocab, options.min_count
+    kind = options.tokenizer
+    size = options.max_vocab
+    min_count = options.min_count
     if kind in SUBWORD_KINDS:
         document = learn_subwords(kind, counts, size, min_count, options.lowercase)
         return subword_tokenizer(document, f"the {kind} tokenizer", rules)
@@ -102,7 +106,10 @@ def _encode(
     bert_specials: bool = False,
     without: Collection[Path] = (),
 ) -> tuple[Tokenizer, list[tuple[Iterable[Block], Sentences]]]:
-    """Each corpus as blocks of ids. Text is read once, since it may come from a pipe."""
+    """Returns the tokenizer, and for each corpus its blocks of ids and its `Sentences`.
+
+    Text is read once, since it may come from a pipe.
+    """
     for inputs in corpora:
         for source in inputs:
             data_files(source)  # a wrong path fails now, not after hours of reading the others
@@ -124,7 +131,7 @@ def _encode(
 def prepare(
     inputs: Source | Sequence[Source], out: Source, options: TextOptions = _DEFAULTS
 ) -> Store:
-    """Tokenize files, folders or "-" into the store `out`, which appears whole or not at all."""
+    """Tokenizes files, folders or "-" into the store `out`, which appears whole or not at all."""
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not inputs:
         raise LmbucketError("there is no input to prepare; name a file, a folder or -")
@@ -155,17 +162,21 @@ def _shared_tokenizer(
         rules = store.tokenizer.rules
         if options.unit != rules.text_unit:
             refuse_settings(options, ["unit"], f"{name} was prepared by the {rules.text_unit}")
-        others = ["vocabulary"] if store.tokenizer.vocabulary != tokenizer.vocabulary else []
+        differences = ["vocabulary"] if store.tokenizer.vocabulary != tokenizer.vocabulary else []
         for rule in () if resumes else _WORD_RULES:
             if getattr(rules, rule) != getattr(tokenizer.rules, rule):
-                others.append(f"setting of --{rule.replace('_', '-')}")
-        if others:
+                differences.append(f"setting of --{rule.replace('_', '-')}")
+        if differences:
             raise LmbucketError(
-                f"the store {name} was made with another {others[0]}; give its text instead, or "
-                "prepare it again with --vocab set to the model folder or the training store (for "
-                "a hub's model, with --tokenizer set to its tokenizer.json)"
+                f"the store {name} was made with another {differences[0]}; give its text instead, "
+                "or prepare it again with --vocab set to the model folder or the training store "
+                "(for a hub's model, with --tokenizer set to its tokenizer.json)"
             )
     return tokenizer
+
+
+def _is_within(path: Path, others: Collection[Path]) -> bool:
+    return path.exists() and any(path.resolve().is_relative_to(other.resolve()) for other in others)
 
 
 def load_corpora(
@@ -177,7 +188,7 @@ def load_corpora(
     held_out: Iterable[Source | None] = (),
     resumes: bool = False,
 ) -> list[Store]:
-    """A store for each source, be it prepared or text, all with the same vocabulary.
+    """Returns a store for each source, be it prepared or text, all with the same vocabulary.
 
     Without `tokenizer`, that of the prepared stores is used, or else one is built from all the
     sources. Text goes into unnamed temporary files, which vanish with the process. What is
@@ -194,9 +205,7 @@ def load_corpora(
             stores[at] = Store.open(source)
         else:
             raw[at] = source
-            if Path(source).exists() and any(
-                Path(source).resolve().is_relative_to(own.resolve()) for own in without
-            ):
+            if _is_within(Path(source), without):
                 log.warning(
                     "warning: %s is trained on and also held out, which flatters it", source
                 )

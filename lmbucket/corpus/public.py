@@ -82,7 +82,10 @@ def write_python_reference(out: Path, force: bool) -> list[Path]:
 def get_corpus(
     name: str, out: str | Path = "corpora", mirror: str | None = None, *, force: bool = False
 ) -> list[Path]:
-    """Fetch the files that `out` lacks. A mirror serves them under the names they get there."""
+    """Fetches the files that `out` lacks, and returns the paths of all.
+
+    A mirror serves them under the names that they get in `out`.
+    """
     if name == "pydoc":
         return write_python_reference(Path(out), force)
     if name not in CORPORA:

@@ -30,13 +30,14 @@ def _blocks(texts: Iterator[str]) -> Iterator[list[str]]:
         size += len(text) + 1
         if size > _BLOCK_CHARACTERS:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 
 
 def _clean_bytes(sentences: list[str]) -> int:
-    """UTF-8 bytes in NFC, with one byte after each word: a space, or the sentence's end."""
+    """Counts UTF-8 bytes in NFC, with one byte after each word: a space, or the sentence's end."""
     total = 0
     for piece in slices(" ".join(sentences)):
         _, in_word = word_bytes(normalise(piece))
@@ -49,7 +50,10 @@ def _plain_bytes(sentences: list[str]) -> int:
 
 
 class Sentences:
-    """Iterate once; the counts and `documents`, each one's first sentence, fill up meanwhile."""
+    """Yields blocks of sentences, once.
+
+    Meanwhile it fills `counts`, and `documents` with each document's first sentence.
+    """
 
     def __init__(
         self,
@@ -58,15 +62,20 @@ class Sentences:
         rules: TextRules,
         without: Collection[Path] = (),
     ) -> None:
-        self._inputs, self._options, self._rules, self._without = inputs, options, rules, without
+        self._inputs = inputs
+        self._options = options
+        self._rules = rules
+        self._without = without
         self._in_document = False
         self.documents = array("q")
         self.counts = dict.fromkeys(COUNTS, 0)
-        self.bad_records, self.unknown_words = 0, Counter[str]()
+        self.bad_records = 0
+        self.unknown_words = Counter[str]()
 
     def __iter__(self) -> Iterator[list[str]]:
         for source in self._inputs:
-            before, name = self.counts["sentences"], place(Path(source))
+            before = self.counts["sentences"]
+            name = place(Path(source))
             reading = text_reading(self._options, unit=self._rules.text_unit)
             blocks = self._read(reading, source)
             yield from ticking(blocks, f"{name}: sentences read", len)
@@ -80,7 +89,7 @@ class Sentences:
 
         def joined_text(run: Sequence[Line | Record]) -> str:
             self.counts["lines"] += len(run) - 1
-            return joined(list(map(text_of, run))) if run[1:] else text_of(run[0])
+            return joined(list(map(text_of, run))) if len(run) > 1 else text_of(run[0])
 
         for entries in reading.files(source, self._without):
             self._in_document = False
@@ -92,18 +101,21 @@ class Sentences:
             yield from filter(None, map(self._split, _blocks(texts)))
 
     def _split(self, texts: list[str]) -> list[str]:
-        lines, separators = texts, 0
+        lines = texts
+        separators = 0
         whole = "".join(texts)
         if "\n" in whole or "\r" in whole:
             lines = []
             for text in texts:
-                several = "\n" in text or "\r" in text  # such a record is a document of its own
-                lines += ["", *self._rules.lines(text), ""] if several else [text]
-                separators += 2 * several
+                if "\n" in text or "\r" in text:  # such a record is a document of its own
+                    lines += ["", *self._rules.lines(text), ""]
+                    separators += 2
+                else:
+                    lines.append(text)
         if self._rules.split_sentences:
-            found = list(map(self._rules.line_sentences, lines))
-            sizes = np.fromiter(map(len, found), np.int64)
-            sentences = [sentence for of_line in found for sentence in of_line]
+            by_line = list(map(self._rules.line_sentences, lines))
+            sizes = np.fromiter(map(len, by_line), np.int64)
+            sentences = [sentence for of_line in by_line for sentence in of_line]
         else:
             stripped = list(map(str.strip, lines))
             sizes = np.fromiter(map(bool, stripped), np.int64)
@@ -115,5 +127,6 @@ class Sentences:
         self.counts["lines"] += len(lines) - separators
         self.counts["blank_lines"] += int((sizes == 0).sum()) - separators
         self.counts["sentences"] += len(sentences)
-        self.counts["bytes"] += (_plain_bytes if self._rules.verbatim else _clean_bytes)(sentences)
+        count_bytes = _plain_bytes if self._rules.verbatim else _clean_bytes
+        self.counts["bytes"] += count_bytes(sentences)
         return sentences

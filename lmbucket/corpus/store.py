@@ -28,7 +28,7 @@ def token_type(vocabulary_size: int) -> TokenType:
 
 
 def array_types(tokens: TokenType) -> dict[str, np.dtype]:
-    return dict(zip(ARRAYS, map(np.dtype, (tokens, "<i4", "<i8")), strict=True))
+    return {"tokens": np.dtype(tokens), "lengths": np.dtype("<i4"), "documents": np.dtype("<i8")}
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Store:
         self.tokens, self._lengths, self.documents = (_read_only(arrays[name]) for name in ARRAYS)
         self.tokenizer = tokenizer
         self.counts = dict(contents.counts)
-        self.unknown_words, self.bad_records = contents.unknown_words, contents.bad_records
+        self.unknown_words = contents.unknown_words
+        self.bad_records = contents.bad_records
         checksums = contents.checksums
         self.fingerprint: dict[str, Any] = {
             "sentences": len(self),
@@ -72,13 +73,13 @@ class Store:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """Words in each sentence."""
+        """The number of tokens in each sentence."""
         return _read_only(self._lengths.astype(np.int64))
 
     def short_lengths(self, more: int = 0) -> np.ndarray:
-        """The same and `more`, in the narrowest type that is safe, for a store of many millions."""
-        most = max((int(block.max()) for block in mapped_blocks(self._lengths)), default=0)
-        lengths: np.ndarray = np.empty(len(self), narrow_type(most))
+        """Returns `lengths + more` in the narrowest safe type, for a store of many millions."""
+        longest = max((int(block.max()) for block in mapped_blocks(self._lengths)), default=0)
+        lengths: np.ndarray = np.empty(len(self), narrow_type(longest))
         for number, block in enumerate(mapped_blocks(self._lengths)):
             lengths[number * BLOCK :][:BLOCK] = block + more
         return lengths
@@ -86,7 +87,8 @@ class Store:
     @cached_property
     def offsets(self) -> np.ndarray:
         """Where each sentence starts in `tokens`, and where the last one ends."""
-        kind, done = narrow_type(max(1 << 14, len(self.tokens) + len(self))), 0  # never 16 bits
+        kind = narrow_type(max(1 << 14, len(self.tokens) + len(self)))  # never 16 bits
+        done = 0
         offsets: np.ndarray = np.zeros(len(self) + 1, kind)
         for block in mapped_blocks(self._lengths):
             offsets[done + 1 :][: len(block)] = offsets[done] + np.cumsum(block)
@@ -105,11 +107,11 @@ class Store:
 
     @property
     def skipped(self) -> dict[str, int]:
-        """For a result."""
+        """A result's "bad_records" field, or no field if none were skipped."""
         return {"bad_records": self.bad_records} if self.bad_records else {}
 
     def summary(self) -> dict[str, int]:
-        """The counts, with the number of documents and the size of the vocabulary."""
+        """Returns the counts, with the number of documents and the size of the vocabulary."""
         size = {"vocab_size": len(self.tokenizer.vocabulary)} if self.tokenizer else {}
         return {**self.counts, "documents": len(self.documents) - 1, **size, **self.skipped}
 
@@ -117,14 +119,15 @@ class Store:
     def from_sentences(
         cls, sentences: Iterable[Sequence[int]], tokenizer: Tokenizer | None = None
     ) -> "Store":
-        """One document, from lists, arrays or NDArrays of ids."""
+        """Builds a store of one document, from lists, arrays or NDArrays of ids."""
         rows = [row.asnumpy() if hasattr(row, "asnumpy") else row for row in sentences]
         ids = _checked_ids(rows, len(tokenizer.vocabulary) if tokenizer else 1 << 31)
         kind = token_type(len(tokenizer.vocabulary) if tokenizer else int(ids.max(initial=0)) + 1)
-        values = (ids, list(map(len, rows)), [0, len(rows)] if rows else [0])
+        types = array_types(kind)
         arrays = {
-            name: np.array(value, dtype)
-            for (name, dtype), value in zip(array_types(kind).items(), values, strict=True)
+            "tokens": np.array(ids, types["tokens"]),
+            "lengths": np.array(list(map(len, rows)), types["lengths"]),
+            "documents": np.array([0, len(rows)] if rows else [0], types["documents"]),
         }
         unk_id = tokenizer.vocabulary.unk_id if tokenizer else None
         counts = dict.fromkeys(COUNTS, 0) | {"lines": len(rows), "sentences": len(rows)}
@@ -138,7 +141,7 @@ class Store:
     def from_files(
         cls, files: Mapping[str, IO[bytes]], contents: Contents, tokenizer: Tokenizer
     ) -> "Store":
-        """Map open files, which may be closed afterwards."""
+        """Maps open files, which may be closed afterwards."""
         arrays = {
             name: np.asarray(np.memmap(files[name], dtype, "r"))
             for name, dtype in array_types(contents.token_type).items()
@@ -147,7 +150,7 @@ class Store:
 
     @classmethod
     def open(cls, folder: str | Path) -> "Store":
-        """Map a prepared store, after checking that it is whole."""
+        """Maps a prepared store, after checking that it is whole."""
         folder = Path(folder)
         contents = read_manifest(folder / STORE_MANIFEST, "store", STORE_VERSION, Contents)
         tokenizer = Tokenizer.load(folder)
@@ -193,7 +196,8 @@ def _map_checked(folder: Path, name: str, dtype: np.dtype, contents: Contents) -
     path = folder / f"{name}.bin"
     try:
         with path.open("rb") as file:
-            size, checksum = path.stat().st_size, 0
+            size = path.stat().st_size
+            checksum = 0
             if not size or size != contents.sizes.get(name):
                 raise _damaged(
                     folder, f"{path.name} has {size} bytes, not {contents.sizes.get(name)}"

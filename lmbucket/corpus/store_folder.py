@@ -31,7 +31,7 @@ def _check_replaceable(out: Path) -> None:
 
 @contextmanager
 def store_folder(out: Path) -> Iterator[Path]:
-    """A folder to fill. An earlier store at `out` stays until the new one is whole."""
+    """Yields a folder to fill. An earlier store at `out` stays until the new one is whole."""
     _check_replaceable(out)
     out = out.resolve()
     earlier = partial_path(out, "earlier")

@@ -15,7 +15,9 @@ from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.tokenization.vocabulary import check_size
 
-_UNKNOWN_EXAMINED, _CHARACTERS_EXAMINED = 20_000, 1 << 20  # to find the commonest unknown words
+# How much is looked at to find the commonest unknown words.
+_UNKNOWN_EXAMINED = 20_000
+_CHARACTERS_EXAMINED = 1 << 20
 _UNKNOWN_KEPT = 10
 
 
@@ -26,7 +28,8 @@ def _flattened(rows: list[list[int]]) -> Block:
 
 def encoded_blocks(sentences: Sentences, tokenizer: Tokenizer) -> Iterator[Block]:
     cache = WordCache(tokenizer.id_of, tokenizer.rules) if tokenizer.unit == "word" else None
-    unk, examined = tokenizer.vocabulary.unk_id, 0
+    unk = tokenizer.vocabulary.unk_id
+    examined = 0
     for block in sentences:
         ids, lengths = cache.encode(block) if cache else _flattened(tokenizer.encode_batch(block))
         if unk is not None and examined < _UNKNOWN_EXAMINED:
@@ -49,14 +52,17 @@ class WordNumbers:
     """Numbers and counts words, or what `split` gives, before there is a vocabulary."""
 
     def __init__(self, rules: TextRules, split: Callable[[str], Iterable[str]] | None) -> None:
-        self._numbers, self._counts = _Numbers(), np.zeros(0, np.int64)
+        self._numbers = _Numbers()
+        self._counts = np.zeros(0, np.int64)
         number_of = self._numbers.__getitem__
         self._encode: Callable[[list[str]], Block] = WordCache(number_of, rules).encode
         if split is not None:
-            self._encode = lambda texts: _flattened([list(map(number_of, split(t))) for t in texts])
+            self._encode = lambda texts: _flattened(
+                [list(map(number_of, split(text))) for text in texts]
+            )
 
     def spool(self, sentences: Sentences, file: IO[bytes]) -> Iterator[Block]:
-        """Write the words' numbers to `file` now; the result reads them back."""
+        """Writes the words' numbers to `file` at once, and returns an iterator that reads them."""
         blocks = 0
         for numbers, lengths in map(self._encode, sentences):
             counts = np.bincount(numbers, minlength=len(self._numbers))
@@ -73,14 +79,16 @@ class WordNumbers:
         return dict(zip(self._numbers, self._counts.tolist(), strict=True))
 
     def translator(self, tokenizer: Tokenizer) -> Callable[[Sentences, Block], Block]:
-        """From a spooled block to the tokenizer's ids. Each different word is encoded once."""
+        """Returns a function from a spooled block to ids. It encodes each different word once."""
         words = list(self._numbers)
-        pieces, sizes = array("i"), array("i")
+        pieces = array("i")
+        sizes = array("i")
         for start in range(0, len(words), 10_000):
             rows = tokenizer.encode_words(words[start : start + 10_000])
             pieces.extend(chain.from_iterable(rows))
             sizes.extend(map(len, rows))
-        ids, size_of = np.array(pieces, np.int32), np.array(sizes, np.int32)
+        ids = np.array(pieces, np.int32)
+        size_of = np.array(sizes, np.int32)
         start_of = np.cumsum(size_of) - size_of
         one_to_one = bool((size_of == 1).all())
         unk = -1 if tokenizer.vocabulary.unk_id is None else tokenizer.vocabulary.unk_id
@@ -117,7 +125,8 @@ def write_arrays(
     vocabulary = tokenizer.vocabulary
     kind = token_type(len(vocabulary))
     types = array_types(kind)
-    sizes, checksums = dict.fromkeys(ARRAYS, 0), dict.fromkeys(ARRAYS, 0)
+    sizes = dict.fromkeys(ARRAYS, 0)
+    checksums = dict.fromkeys(ARRAYS, 0)
 
     def write(name: str, values: np.ndarray) -> None:
         data = values.astype(types[name]).data

@@ -24,7 +24,7 @@ Block = tuple[np.ndarray, np.ndarray]  # all the ids, and each sentence's length
 
 
 def word_bytes(text: str) -> tuple[bytes, np.ndarray]:
-    """UTF-8 with a space before it and 16 after, and which of those bytes belong to words."""
+    """Returns the UTF-8 with a space before it and 16 after, and a mask of its words' bytes."""
     if not text.isascii():
         text = _WIDE_SPACE.sub(" ", text)
     data = f" {text}{' ' * 16}".encode()
@@ -35,12 +35,15 @@ class WordCache:
     """`encode` gives what `number_of` gives for each of `rules.words`, several times faster."""
 
     def __init__(self, number_of: Callable[[str], int], rules: TextRules) -> None:
-        self._number_of, self._rules = number_of, rules
+        self._number_of = number_of
+        self._rules = rules
         self._low, self._high = np.zeros((2, 1 << _SLOT_BITS), np.uint64)
         self._numbers = np.zeros(1 << _SLOT_BITS, np.int32)
 
     def encode(self, sentences: list[str]) -> Block:
-        numbers, ends, total = [], [], 0
+        numbers = []
+        ends = []
+        total = 0
         for piece in slices("\n".join([*sentences, ""])):
             data, in_word = word_bytes(self._rules.spaced(piece))
             edges = np.flatnonzero(in_word[1:] != in_word[:-1]) + 1

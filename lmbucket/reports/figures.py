@@ -10,33 +10,37 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from lmbucket.errors import LmbucketError
 from lmbucket.files.atomic import atomic_path
+from lmbucket.rounding import ceil_div
 
 History = Sequence[Mapping[str, Any]]
 Series = dict[str, list[tuple[int, float]]]
 _COLUMNS = 2
+_FORMATS = ("png", "svg", "pdf")
 _MARK = "Lengths and buckets, by lmbucket"
 
 
 def _panels(history: History) -> dict[str, tuple[Series, Series]]:
-    """For each source, its training losses and its validation loss."""
+    """Returns for each source its training losses and its validation loss."""
     panels: dict[str, tuple[Series, Series]] = {}
     for record in history:
         for source, metrics in record.get("valid", {}).items():
-            points = panels.setdefault(source, ({}, {}))[1].setdefault("validation", [])
-            points.append((record["step"], metrics["loss"]))
+            _, validation = panels.setdefault(source, ({}, {}))
+            validation.setdefault("validation", []).append((record["step"], metrics["loss"]))
     for record in history:
-        for name, loss in record["train"].items() if record["kind"] == "steps" else ():
+        if record["kind"] != "steps":
+            continue
+        for name, loss in record["train"].items():
             source, _, kind = name.rpartition("/")
             source = source or next(iter(panels), "text")  # a lone stream has no name
             label = f"training, {kind.replace('_', ' ')}"
-            points = panels.setdefault(source, ({}, {}))[0].setdefault(label, [])
-            points.append((record["step"], loss))
+            training, _ = panels.setdefault(source, ({}, {}))
+            training.setdefault(label, []).append((record["step"], loss))
     return panels
 
 
 def curves_figure(history: History) -> Figure:
     panels = _panels(history)
-    rows = -(-(len(panels) + 1) // _COLUMNS)
+    rows = ceil_div(len(panels) + 1, _COLUMNS)
     figure = Figure(figsize=(10, 3.4 * rows), layout="constrained")
     for number, (source, (train, valid)) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, _COLUMNS, number, ylabel="loss")
@@ -48,7 +52,7 @@ def curves_figure(history: History) -> Figure:
     steps = [record for record in history if record["kind"] == "steps"]
     speeds = [record["tokens_per_second"] for record in steps]
     axes = figure.add_subplot(rows, _COLUMNS, len(panels) + 1, ylabel="tokens a second")
-    axes.plot([record["step"] for record in steps], speeds, marker="o" * (len(steps) == 1))
+    axes.plot([record["step"] for record in steps], speeds, marker="o" if len(steps) == 1 else "")
     axes.set_title("speed", loc="left")
     axes.set_ylim(0, 1.1 * max(speeds, default=1))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
@@ -59,12 +63,10 @@ def curves_figure(history: History) -> Figure:
     return figure
 
 
-_FORMATS = ("png", "svg", "pdf")
-
-
 def length_figure(summary: Mapping[str, Any]) -> Figure:
-    """From `SentenceStream.summary()`. Needs no display, and leaves pyplot's state alone."""
-    width, counts = (summary["length_histogram"][key] for key in ("width", "counts"))
+    """Draws a `SentenceStream.summary()`. It needs no display, and leaves pyplot's state alone."""
+    width = summary["length_histogram"]["width"]
+    counts = summary["length_histogram"]["counts"]
     buckets = summary["buckets"]
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
@@ -100,7 +102,7 @@ def picture_format(path: str | Path) -> str:
 
 
 def require_replaceable(path: str | Path) -> None:
-    """A picture of ours says so in its metadata."""
+    """Refuses a path that holds anything but a plot of ours, which says so in its metadata."""
     if Path(path).exists() and not (
         Path(path).is_file() and _MARK.encode() in Path(path).read_bytes()
     ):

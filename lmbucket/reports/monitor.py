@@ -20,10 +20,11 @@ _SECONDS_BETWEEN_WRITES = 10.0
 
 
 def describe(metrics: Metrics) -> str:
-    def figures(own: Mapping[str, float]) -> str:
-        return ", ".join(f"{name} {own[name]:.5g}" for name in own if name not in ("nll", "tokens"))
-
-    return "; ".join(f"{source}: {figures(own)}" for source, own in metrics.items())
+    sources = []
+    for source, figures in metrics.items():
+        shown = [f"{name} {figures[name]:.5g}" for name in figures if name not in ("nll", "tokens")]
+        sources.append(f"{source}: {', '.join(shown)}")
+    return "; ".join(sources)
 
 
 def _scalars(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -35,10 +36,12 @@ def _scalars(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 class Monitor:
-    """Without a terminal, a line every few seconds stands in for the bar."""
+    """Shows a run's progress. Without a terminal, a line every few seconds replaces the bar."""
 
     def __init__(self, folder: Path, progress: Progress, stop: int | None) -> None:
-        self._folder, self._progress, self._stop = folder, progress, stop
+        self._folder = folder
+        self._progress = progress
+        self._stop = stop
         self._console = Console(stderr=True)
         self._bar = bars.Progress(
             bars.BarColumn(20),
@@ -49,7 +52,10 @@ class Monitor:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=stop, completed=progress.step)
-        self._began = time.monotonic(), progress.step, progress.tokens, progress.seconds
+        self._start_time = time.monotonic()
+        self._start_step = progress.step
+        self._start_tokens = progress.tokens
+        self._start_seconds = progress.seconds
         self._drawn = self._written = time.monotonic()
         self._loss = 0.0
         self._board: Any = None
@@ -64,30 +70,33 @@ class Monitor:
                 except ImportError as error:
                     raise LmbucketError("--tensorboard needs `pip install tensorboardX`") from error
                 # Events past the checkpoint belong to steps that are about to be taken again.
-                place, purge = str(self._folder / "tensorboard"), self._progress.step + 1
+                place = str(self._folder / "tensorboard")
+                purge = self._progress.step + 1
                 self._board = stack.enter_context(SummaryWriter(place, purge_step=purge))
             if self._console.is_terminal:
                 stack.enter_context(self._bar)
             yield
 
     def _status(self, epoch: int) -> str:
-        progress, (began, step, tokens, seconds) = self._progress, self._began
-        speed = (progress.tokens - tokens) / (progress.seconds - seconds)
-        steps, rest = str(progress.step), ""
+        progress = self._progress
+        speed = (progress.tokens - self._start_tokens) / (progress.seconds - self._start_seconds)
+        steps = str(progress.step)
+        eta = ""
         if self._stop is not None:
-            each = (time.monotonic() - began) / (progress.step - step)
-            left = timedelta(seconds=round(each * max(self._stop - progress.step, 0)))
-            steps, rest = f"{steps}/{self._stop}", f"  {left} left"
-        return (
-            f"epoch {epoch + 1}  step {steps}  loss {self._loss:.3f}  {speed:,.0f} tokens/s{rest}"
-        )
+            elapsed = time.monotonic() - self._start_time
+            seconds_per_step = elapsed / (progress.step - self._start_step)
+            left = timedelta(seconds=round(seconds_per_step * max(self._stop - progress.step, 0)))
+            steps += f"/{self._stop}"
+            eta = f"  {left} left"
+        return f"epoch {epoch + 1}  step {steps}  loss {self._loss:.3f}  {speed:,.0f} tokens/s{eta}"
 
     def stepped(self, epoch: int, losses: Mapping[str, tuple[float, float]]) -> None:
         loss = sum(total / count for total, count in losses.values() if count)
-        self._loss += (loss - self._loss) / min(20, self._progress.step - self._began[1])
+        self._loss += (loss - self._loss) / min(20, self._progress.step - self._start_step)
         now = time.monotonic()
         if self._console.is_terminal and now - self._drawn > 0.25:
-            status, self._drawn = self._status(epoch), now
+            status = self._status(epoch)
+            self._drawn = now
             self._bar.update(
                 self._task, completed=self._progress.step, description=status, refresh=True
             )
@@ -97,12 +106,13 @@ class Monitor:
                 log.info(self._status(epoch))
 
     def ended_epoch(self, epoch: int) -> None:
-        train, valid = (self._progress.history[-1][key] for key in ("train", "valid"))
-        line = f"epoch {epoch + 1}: training loss {', '.join(f'{v:.3f}' for v in train.values())}"
-        if valid:
-            line += (
-                f"; validation on {describe(valid)}{' (best)' * (not self._progress.stale_epochs)}"
-            )
+        record = self._progress.history[-1]
+        losses = ", ".join(f"{loss:.3f}" for loss in record["train"].values())
+        line = f"epoch {epoch + 1}: training loss {losses}"
+        if record["valid"]:
+            line += f"; validation on {describe(record['valid'])}"
+            if not self._progress.stale_epochs:
+                line += " (best)"
         if self._console.is_terminal:
             self._console.print(line, markup=False, highlight=False)
         else:
@@ -112,9 +122,14 @@ class Monitor:
         # Written whole from the history, so a resumed run repeats no record.
         history = self._progress.history
         write_atomically(self._folder / METRICS, msgspec.json.Encoder().encode_lines(history))
-        for record in history if self._board else ():
-            if (place := (record["step"], record["kind"] == "epoch")) > self._boarded:
+        if self._board:
+            self._write_new_events()
+        self._written = time.monotonic()
+
+    def _write_new_events(self) -> None:
+        for record in self._progress.history:
+            place = (record["step"], record["kind"] == "epoch")
+            if place > self._boarded:
                 self._boarded = place
                 for name, value in _scalars(record, f"{record['kind']}/"):
                     self._board.add_scalar(name, value, record["step"])
-        self._written = time.monotonic()

@@ -15,7 +15,8 @@ from lmbucket.reports.progress import spell
 from lmbucket.tokenization.vocabulary import Vocabulary
 
 Tables = Mapping[str, Mapping[str, Any]]
-REPORT, CURVES = "report.html", "curves.png"
+REPORT = "report.html"
+CURVES = "curves.png"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: anywhere }
@@ -31,18 +32,29 @@ _RULES = {
 }
 
 
+def _row(cells: Iterable[Any], tag: str) -> str:
+    html = "".join(f"<{tag}>{escape(spell(cell))}</{tag}>" for cell in cells)
+    return f"<tr>{html}</tr>"
+
+
 def _table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> str:
-    head = "".join(f"<th>{escape(name)}</th>" for name in header)
-    body = "".join(
-        f"<tr>{''.join(f'<td>{escape(spell(x))}</td>' for x in row)}</tr>" for row in rows
-    )
-    return f"<table>{f'<tr>{head}</tr>' if header else ''}{body}</table>"
+    head = _row(header, "th") if header else ""
+    body = "".join(_row(row, "td") for row in rows)
+    return f"<table>{head}{body}</table>"
 
 
 def _side_by_side(columns: Tables) -> str:
-    """A column for each mapping, and a row for each of their plain fields."""
-    names = {n: n for own in columns.values() for n in own if not isinstance(own[n], list | dict)}
-    rows = [[n.replace("_", " "), *(own.get(n) for own in columns.values())] for n in names]
+    """Returns a table with a column for each mapping, and a row for each of their plain fields."""
+    names = dict.fromkeys(
+        name
+        for column in columns.values()
+        for name, cell in column.items()
+        if not isinstance(cell, list | dict)
+    )
+    rows = [
+        [name.replace("_", " "), *(column.get(name) for column in columns.values())]
+        for name in names
+    ]
     return _table(rows, ["", *columns] if any(columns) else ())
 
 
@@ -98,8 +110,11 @@ def write_report(
     write_atomically(folder / CURVES, curves)
     drawn = result.get("batches_drawn", {})
     shares = [(name, count, count / sum(drawn.values())) for name, count in drawn.items()]
-    texts = result.get("texts", {}).items()
-    unknown = [(name, f"{own['unknown_rate']:.2%}", own["unknown_words"]) for name, own in texts]
+    unknown = [
+        (name, f"{report['unknown_rate']:.2%}", report["unknown_words"])
+        for name, report in result.get("texts", {}).items()
+    ]
+    unknown_header = ("text", "share of its tokens", "commonest")
     samples = "".join(f"<li>{escape(text)}</li>" for text in write_samples())
     sections = {
         "Quality": _quality(result, vocabulary),
@@ -107,13 +122,11 @@ def write_report(
         + _side_by_side({"": result}),
         "Tasks drawn": _table(shares, ("task", "batches", "share")) if shares else "",
         "Where the data went": _data(data) if data else "",
-        "Unknown words": _table(unknown, ("text", "share of its tokens", "commonest"))
-        if unknown
-        else "",
+        "Unknown words": _table(unknown, unknown_header) if unknown else "",
         "Samples": f"<ul>{samples}</ul>" if samples else "",
     }
-    for name, own in tables.items():
-        sections[name] = _table(row for row in own.items() if row[1] not in (None, [], {}))
+    for name, table in tables.items():
+        sections[name] = _table(row for row in table.items() if row[1] not in (None, [], {}))
     title = escape(f"lmbucket run: {folder.absolute().name}")
     body = "".join(f"<h2>{name}</h2>\n{html}\n" for name, html in sections.items() if html)
     page = (

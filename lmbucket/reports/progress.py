@@ -11,17 +11,19 @@ Sums = dict[str, tuple[float, float]]
 
 
 def spell(value: Any) -> str:
-    """As tables and terminals show it."""
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+    """Returns a value as tables and terminals show it."""
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return ", ".join(value)
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 1000 else f"{value:.5g}"
-    return f"{value:,}" if type(value) is int else "" if value is None else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    return "" if value is None else str(value)
 
 
 def mean_loss(metrics: Metrics) -> float:
-    """What the best model is chosen by: every source counts alike."""
-    return fmean(each["loss"] for each in metrics.values())
+    """Returns the loss by which the best model is chosen. Every source counts alike."""
+    return fmean(figures["loss"] for figures in metrics.values())
 
 
 def _means(sums: Sums) -> dict[str, float]:
@@ -61,35 +63,51 @@ class Progress:
         self.history.append({**place, "seconds": self.seconds, **fields})
 
     def record_steps(self, epoch: int, rate: float, norm: float) -> None:
-        """Record the mean losses of the steps since the last such record."""
+        """Records the mean losses of the steps since the last such record."""
         if len(self.history) >= MOST_RECORDS:
-            kept = (r for n, r in enumerate(self.history) if n % 2 or r["kind"] != "steps")
+            kept = (
+                record
+                for number, record in enumerate(self.history)
+                if number % 2 or record["kind"] != "steps"
+            )
             self.history = list(kept)
         speed = (self.tokens - self.recent_from[0]) / (self.seconds - self.recent_from[1])
-        losses, self.recent_sums = _means(self.recent_sums), {}
+        losses = _means(self.recent_sums)
+        self.recent_sums = {}
         self.recent_from = self.tokens, self.seconds
         self._record(
             "steps", epoch, train=losses, lr=rate, gradient_norm=norm, tokens_per_second=speed
         )
 
     def record_epoch(self, epoch: int, valid: Metrics) -> None:
-        """With nothing held out, each epoch counts as the best so far."""
-        losses, self.epoch_sums = _means(self.epoch_sums), {}
+        """Records an epoch. With nothing held out, each counts as the best so far."""
+        losses = _means(self.epoch_sums)
+        self.epoch_sums = {}
         self._record("epoch", epoch, train=losses, valid=valid)
-        is_best = self.beats_best(valid)
-        self.stale_epochs = 0 if is_best else self.stale_epochs + 1
-        self.plateaus += not is_best
+        if self.beats_best(valid):
+            self.stale_epochs = 0
+        else:
+            self.stale_epochs += 1
+            self.plateaus += 1
 
     def beats_best(self, valid: Metrics) -> bool:
-        """Make this step the best, if it is."""
+        """Returns whether `valid` is the best so far, and if so records it with this step."""
         if self.best and mean_loss(valid) >= mean_loss(self.best):
             return False
-        self.best, self.best_step = valid, self.step
+        self.best = valid
+        self.best_step = self.step
         return True
 
     def summary(self, epochs: int) -> dict[str, Any]:
-        """How a run's result begins."""
-        found: dict[str, Any] = {"steps": self.step, "epochs": epochs, "tokens": self.tokens}
-        found |= {"seconds": self.seconds, "tokens_per_second": self.tokens / self.seconds}
-        found["best_step"] = self.best_step
-        return found | ({"batches_drawn": self.drawn} if any(self.drawn) else {})
+        """Returns the fields with which a run's result begins."""
+        summary: dict[str, Any] = {
+            "steps": self.step,
+            "epochs": epochs,
+            "tokens": self.tokens,
+            "seconds": self.seconds,
+            "tokens_per_second": self.tokens / self.seconds,
+            "best_step": self.best_step,
+        }
+        if any(self.drawn):
+            summary["batches_drawn"] = self.drawn
+        return summary

@@ -18,39 +18,72 @@ def replacing(pattern: str, content: str) -> Part:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
+def isolating(pattern: str) -> Part:
+    """Returns a pre-tokenizer that makes each match a piece by itself."""
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def in_turn(kind: str, parts: Iterable[Part | None]) -> Part:
-    """`kind` is "normalizers", "pretokenizers" or "decoders"."""
+    """Returns a Sequence of the parts, less any None.
+
+    `kind` is "normalizers", "pretokenizers" or "decoders".
+    """
     return {"type": "Sequence", kind: list(filter(None, parts))}
 
 
 def document(ids: Mapping[str, int], whole: Iterable[str], model: Part, **parts: Any) -> str:
-    """The `whole` tokens are found in the text before anything splits it."""
+    """Returns a tokenizer.json. Its `whole` tokens are matched before anything splits the text."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [{"id": ids[t], "content": t, **flags, "special": True} for t in whole if t in ids]
+    added = [
+        {"id": ids[token], "content": token, **flags, "special": True}
+        for token in whole
+        if token in ids
+    ]
     fields = {"version": "1.0", "added_tokens": added, **parts, "model": {"vocab": ids, **model}}
     return json.dumps(fields, ensure_ascii=False)
 
 
+def template_processor(
+    single: Sequence[tuple[str, int]],
+    pair: Sequence[tuple[str, int]],
+    special_tokens: Mapping[str, str],
+    ids: Mapping[str, int],
+) -> Part:
+    """Returns a post-processor that lays out one text as `single`, and two as `pair`.
+
+    Each lists names with their segment ids. A name is "A" or "B" for a text, or else a key of
+    `special_tokens`, which gives its token.
+    """
+
+    def template(entries: Sequence[tuple[str, int]]) -> list[Part]:
+        parts = []
+        for name, segment in entries:
+            kind = "SpecialToken" if name in special_tokens else "Sequence"
+            parts.append({kind: {"id": name, "type_id": segment}})
+        return parts
+
+    return {
+        "type": "TemplateProcessing",
+        "single": template(single),
+        "pair": template(pair),
+        "special_tokens": {
+            name: {"id": name, "ids": [ids[token]], "tokens": [token]}
+            for name, token in special_tokens.items()
+        },
+    }
+
+
 def naming_roles(roles: Mapping[str, str], ids: Mapping[str, int]) -> Part:
-    """A post-processor that adds nothing, and lists the "unk", "eos" and "pad" tokens.
+    """Returns a post-processor that adds nothing, and lists the "unk", "eos" and "pad" tokens.
 
     A tokenizer.json has no other place that says what a special token is for.
     """
-    sides = [{"Sequence": {"id": side, "type_id": number}} for number, side in enumerate("AB")]
-    listed = {
-        _ROLE + role: {"id": _ROLE + role, "ids": [ids[token]], "tokens": [token]}
-        for role, token in roles.items()
-    }
-    return {
-        "type": "TemplateProcessing",
-        "single": sides[:1],
-        "pair": sides,
-        "special_tokens": listed,
-    }
+    special_tokens = {_ROLE + role: token for role, token in roles.items()}
+    return template_processor([("A", 0)], [("A", 0), ("B", 1)], special_tokens, ids)
 
 
 def named_roles(fields: Mapping[str, Any]) -> dict[str, str]:
-    """What `naming_roles` wrote in this document."""
+    """Returns the tokens by role that `naming_roles` wrote in this document."""
     listed = (fields.get("post_processor") or {}).get("special_tokens") or {}
     return {
         name.removeprefix(_ROLE): entry["tokens"][0]
@@ -64,33 +97,47 @@ def numbered(tokens: Iterable[str]) -> dict[str, int]:
 
 
 def merges_of(pieces: Sequence[str]) -> list[list[str]]:
-    """Every way to make one piece from two, for pieces in the order in which they were learnt."""
+    """Returns every way to make one piece from two, for pieces in the order of their learning."""
     known = set(pieces)
     halves = ([piece[:at], piece[at:]] for piece in pieces for at in range(1, len(piece)))
     return [pair for pair in halves if known.issuperset(pair)]
 
 
 def byte_level_document(ids: Mapping[str, int], merges: Sequence, whole: Sequence[str]) -> str:
-    """GPT-2's kind of tokenizer."""
+    """Returns the tokenizer.json of GPT-2's kind of tokenizer."""
     model = {"type": "BPE", "merges": merges}
     return document(ids, whole, model, pre_tokenizer=BYTE_LEVEL, decoder=BYTE_LEVEL)
 
 
 def _plain_normalizer(lowercase: bool) -> Part:
-    return in_turn(
-        "normalizers", ({"type": step} for step in ["NFC", "Lowercase"][: 1 + lowercase])
-    )
+    steps = [{"type": "NFC"}]
+    if lowercase:
+        steps.append({"type": "Lowercase"})
+    return in_turn("normalizers", steps)
 
 
 def wordpiece_document(tokens: Sequence[str], lowercase: bool, *, as_bert: bool) -> str:
-    """`as_bert` adds BERT's cleaning: of control characters, and of accents when lowercasing."""
-    bert: Part = {"type": "BertNormalizer", "strip_accents": None, "lowercase": lowercase}
-    bert |= {"clean_text": True, "handle_chinese_chars": True}
-    model = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": CONTINUES}
+    """Returns a WordPiece tokenizer.json.
+
+    `as_bert` adds BERT's cleaning: of control characters, and of accents when lowercasing.
+    """
+    bert = {
+        "type": "BertNormalizer",
+        "strip_accents": None,
+        "lowercase": lowercase,
+        "clean_text": True,
+        "handle_chinese_chars": True,
+    }
+    model = {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": CONTINUES,
+        "max_input_chars_per_word": MAX_WORD,
+    }
     return document(
         numbered(tokens),
         BERT_SPECIALS,
-        model | {"max_input_chars_per_word": MAX_WORD},
+        model,
         normalizer=bert if as_bert else _plain_normalizer(lowercase),
         pre_tokenizer={"type": "BertPreTokenizer"},
         decoder={"type": "WordPiece", "prefix": CONTINUES, "cleanup": False},

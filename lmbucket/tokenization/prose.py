@@ -15,7 +15,7 @@ def _joiner(language: str) -> Any:
 
 
 def prose_decoder(tokenizer: Tokenizer) -> Callable[[Iterable[int]], str]:
-    """`decode`, with the punctuation joined again where the tokenizer split it off."""
+    """Returns a `decode` that joins punctuation again, where the tokenizer split it off."""
     if not (
         tokenizer.rules.split_punctuation or '"BertPreTokenizer"' in (tokenizer.document or "")
     ):

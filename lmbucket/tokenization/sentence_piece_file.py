@@ -35,7 +35,10 @@ _MESSAGES = {
 
 
 def is_sentencepiece(path: Path) -> bool:
-    """It begins with its first piece: two nested fields of a protocol buffer."""
+    """Returns whether the file is named .model, or begins as a SentencePiece model does.
+
+    That is with its first piece: two nested fields of a protocol buffer.
+    """
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -14,6 +14,7 @@ from lmbucket.tokenization.documents import (
     Part,
     document,
     in_turn,
+    isolating,
     merges_of,
     naming_roles,
     numbered,
@@ -37,7 +38,7 @@ _NO_CHARACTER = "\ufdef"  # Unicode keeps it for a program's own use, so no mode
 
 
 def _composes(rules: Any, path: Path) -> bool:
-    """Whether the normalisation rules join characters, as NFC does. Others that do are refused."""
+    """Returns whether the rules join characters as NFC does. Rules that join others are refused."""
     if rules.name in _NFKC_RULES:
         return True
     normalizer = import_module("sentencepiece").SentencePieceNormalizer(model_file=str(path))
@@ -76,28 +77,25 @@ def _normalizers(rules: Any, path: Path) -> list[Part]:
     return [*steps, replacing(" ", BEGINS)]
 
 
-def _isolating(pattern: str) -> Part:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
 def _character_within(piece: str, at: int) -> str:
-    """A pattern for that character, where it stands in the piece's spelling."""
+    """Returns a pattern for the character at `at`, where it stands in the piece's spelling."""
     return (
         f"{re.escape(piece[at])}(?<={re.escape(piece[: at + 1])})(?={re.escape(piece[at + 1 :])})"
     )
 
 
 def _unknown_characters(reserved: Iterable[str], known: set[str]) -> str:
-    """A pattern for one character of each piece that cannot be spelt out; "" if all can."""
+    """Returns a pattern for one character of each piece that cannot be spelt out, or ""."""
     patterns = []
     for piece in reserved:
         unknown = [at for at, character in enumerate(piece) if character not in known]
-        patterns += [_character_within(piece, at) for at in unknown[:1]]
+        if unknown:
+            patterns.append(_character_within(piece, unknown[0]))
     return "|".join(patterns)
 
 
 def _roles(model: Any) -> dict[str, str]:
-    """The special pieces, whatever their spellings."""
+    """Returns the special pieces by role, whatever their spellings."""
     controls = {piece.piece for piece in model.pieces if piece.type == CONTROL}
     named = {"eos": model.trainer_spec.eos_piece, "pad": model.trainer_spec.pad_piece}
     roles = {role: piece for role, piece in named.items() if piece in controls}
@@ -105,41 +103,49 @@ def _roles(model: Any) -> dict[str, str]:
 
 
 def sentencepiece_document(path: Path) -> tuple[str, bool]:
-    """The document, and whether it must get text as it stands."""
+    """Returns the model as a tokenizer.json, and whether that must get text as it stands."""
     model = read_model(path)
-    pieces, rules, training = model.pieces, model.normalizer_spec, model.trainer_spec
+    pieces = model.pieces
+    rules = model.normalizer_spec
+    training = model.trainer_spec
     if training.model_type not in (UNIGRAM, BPE) or training.treat_whitespace_as_suffix:
         raise LmbucketError(
             f"{path}: only SentencePiece's unigram and bpe models load, with spaces before words; "
             "train another, or use --tokenizer word or char"
         )
-    ids, roles = numbered(piece.piece for piece in pieces), _roles(model)
+    ids = numbered(piece.piece for piece in pieces)
+    roles = _roles(model)
     reserved = [piece.piece for piece in pieces if piece.type not in _WRITTEN]
-    normalizers, splits = _normalizers(rules, path), []
+    normalizers = _normalizers(rules, path)
+    splits = []
     subwords: Part = {"byte_fallback": training.byte_fallback}
 
     # As added tokens, these would be found before normalising, and a word would begin after each.
     if whole := [piece.piece for piece in pieces if piece.type == USER_DEFINED]:
-        splits.append(_isolating(any_of(sorted(whole, key=len, reverse=True))))
+        splits.append(isolating(any_of(sorted(whole, key=len, reverse=True))))
         subwords["ignore_merges"] = True
 
     # Text never gives a reserved piece, such as </s>, but the library knows no such kind. It would
     # rather take one than an unknown character, so that character is set apart or exchanged.
     if unknown := _unknown_characters(reserved, set(ids) - set(reserved)):
         if training.byte_fallback:
-            splits.append(_isolating(unknown))
+            splits.append(isolating(unknown))
         else:
             normalizers.append(replacing(unknown, _NO_CHARACTER))
 
     if training.model_type == UNIGRAM:
-        scored = [[p.piece, p.score if p.type in _WRITTEN else _NEVER] for p in pieces]
+        scored = [
+            [piece.piece, piece.score if piece.type in _WRITTEN else _NEVER] for piece in pieces
+        ]
         subwords |= {"type": "Unigram", "unk_id": ids[roles["unk"]], "vocab": scored}
     else:
-        ranked = sorted((p for p in pieces if p.type == NORMAL), key=lambda p: -p.score)
+        ranked = sorted(
+            (piece for piece in pieces if piece.type == NORMAL), key=lambda piece: -piece.score
+        )
         merges = merges_of([piece.piece for piece in ranked])
         subwords |= {"type": "BPE", "unk_token": roles["unk"], "fuse_unk": True, "merges": merges}
         if whole:  # ignore_merges would take a reserved piece that stands alone
-            splits.append(_isolating(rf"\A(?=(?:{any_of(reserved)})\z)."))
+            splits.append(isolating(rf"\A(?=(?:{any_of(reserved)})\z)."))
 
     decoders: list[Part] = [replacing(BEGINS, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if rules.add_dummy_prefix:

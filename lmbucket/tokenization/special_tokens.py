@@ -7,15 +7,15 @@ from typing import Any
 
 from lmbucket.errors import LmbucketError
 
-# BERT's spelling, then RoBERTa's.
-SPECIALS = PAD, UNK, EOS = "<pad>", "<unk>", "<eos>"
+PAD, UNK, EOS = "<pad>", "<unk>", "<eos>"
+SPECIALS = (PAD, UNK, EOS)
 BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 ROBERTA_SPECIALS = ("<s>", PAD, "</s>", UNK, "<mask>")
 FIELD_SEPARATOR = "<sep>"
 NEVER_WRITTEN = ("<bos>", "[PAD]", "[CLS]", "[MASK]")
 NEVER_SPLIT = (*SPECIALS, *BERT_SPECIALS, "<bos>", "<s>", "</s>", FIELD_SEPARATOR)
 NEVER_MASKED = ("[UNK]", UNK)
-# For each role, the first that a vocabulary has is taken.
+# For each role, the first that a vocabulary has is taken: BERT's spelling before RoBERTa's.
 SPELLINGS = {
     "unk": ("[UNK]", UNK, "<UNK>"),
     "eos": ("[SEP]", EOS, "</s>", "<|endoftext|>"),
@@ -27,20 +27,21 @@ SPELLINGS = {
 
 
 def any_of(tokens: Iterable[str]) -> str:
-    """A regular expression."""
+    """Returns a regular expression that matches any of the tokens."""
     return "|".join(map(re.escape, tokens))
 
 
 def find_specials(
     tokens: Collection[str], roles: Iterable[str] = ("unk", "eos", "pad")
 ) -> dict[str, str | None]:
+    """Returns each role's spelling among the tokens, or None where they have none."""
     return {
         role: next((name for name in SPELLINGS[role] if name in tokens), None) for role in roles
     }
 
 
 def token_ids(tokenizer: Any) -> Mapping[str, int]:
-    """The token-to-id table of one of our tokenizers, of GluonNLP's, or of one with a `vocab`."""
+    """Returns the ids by token of a tokenizer: ours, GluonNLP's, or any with a `vocab`."""
     vocab = getattr(tokenizer, "vocab", None)
     table = getattr(vocab, "token_to_idx", vocab)
     if not isinstance(table, Mapping):
@@ -62,16 +63,16 @@ class SpecialTokens:
 
     @staticmethod
     def of(tokenizer: Any, needed: tuple[str, ...] = ("cls", "sep", "mask")) -> "SpecialTokens":
-        """Look the tokens up. One that is neither there nor `needed` gets id 0."""
+        """Looks the tokens up. One that is neither there nor `needed` gets id 0."""
         table = token_ids(tokenizer)
         spelt = find_specials(table, ("cls", "sep", "mask", "pad"))
-        found = {role: table[name] for role, name in spelt.items() if name}
-        missing = [SPELLINGS[role][0] for role in needed if role not in found]
+        role_ids = {role: table[name] for role, name in spelt.items() if name}
+        missing = [SPELLINGS[role][0] for role in needed if role not in role_ids]
         if missing:
             raise LmbucketError(
                 f"the tokenizer lacks the special tokens {', '.join(missing)}. Use a BERT "
                 "vocabulary, or train one with --tokenizer wordpiece or bpe"
             )
-        ids = {*found.values(), *(table[name] for name in NEVER_MASKED if name in table)}
-        roles = {role: found.get(role, 0) for role in spelt}
+        ids = {*role_ids.values(), *(table[name] for name in NEVER_MASKED if name in table)}
+        roles = {role: role_ids.get(role, 0) for role in spelt}
         return SpecialTokens(**roles, ids=tuple(sorted(ids)), vocab_size=len(table))

@@ -22,7 +22,8 @@ SLICE = 1 << 16
 
 _SPACE = re.compile(r"(?<=\S)[ \t\n]")
 PLAIN_SPACE = re.compile(r"(?<=\S) ")
-_WORD, _BEFORE_SPACE = re.compile(r"\S+"), re.compile(r"(?<=\S)(?=[ \n])")
+_WORD = re.compile(r"\S+")
+_BEFORE_SPACE = re.compile(r"(?<=\S)(?=[ \n])")
 _AFTER_QUOTATION = ("と", "って", "を", "が", "は", "の", "など")
 _QUOTE = regex.compile(r"[\p{Quotation_Mark}\p{Ps}\p{Pe}`]")
 _KEPT_UPPER = re.compile(f"({any_of(BERT_SPECIALS)})")
@@ -43,7 +44,7 @@ _BEFORE_NUMBER = re.compile(
 
 
 def slices(text: str, space: re.Pattern[str] = _SPACE) -> Iterator[str]:
-    """Cut before white space, so that a huge line never becomes one huge list."""
+    """Yields the text in slices, cut before white space, so that no huge list is ever made."""
     start = 0
     while cut := space.search(text, start + SLICE):
         yield text[start : cut.start()]
@@ -52,7 +53,7 @@ def slices(text: str, space: re.Pattern[str] = _SPACE) -> Iterator[str]:
 
 
 def _word_pattern(letter: str, sign: str) -> str:
-    """Special tokens, words with their inner marks, runs of dots or dashes, and other signs."""
+    """Matches special tokens, words with their inner marks, runs of dots or dashes, and signs."""
     inner = r"['’-]|(?<=\d)[.,:](?=\d)"
     run = r"\.+(?=\.)|-+(?=-)"
     return rf"{any_of(NEVER_SPLIT)}|{letter}+(?:(?:{inner}){letter}+)*|(?:{run})?{sign}"
@@ -92,7 +93,10 @@ def _split_sentences(line: str) -> Iterator[str]:
 
 
 def _require_few_quotes(line: str) -> None:
-    """sentencex holds each stop against each quotation, and cannot be interrupted meanwhile."""
+    """Refuses a line with too many quotation marks for sentencex.
+
+    It holds each stop against each quotation, and cannot be interrupted meanwhile.
+    """
     limit = limits.MAX_QUOTES_IN_LINE
     if len(line) > limit and next(islice(_QUOTE.finditer(line), limit, None), None):
         raise LmbucketError(
@@ -103,23 +107,23 @@ def _require_few_quotes(line: str) -> None:
 
 def _language_sentences(line: str, language: str) -> list[str]:
     _require_few_quotes(line)
-    found: list[str] = []
+    sentences: list[str] = []
     for part in sentencex.segment(language, line):
         # In Japanese, the sentence that holds a quotation goes on after it with a particle.
-        if found and found[-1].endswith(("」", "』")) and part.startswith(_AFTER_QUOTATION):
-            found[-1] += part
+        if sentences and sentences[-1].endswith(("」", "』")) and part.startswith(_AFTER_QUOTATION):
+            sentences[-1] += part
         else:
-            found.append(part)
-    return found
+            sentences.append(part)
+    return sentences
 
 
 def text_lines(text: str) -> list[str]:
-    """The lines of a record: a JSON string or a quoted cell may hold several."""
+    """Returns the lines of a record: a JSON string or a quoted cell may hold several."""
     return re.split(r"\r\n|[\r\n]", text) if "\n" in text or "\r" in text else [text]
 
 
 def language_code(given: str) -> str:
-    """The shortest ISO 639 code, by which sentencex knows a language: de for deu, ger or de-AT."""
+    """Returns the shortest ISO 639 code, as sentencex needs: de for deu, ger or de-AT."""
     import langcodes  # slow to import
 
     code = re.split("[-_]", given.lower())[0]
@@ -172,16 +176,18 @@ class TextRules:
         return [line if self.reads_whole else stripped]
 
     @property
-    def own_lowercase(self) -> dict[str, str]:
+    def lowercase_exceptions(self) -> dict[str, str]:
+        """The capitals that the language lowercases otherwise than `str.lower` does."""
         return {"İ": "i", "I": "ı"} if self.language in ("tr", "az", "tur", "aze") else {}
 
     def spaced(self, text: str) -> str:
-        """The text with white space between all its words, and its line breaks kept."""
+        """Returns the text with white space between all its words, and its line breaks kept."""
         text = self.normalised(text)
         if self.lowercase:
-            parts = _KEPT_UPPER.split(text)
-            if own := self.own_lowercase:
-                parts[::2] = (part.translate(str.maketrans(own)) for part in parts[::2])
+            parts = _KEPT_UPPER.split(text)  # every second part is a special token
+            if exceptions := self.lowercase_exceptions:
+                table = str.maketrans(exceptions)
+                parts[::2] = (part.translate(table) for part in parts[::2])
             parts[::2] = map(str.lower, parts[::2])
             text = "".join(parts)
         if self.split_punctuation:
@@ -190,12 +196,15 @@ class TextRules:
         return text
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
-        """In a text that is `normalised`."""
+        """Returns each word's start and end in a text that is `normalised`."""
         pattern = _word_or_punctuation(self.by_characters) if self.split_punctuation else _WORD
-        return [found.span() for found in pattern.finditer(text)]
+        return [match.span() for match in pattern.finditer(text)]
 
     def spaced_words(self, text: str) -> list[str]:
-        """Each with the white space before it. Tokens of bytes never reach across these cuts."""
+        """Returns the words, each with the white space before it.
+
+        Tokens of bytes never reach across these cuts.
+        """
         return _BEFORE_SPACE.split(self.spaced(text))
 
     def words(self, text: str) -> Iterable[str]:
@@ -204,7 +213,7 @@ class TextRules:
         return chain.from_iterable(self.spaced(piece).split() for piece in slices(text))
 
     def cleaned(self, text: str) -> str:
-        """What subwords are found in."""
+        """Returns the text as the subword model gets it."""
         return self.spaced(text) if self.verbatim else " ".join(self.words(text))
 
     def characters(self, text: str) -> Iterable[str]:

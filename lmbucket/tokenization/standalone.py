@@ -4,7 +4,14 @@ import json
 import re
 from collections.abc import Iterable
 
-from lmbucket.tokenization.documents import Part, document, in_turn, replacing
+from lmbucket.tokenization.documents import (
+    Part,
+    document,
+    in_turn,
+    isolating,
+    replacing,
+    template_processor,
+)
 from lmbucket.tokenization.special_tokens import BERT_SPECIALS, NEVER_SPLIT, UNK, SpecialTokens
 from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -16,24 +23,25 @@ _HALF_A_FLAG = "[\U0001f1e6-\U0001f1ff]"
 
 
 def _protecting(tokens: Iterable[str], steps: Iterable[Part]) -> list[Part]:
-    """During the steps, code points that are no characters stand in for these tokens."""
+    """Wraps the steps, so that noncharacter code points stand in for these tokens meanwhile."""
     pairs = [(token, chr(0xFDD0 + at)) for at, token in enumerate(tokens)]
-    hide = [replacing(re.escape(token), own) for token, own in pairs]
-    return [*hide, *steps, *(replacing(own, token) for token, own in pairs)]
+    hide = [replacing(re.escape(token), stand_in) for token, stand_in in pairs]
+    return [*hide, *steps, *(replacing(stand_in, token) for token, stand_in in pairs)]
 
 
 def _word_ends(by_characters: bool) -> str:
-    """Where punctuation splitting adds a space.
+    """Returns a pattern for the places where punctuation splitting adds a space.
 
     That library's patterns have no \\X and cannot copy a match, so this says it by what stands
     before and after. It holds for up to 8 marks on a sign and 8 flags in a row.
     """
     marks = _MARKS if by_characters else _EXTENDS
-    letter, sign = rf"[\p{{L}}\p{{N}}_{marks}]", rf"[^\s\p{{L}}\p{{N}}_{marks}{_STAND_INS}]"
+    letter = rf"[\p{{L}}\p{{N}}_{marks}]"
+    sign = rf"[^\s\p{{L}}\p{{N}}_{marks}{_STAND_INS}]"
     marked_signs = [] if by_characters else [f"{sign}[{marks}]{{{n}}}" for n in range(1, 9)]
 
     def after_word(then: str) -> str:
-        return f"(?<={letter}{then})" + "".join(f"(?<!{own}{then})" for own in marked_signs)
+        return f"(?<={letter}{then})" + "".join(f"(?<!{marked}{then})" for marked in marked_signs)
 
     inner = "['’-]"
     joins = [f"{after_word('')}{inner}?{letter}", f"{after_word(inner)}{letter}"]
@@ -51,22 +59,21 @@ def _normalizers(rules: TextRules) -> list[Part]:
     if not rules.verbatim:
         steps += [{"type": "NFC"}, replacing("[\\s\x1c-\x1f]+", " "), replacing(r"\A | \z", "")]
     if rules.lowercase:
-        own = [replacing(*pair) for pair in rules.own_lowercase.items()]
+        lowering = [replacing(*pair) for pair in rules.lowercase_exceptions.items()]
         last_sigma = r"\p{Cased}\p{Case_Ignorable}*\KΣ(?!\p{Case_Ignorable}*\p{Cased})"
-        steps += _protecting(
-            BERT_SPECIALS, [*own, replacing(last_sigma, "ς"), {"type": "Lowercase"}]
-        )
+        lowering += [replacing(last_sigma, "ς"), {"type": "Lowercase"}]
+        steps += _protecting(BERT_SPECIALS, lowering)
     if rules.split_punctuation:
         steps += _protecting(NEVER_SPLIT, [replacing(_word_ends(rules.by_characters), " ")])
     return steps
 
 
 def _of_words_or_characters(tokenizer: Tokenizer, frame: Part | None) -> str:
-    vocabulary, steps = tokenizer.vocabulary, _normalizers(tokenizer.rules)
+    vocabulary = tokenizer.vocabulary
+    steps = _normalizers(tokenizer.rules)
     parts: dict[str, Part] = {"pre_tokenizer": {"type": "WhitespaceSplit"}}
     if tokenizer.unit == "char":
-        each = {"pattern": {"Regex": f"{UNK}|."}, "behavior": "Isolated", "invert": False}
-        parts = {"pre_tokenizer": {"type": "Split", **each}, "decoder": {"type": "Fuse"}}
+        parts = {"pre_tokenizer": isolating(f"{UNK}|."), "decoder": {"type": "Fuse"}}
     elif vocabulary.unk and vocabulary.pad and vocabulary.pad != vocabulary.eos:
         steps.append(replacing(rf"(?<!\S){re.escape(vocabulary.pad)}(?!\S)", vocabulary.unk))
     model = {"type": "WordLevel", "unk_token": vocabulary.unk or UNK}
@@ -75,11 +82,14 @@ def _of_words_or_characters(tokenizer: Tokenizer, frame: Part | None) -> str:
 
 
 def _of_subwords(tokenizer: Tokenizer, frame: Part | None) -> str:
-    fields, vocabulary = json.loads(str(tokenizer.document)), tokenizer.vocabulary
-    steps, added = _normalizers(tokenizer.rules), fields.get("added_tokens") or []
+    fields = json.loads(str(tokenizer.document))
+    vocabulary = tokenizer.vocabulary
+    steps = _normalizers(tokenizer.rules)
+    added = fields.get("added_tokens") or []
     whole = {token["content"] for token in added}
     if vocabulary.unk in whole:
-        for spelling in sorted({UNK, *whole & {vocabulary.pad}} - {vocabulary.unk}):
+        read_as_unknown = {UNK} | (whole & {vocabulary.pad})
+        for spelling in sorted(read_as_unknown - {vocabulary.unk}):
             steps.append(replacing(re.escape(spelling), str(vocabulary.unk)))
         added = [token for token in added if token["content"] != vocabulary.pad]
     if steps:
@@ -97,30 +107,24 @@ def _of_subwords(tokenizer: Tokenizer, frame: Part | None) -> str:
 
 
 def _encoder_frame(tokenizer: Tokenizer) -> Part:
-    """`[CLS] A [SEP] B [SEP]`, with one separator between the two also for RoBERTa's tokens."""
-    special, tokens = SpecialTokens.of(tokenizer, ("cls", "sep")), tokenizer.vocabulary.tokens
+    """Returns the post-processor for `[CLS] A [SEP] B [SEP]`.
 
-    def token(number: int, segment: int) -> Part:
-        return {"SpecialToken": {"id": tokens[number], "type_id": segment}}
-
-    def text(name: str, segment: int) -> Part:
-        return {"Sequence": {"id": name, "type_id": segment}}
-
-    single = [token(special.cls, 0), text("A", 0), token(special.sep, 0)]
-    return {
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": [*single, text("B", 1), token(special.sep, 1)],
-        "special_tokens": {
-            tokens[number]: {"id": tokens[number], "ids": [number], "tokens": [tokens[number]]}
-            for number in (special.cls, special.sep)
-        },
-    }
+    RoBERTa's tokens, too, get just one separator between the texts.
+    """
+    special = SpecialTokens.of(tokenizer, ("cls", "sep"))
+    cls = tokenizer.vocabulary.tokens[special.cls]
+    sep = tokenizer.vocabulary.tokens[special.sep]
+    single = [(cls, 0), ("A", 0), (sep, 0)]
+    pair = [*single, ("B", 1), (sep, 1)]
+    return template_processor(single, pair, {cls: cls, sep: sep}, tokenizer.vocab)
 
 
 def standalone_document(tokenizer: Tokenizer, *, framed: bool = False) -> str:
-    """It gives the ids of `tokenizer.encode`, which takes one sentence. If `framed`, it adds the
-    special tokens that an encoder reads round a text or a pair; otherwise it adds none."""
+    """Returns a tokenizer.json that gives the ids of `tokenizer.encode` for one sentence.
+
+    If `framed`, it adds the special tokens that an encoder reads round a text or a pair; otherwise
+    it adds none.
+    """
     frame = _encoder_frame(tokenizer) if framed else None
     if tokenizer.unit == "subword":
         return _of_subwords(tokenizer, frame)

@@ -22,7 +22,8 @@ class Subwords:
     """
 
     def __init__(self, document: str, place: object, end_of_text: int | None = None) -> None:
-        self.document, self.end_of_text = document, end_of_text
+        self.document = document
+        self.end_of_text = end_of_text
         fields = decode_json(document, place)
         try:
             fields.update(padding=None, truncation=None)  # either would change the token count
@@ -63,22 +64,22 @@ class Subwords:
         unk = self.vocabulary.unk
         if unk is not None and unk in self._matched_whole:
             texts = [text.replace(UNK, unk) for text in texts]
-        rows = [list(e.ids) for e in self._engine.encode_batch(texts, add_special_tokens=False)]
+        encodings = self._engine.encode_batch(texts, add_special_tokens=False)
+        rows = [list(encoding.ids) for encoding in encodings]
         if self._longest_word:
             self._warn_of_long_words(texts, rows)
         return rows
 
     def _warn_of_long_words(self, texts: list[str], rows: list[list[int]]) -> None:
-        unk, pattern = (
-            self.vocabulary.unk_id,
-            rf"[^\s\p{{P}}\p{{Han}}]{{{self._longest_word + 1},}}",
-        )
+        unk = self.vocabulary.unk_id
+        pattern = rf"[^\s\p{{P}}\p{{Han}}]{{{self._longest_word + 1},}}"
         lost = (text for text, ids in zip(texts, rows, strict=True) if unk in ids)
         if count := sum(len(regex.findall(pattern, text)) for text in lost):
             log.warning(
                 "warning: so far, %d runs of over %d characters without a space are one unknown "
                 "token each to WordPiece; --tokenizer bpe or byte-bpe splits them",
-                *(count, self._longest_word),
+                count,
+                self._longest_word,
             )
             self._longest_word = 0
 

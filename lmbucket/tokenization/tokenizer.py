@@ -1,6 +1,5 @@
 """Text to ids and back, by words, characters or subwords."""
 
-import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -76,6 +75,10 @@ class TextOptions(UnitOptions):
         return TextRules(**{name: getattr(self, name) for name in TEXT_RULES})
 
 
+def _rules_turned_on(settings: TextOptions | TextRules) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in TEXT_RULES if getattr(settings, name)}
+
+
 @dataclass(frozen=True)
 class _Saved:
     unit: Unit
@@ -92,7 +95,8 @@ class _Lookup(dict[str, int]):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary.ids)
         self._unk_id = vocabulary.unk_id
-        self |= {vocabulary.tokens[form][:-1]: own for own, form in vocabulary.line_ends.items()}
+        for word_id, line_end_id in vocabulary.line_ends.items():
+            self[vocabulary.tokens[line_end_id].removesuffix("\n")] = word_id
         if vocabulary.pad is not None and vocabulary.pad != vocabulary.eos:
             del self[vocabulary.pad]
 
@@ -122,7 +126,9 @@ class Tokenizer:
             raise LmbucketError(
                 "this tokenizer takes text as it stands; leave out --split-punctuation"
             )
-        self.unit: Unit = "subword" if subwords else "char" if characters else "word"
+        self.unit: Unit = "char" if characters else "word"
+        if subwords:
+            self.unit = "subword"
         self._subwords = subwords
         self.id_of = _Lookup(vocabulary).__getitem__
 
@@ -141,18 +147,20 @@ class Tokenizer:
         return (SUBWORD_FILE if self._subwords else VOCABULARY_FILE, MANIFEST)
 
     def with_rules(self, rules: TextRules) -> "Tokenizer":
-        """This tokenizer, with the rules that are on in `rules` turned on as well."""
-        return self.changed(**{name: on for name in TEXT_RULES if (on := getattr(rules, name))})
+        """Returns this tokenizer, with the rules that are on in `rules` turned on as well."""
+        return self.changed(**_rules_turned_on(rules))
 
     def changed(self, **rules: Any) -> "Tokenizer":
-        """This tokenizer with other values for these of its rules."""
-        if (new_rules := replace(self.rules, **rules)) == self.rules:
+        """Returns this tokenizer with other values for these of its rules."""
+        new_rules = replace(self.rules, **rules)
+        if new_rules == self.rules:
             return self
         characters = self.unit == "char"
         return Tokenizer(self.vocabulary, new_rules, characters=characters, subwords=self._subwords)
 
     def reading_whole(self) -> "Tokenizer":
-        """One that takes texts as they stand, if its tokens can spell a line break."""
+        """Returns this tokenizer, taking texts as they stand if its tokens can spell a line
+        break."""
         if self._subwords is None or self.rules.split_punctuation:
             return self
         (ids,) = self._subwords.encode_batch(["a\nb"])
@@ -160,18 +168,23 @@ class Tokenizer:
         return self.changed(verbatim=True, whole_texts=True) if spells_break else self
 
     def require_agreement(self, options: TextOptions, owner: str) -> None:
-        """Refuse options that ask for another tokenizer than this one, which `owner` brings."""
-        asked = {name: own for name in TEXT_RULES if (own := getattr(options, name))}
-        wrong = [name for name, own in asked.items() if own != getattr(self.rules, name)]
-        unit = {"char": "char", **dict.fromkeys(SUBWORD_KINDS, "subword")}.get(options.tokenizer)
-        wrong += ["tokenizer"] * (unit not in (None, self.unit))
-        wrong += ["max_vocab"] * (len(self.vocabulary) > (options.max_vocab or math.inf))
+        """Refuses options that ask for another tokenizer than this one, which `owner` brings."""
+        asked = _rules_turned_on(options)
+        wrong = [name for name in asked if asked[name] != getattr(self.rules, name)]
+        if options.tokenizer == "char" and self.unit != "char":
+            wrong.append("tokenizer")
+        if options.tokenizer in SUBWORD_KINDS and self.unit != "subword":
+            wrong.append("tokenizer")
+        if options.max_vocab is not None and len(self.vocabulary) > options.max_vocab:
+            wrong.append("max_vocab")
         refuse_settings(options, wrong, f"{owner} has a tokenizer of its own, which differs")
 
     def sentences(self, text: str) -> list[str]:
-        """What a model reads from a fresh state: the whole text, its lines or their sentences."""
+        """Returns what a model reads from a fresh state: the text, its lines or their sentences."""
         return [
-            found for line in self.rules.lines(text) for found in self.rules.line_sentences(line)
+            sentence
+            for line in self.rules.lines(text)
+            for sentence in self.rules.line_sentences(line)
         ]
 
     def encode(self, text: str) -> list[int]:
@@ -184,13 +197,14 @@ class Tokenizer:
         return self.encode_words(list(map(self.rules.cleaned, texts)))
 
     def encode_words(self, cleaned: Sequence[str]) -> list[list[int]]:
-        """The ids of each word, or character, that the rules have already been applied to."""
+        """Returns the ids of each word, or character, to which the rules have been applied."""
         if not self._subwords:
             return [[self.id_of(word)] for word in cleaned]
         sliced = [list(slices(text, PLAIN_SPACE)) for text in cleaned]
         encoded = iter(self._subwords.encode_batch(list(chain.from_iterable(sliced))))
         rows = [list(chain.from_iterable(islice(encoded, len(parts)))) for parts in sliced]
-        pad, pad_id = self.vocabulary.pad, self.vocabulary.pad_id
+        pad = self.vocabulary.pad
+        pad_id = self.vocabulary.pad_id
         for text, ids in zip(cleaned, rows, strict=True):
             if pad is not None and pad_id in ids:
                 ids[:] = [self.id_of(pad) if number == pad_id else number for number in ids]
@@ -210,32 +224,38 @@ class Tokenizer:
         return text.replace("\n", "") if self.vocabulary.line_ends else text
 
     def unknown_parts(self, text: str) -> list[str]:
-        """What its unknown tokens stand for: words, or those characters of each that got none."""
-        unk, tokens = self.vocabulary.unk_id, self.vocabulary.tokens
+        """Returns what the text's unknown tokens stand for.
+
+        Those are words, or the characters of each word that got no token.
+        """
+        unk = self.vocabulary.unk_id
+        tokens = self.vocabulary.tokens
         words = list(self.rules.words(text))
         if self.unit == "word":
             return [word for word in words if self.id_of(word) == unk]
-        found = []
+        parts = []
         for word, ids in zip(words, self.encode_batch(words), strict=True):
             if unk in ids:
                 known = Counter("".join(tokens[number] for number in ids if number != unk))
                 lost = ""
-                for sign in word:
-                    known[sign] -= 1
-                    lost += sign * (known[sign] < 0)
-                found.append(lost or word)
-        return found
+                for character in word:
+                    known[character] -= 1
+                    if known[character] < 0:
+                        lost += character
+                parts.append(lost or word)
+        return parts
 
     def tokenize(self, text: str) -> list[str]:
         return [self.vocabulary.tokens[number] for number in self.encode(text)]
 
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
-        """Unlike text, these tokens may include the padding token."""
+        """Returns the tokens' ids. Unlike text, the tokens may include the padding token."""
         ids = self.vocabulary.ids
         return [ids[token] if token in ids else self.id_of(token) for token in tokens]
 
     def save(self, folder: str | Path, subword_file: str | None = None) -> None:
-        folder, end = Path(folder), None
+        folder = Path(folder)
+        end = None
         if self._subwords:
             write_atomically(folder / (subword_file or SUBWORD_FILE), self._subwords.document)
             end = self._subwords.end_of_text
@@ -246,7 +266,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Tokenizer":
-        """From a store, a model folder, or any folder that `save` wrote to."""
+        """Loads it from a store, a model folder, or any folder that `save` wrote to."""
         folder = Path(folder)
         saved = read_manifest(folder / MANIFEST, "tokenizer", TOKENIZER_VERSION, _Saved)
         rules = saved.rules
@@ -277,20 +297,26 @@ def subword_tokenizer(
 
 
 def _recomposed(tokens: list[str]) -> list[str]:
-    """In NFC, as text is, if the whole list was saved in NFD. Published ones mix both, and stay."""
+    """Returns the tokens in NFC, as text is, if the whole list was saved in NFD.
+
+    Published lists mix both forms, and stay as they are.
+    """
     if not all(unicodedata.is_normalized("NFD", token) for token in tokens):
         return tokens
     return [unicodedata.normalize("NFC", token) for token in tokens]
 
 
 def load_tokenizer(path: str | Path, lowercase: bool = False) -> Tokenizer:
-    """From a tokenizer.json, a BERT vocab.txt, a folder with either, a SentencePiece model, a store
-    or a model folder."""
+    """Loads a tokenizer from a file or a folder.
+
+    That is a tokenizer.json, a BERT vocab.txt, a folder with either, a SentencePiece model, a store
+    or a model folder.
+    """
     return open_tokenizer(Path(path), TextRules(lowercase=lowercase))
 
 
 def open_tokenizer(path: Path, rules: TextRules) -> Tokenizer:
-    """With these rules turned on. One that we saved goes on reading texts as it did."""
+    """Loads a tokenizer and turns these rules on. One that we saved reads texts as it did."""
     if (path / MANIFEST).is_file():
         return Tokenizer.load(path).with_rules(rules)
     return _published_tokenizer(path, rules.lowercase).with_rules(rules).reading_whole()
@@ -314,8 +340,10 @@ def _published_tokenizer(path: Path, lowercase: bool) -> Tokenizer:
 
 
 def _is_uncased(tokens: list[str]) -> bool:
-    """Whether it has Latin letters, and none that BERT's lowercasing would change or strip of an
-    accent. Lowercasing then changes only words that would otherwise be unknown."""
+    """Returns whether the tokens have Latin letters, and none that BERT's lowercasing alters.
+
+    Lowercasing, which also strips accents, then changes only words that would otherwise be unknown.
+    """
     signs = "".join({sign for token in tokens if token[:1] != "[" for sign in token})
     letters = regex.findall(r"[\p{Latin}\p{Greek}\p{Cyrillic}]", signs)
     return "a" in letters and all(

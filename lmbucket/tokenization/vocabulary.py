@@ -55,7 +55,7 @@ class Vocabulary:
         pad: str | None = PAD,
         opens: bool = True,
     ) -> None:
-        """Special tokens that `tokens` lacks are added at its end, so that ids are kept."""
+        """Adds any special token that `tokens` lacks at the end, so that ids are kept."""
         self.tokens = list(islice(tokens, limits.MAX_VOCABULARY + 1))
         check_size(len(self.tokens), "the vocabulary")
         self.ids: dict[str, int] = {}
@@ -68,7 +68,10 @@ class Vocabulary:
             if special is not None and special not in self.ids:
                 self.ids[special] = len(self.tokens)
                 self.tokens.append(special)
-        self.unk, self.eos, self.pad, self.opens = unk, eos, pad, opens
+        self.unk = unk
+        self.eos = eos
+        self.pad = pad
+        self.opens = opens
         self.unk_id, self.eos_id, self.pad_id = (
             None if special is None else self.ids[special] for special in (unk, eos, pad)
         )
@@ -84,15 +87,18 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
-        content = json.dumps(
-            [self.unk, self.eos, self.pad, self.tokens] + [False] * (not self.opens)
-        )
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+        content: list[Any] = [self.unk, self.eos, self.pad, self.tokens]
+        if not self.opens:  # only then, since stored digests leave the default out
+            content.append(False)
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
     @cached_property
     def line_ends(self) -> dict[int, int]:
-        """MXNet's examples leave the line break on a line's last word, which makes it a token of
-        its own. For each word's id, the id of that form."""
+        """For each word's id, the id of that word with a line break after it.
+
+        MXNet's examples leave the line break on a line's last word, which makes it a token of its
+        own.
+        """
         forms = () if self.opens else (token for token in self.tokens if token[1:].endswith("\n"))
         return {self.ids.get(form[:-1], self.ids[form]): self.ids[form] for form in forms}
 
@@ -104,21 +110,23 @@ class Vocabulary:
         min_count: int = 1,
         specials: Sequence[str] = SPECIALS,
     ) -> "Vocabulary":
-        """The specials, then the commonest tokens (ties alphabetically), up to `max_size`."""
+        """Takes the specials, then the commonest tokens (ties alphabetically), up to `max_size`."""
         if max_size is not None and max_size <= len(specials):
             raise LmbucketError(
                 f"--max-vocab {max_size} leaves no room beside the special tokens "
                 f"{' '.join(specials)}; raise it"
             )
         reserved = {*specials, UNK}
-        kept = sorted(t for t, count in counts.items() if count >= min_count and t not in reserved)
+        kept = sorted(
+            token for token, count in counts.items() if count >= min_count and token not in reserved
+        )
         kept.sort(key=counts.__getitem__, reverse=True)
         if not kept and min_count > 1:
             raise LmbucketError(f"no token occurs --min-count {min_count} times; lower it")
         return cls([*specials, *kept][:max_size], **find_specials(specials), opens=True)
 
     def to_gluonnlp(self) -> Any:
-        """A `gluonnlp.Vocab` with the same ids."""
+        """Returns a `gluonnlp.Vocab` with the same ids."""
         from lmbucket.backend import gluonnlp  # here, since text tools start without MXNet
 
         nlp = gluonnlp()
@@ -133,7 +141,7 @@ class Vocabulary:
 
     @classmethod
     def from_gluonnlp(cls, vocab: Any) -> "Vocabulary":
-        """From a `gluonnlp.Vocab` or `BERTVocab`, with the same ids."""
+        """Converts a `gluonnlp.Vocab` or `BERTVocab`, and keeps its ids."""
         return cls(
             vocab.idx_to_token,
             unk=vocab.unknown_token,
@@ -147,7 +155,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: str | Path, encoding: str | None = None) -> "Vocabulary":
-        """From our file or its folder, GluonNLP's JSON, a JSON map of ids or a token a line."""
+        """Reads our file or its folder, GluonNLP's JSON, a JSON map of ids or a token a line."""
         path = Path(path) / VOCABULARY_FILE if Path(path).is_dir() else Path(path)
         text = read_text(path, encoding)
         if path.suffix == ".json" or looks_like_json(text[:1000]):
@@ -156,9 +164,12 @@ class Vocabulary:
 
     @classmethod
     def _with_usual_specials(cls, tokens: list[str]) -> "Vocabulary":
-        found = find_specials(tokens)
+        specials = find_specials(tokens)
         return cls(
-            tokens, **{role: name or f"<{role}>" for role, name in found.items()}, opens=True
+            tokens,
+            unk=specials["unk"] or UNK,
+            eos=specials["eos"] or EOS,
+            pad=specials["pad"] or PAD,
         )
 
     @classmethod
@@ -171,7 +182,8 @@ class Vocabulary:
             if "idx_to_token" in fields:
                 names = {**fields, **fields.get("identifiers_to_tokens", {})}
                 eos = names.get("eos_token") or names.get("sep_token")
-                unk, pad = names["unknown_token"], names.get("padding_token")
+                unk = names["unknown_token"]
+                pad = names.get("padding_token")
                 return cls(fields["idx_to_token"], unk=unk, eos=eos, pad=pad)
             if isinstance(fields, dict):
                 by_id = {number: token for token, number in fields.items()}
@@ -189,20 +201,22 @@ class Vocabulary:
 
 
 def unused_token(number: int) -> str:
-    """It keeps an id's place. No text gives it, since it holds spaces."""
+    """Returns a token that keeps an id's place. No text gives it, since it holds spaces."""
     return f"<unused id {number}>"
 
 
 def listed_tokens(path: Path, text: str, *, words: bool) -> list[str]:
-    """A token's id is its line's number, from 0; of a repeated one, its last line's.
+    """Returns the tokens of a file with one a line, in the order of their ids.
 
-    Words are put in NFC and may have a count after them; subwords are exact.
+    A token's id is its line's number, from 0; of a repeated one, its last line's. Words are put in
+    NFC and may have a count after them; subwords are exact.
     """
     text = text.rstrip(" \t\n")
     check_size(text.count("\n") + 1, path)
     ids: dict[str, int] = {}
-    idle = []
-    for number, line in enumerate(lines := text.split("\n")):
+    unused_ids = []
+    lines = text.split("\n")
+    for number, line in enumerate(lines):
         token = normalise(line).strip() if words else line.strip(" \t")
         if words and len(token.split(None, 1)) > 1:
             counted = re.fullmatch(r"(\S+)\s+\d+(\s+#fairseq:overwrite)?", token)
@@ -213,15 +227,16 @@ def listed_tokens(path: Path, text: str, *, words: bool) -> list[str]:
                 )
             token = counted[1]
         if not token or token in ids:
-            idle.append(ids.get(token, number))
+            unused_ids.append(ids.get(token, number))
         if token:
             ids[token] = number
     if not ids:
         raise LmbucketError(f"{place(path, 1)}: the file is empty; write a token a line")
-    if idle:
+    if unused_ids:
         log.warning(
             "%s: a line that is blank, or repeated later, keeps its id unused (%d in all)",
-            *(place(path, min(idle) + 1), len(idle)),
+            place(path, min(unused_ids) + 1),
+            len(unused_ids),
         )
     by_id = {number: token for token, number in ids.items()}
     return [by_id.get(number) or unused_token(number) for number in range(len(lines))]

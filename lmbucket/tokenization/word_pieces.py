@@ -15,14 +15,19 @@ _PART_OF_A_CHARACTER = "\ufffd"
 
 
 def _marked(tokenizer: Any) -> tuple[str, set[int]]:
-    """WordPiece marks the pieces that continue a word; byte-level and SentencePiece, the others."""
+    """Returns the mark that the tokenizer uses, and the ids of the pieces that continue a word.
+
+    WordPiece marks those pieces; byte-level BPE and SentencePiece mark the others.
+    """
     table = token_ids(tokenizer)
     marked = {
         mark: {number for token, number in table.items() if token.startswith(mark)}
         for mark in (CONTINUES, _BYTE_LEVEL, BEGINS)
     }
     mark = max(marked, key=lambda name: len(marked[name]))
-    return mark, marked[mark] if mark == CONTINUES else set(table.values()) - marked[mark]
+    if mark == CONTINUES:
+        return mark, marked[mark]
+    return mark, set(table.values()) - marked[mark]
 
 
 def continuation_ids(tokenizer: Any) -> list[int]:
@@ -31,7 +36,10 @@ def continuation_ids(tokenizer: Any) -> list[int]:
 
 @lru_cache(4)
 def later_pieces(tokenizer: Any) -> np.ndarray:
-    """The ids that no text begins with. Of bytes, a text's first word has no mark either."""
+    """Returns the ids that no text begins with.
+
+    A byte-level BPE has none, since a text's first word has no mark either.
+    """
     mark, continuing = _marked(tokenizer)
     table = token_ids(tokenizer)
     continuing -= {table.get(token, -1) for token in NEVER_SPLIT}
@@ -45,7 +53,7 @@ def _kind(character: str) -> tuple[bool, bool, bool]:
 
 
 class WordFinder:
-    """Words as the tokenizer itself splits them before it looks for pieces."""
+    """Finds words as the tokenizer itself splits them before it looks for pieces."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -63,7 +71,7 @@ class WordFinder:
         return _kind(self._text(before)[-1:]) == _kind(self._text(number)[:1])
 
     def ends(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """For each token, the place after its word's last."""
+        """Returns for each token the place after the last token of its word."""
         joins = np.array([self._joins(*pair) for pair in pairwise(ids)], bool)
         ends = np.append(np.flatnonzero(~joins) + 1, len(ids))
         return ends[np.searchsorted(ends, np.arange(len(ids)), "right")]

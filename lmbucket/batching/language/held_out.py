@@ -22,9 +22,10 @@ _SLOTS_A_ROW = 256
 def held_out_stream(
     store: Store, rule: str, batch_size: int = BATCH_SIZE, *, start_id: int | None = None
 ) -> Stream[Batch]:
-    """Whole sentences, shortest first, in fewer rows where they are long, and without filler.
+    """Returns batches of whole sentences, shortest first, or under the rule "stream" of windows.
 
-    A stream is one row, since each further row would begin without its context.
+    Long sentences come in fewer rows, and there is no filler. A stream is one row, since each
+    further row would begin without its context.
     """
     delimiters = Delimiters.of(store, start=start_id)
     if rule == "stream":
@@ -33,8 +34,10 @@ def held_out_stream(
         raise LmbucketError("there are no sentences to score; check that the text is not empty")
     rows = SentenceRows(store, delimiters)
     plan = bounded_plan(rows.lengths, batch_size, min(batch_size * _SLOTS_A_ROW, MAX_BATCH_SLOTS))
-    known = {**delimiters.fingerprint(store), "batch_size": batch_size}
-    return StreamOf(lambda at: rows.collate(*plan[at % len(plan)]), plan.__len__, **known)
+    fingerprint = {**delimiters.fingerprint(store), "batch_size": batch_size}
+    return StreamOf(
+        lambda position: rows.collate(*plan[position % len(plan)]), plan.__len__, **fingerprint
+    )
 
 
 class Row(NamedTuple):
@@ -44,14 +47,16 @@ class Row(NamedTuple):
 
 
 def rows_of(batch: Batch) -> Iterator[Row]:
-    """Without padding."""
-    arrays = batch.index.tolist(), batch["inputs"], batch["labels"], batch["lengths"].tolist()
-    return (
-        Row(n, inputs[:end], labels[:end]) for n, inputs, labels, end in zip(*arrays, strict=True)
-    )
+    """Yields the batch's rows without their padding."""
+    numbers = batch.index.tolist()
+    lengths = batch["lengths"].tolist()
+    for number, length, inputs, labels in zip(
+        numbers, lengths, batch["inputs"], batch["labels"], strict=True
+    ):
+        yield Row(number, inputs[:length], labels[:length])
 
 
 def sentence_rows(store: Store, start_id: int | None = None) -> Iterator[Row]:
-    """Those that have a target, shortest first."""
+    """Yields a row for each sentence that has a target, shortest first."""
     batches = held_out_stream(store, "sentence", 1024, start_id=start_id).epoch()
     return (row for batch in batches for row in rows_of(batch) if len(row.labels))

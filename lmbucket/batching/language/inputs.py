@@ -12,7 +12,9 @@ from lmbucket.errors import LmbucketError, require_choice
 
 @dataclass(frozen=True)
 class Inputs:
-    """By name. An `aligned` input has an id for each token; a `separate` one has its own length.
+    """The further inputs, by name.
+
+    An `aligned` input has an id for each token; a `separate` one has its own length.
 
     Which is which is the caller's word, and never read off the data: in a small held-out set the
     lengths may agree by chance, and its batches must hold the same arrays as the training set's.
@@ -35,7 +37,7 @@ class Inputs:
 
 
 def read_inputs(inputs: Any, aligned: Iterable[str] | None, sentences: Store) -> Inputs:
-    """From `inputs` and `aligned` of `from_sentences`."""
+    """Checks the arguments `inputs` and `aligned` of `from_sentences`, and stores the inputs."""
     inputs = {} if inputs is None else inputs
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
         raise LmbucketError('inputs must be a dict of names, such as {"hypothesis": sentences}')

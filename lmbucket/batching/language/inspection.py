@@ -18,15 +18,16 @@ _BLOCK_TOKENS = 1 << 18
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: every bit of the input changes about half of the output's."""
+    """Applies SplitMix64's finaliser: each input bit changes about half of the output's."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
     return values ^ values >> np.uint64(31)
 
 
 def _sentence_hashes(store: Store) -> Iterator[np.ndarray]:
-    """In blocks, 64 bits a sentence: the sum of a hash of each id with its position."""
-    first, offsets = 0, store.offsets
+    """Yields blocks of 64-bit hashes. A sentence's is the sum of each id's with its position."""
+    first = 0
+    offsets = store.offsets
     blocks = mapped_blocks(store.tokens, _BLOCK_TOKENS) if len(store.tokens) else [store.tokens]
     for number, _ in enumerate(blocks, 1):
         end = offsets.dtype.type(min(number * _BLOCK_TOKENS, len(store.tokens)))
@@ -41,13 +42,15 @@ def _sentence_hashes(store: Store) -> Iterator[np.ndarray]:
 
 
 def repeated_sentences(held_out: Store, training: Store) -> np.ndarray:
-    """The indices of held-out sentences whose ids are those of a training sentence."""
-    distinct, which = np.unique(np.concatenate([*_sentence_hashes(held_out)]), return_inverse=True)
+    """Returns the indices of held-out sentences whose ids are those of a training sentence."""
+    distinct, inverse = np.unique(
+        np.concatenate([*_sentence_hashes(held_out)]), return_inverse=True
+    )
     seen = np.zeros(len(distinct), bool)
     for hashes in _sentence_hashes(training):
         at = np.searchsorted(distinct, hashes) % len(distinct)
         seen[at[distinct[at] == hashes]] = True
-    return np.flatnonzero(seen[which])
+    return np.flatnonzero(seen[inverse])
 
 
 def _held_out_summary(name: str, store: Store, training: Store) -> dict[str, Any]:
@@ -76,11 +79,12 @@ def inspect_corpus(
     buckets: BucketOptions | None = None,
     held_out: Mapping[str, str | Path] | None = None,
 ) -> dict[str, Any]:
-    """Accounting, lengths (with the end-of-sentence), buckets, padding and unknown words.
+    """Returns the counts, lengths (with the end-of-sentence), buckets, padding and unknown words.
 
     Each held-out corpus is read with the vocabulary of `source`, and checked for overlap with it.
     """
-    text, held_out = text or TextOptions(), held_out or {}
+    text = text or TextOptions()
+    held_out = held_out or {}
     (store,) = load_corpora([source], text, held_out=held_out.values())
     others = load_corpora(list(held_out.values()), text, store.tokenizer)
     batching = SentenceStream(store, buckets).summary()

@@ -48,7 +48,8 @@ class LabelledRows(SentenceRows):
         return int(lengths.sum())
 
     def collate(self, rows: np.ndarray, key: int) -> Batch:
-        batch, tokens = super().collate(rows, key), self.input_lengths(rows)
+        batch = super().collate(rows, key)
+        tokens = self.input_lengths(rows)
         arrays = {**batch.arrays, "input_lengths": tokens}
         if self._labels.kind == "token":
             sentences, before, _ = self._locate(rows)
@@ -72,12 +73,14 @@ class LabelledRows(SentenceRows):
 
 
 class LabelledStream(SentenceStream):
-    """Where the labels cannot be split, too long a sentence is an error unless it is dropped."""
+    """Serves `LabelledRows`. Too long a sentence whose labels cannot be split is an error, unless
+    it is dropped."""
 
     def __init__(
         self, store: Store, options: BucketOptions, labels: Labels, inputs: Inputs, **more: Any
     ) -> None:
-        self._labels, self._inputs = labels, inputs
+        self._labels = labels
+        self._inputs = inputs
         super().__init__(store, options, **more)
 
     def _new_rows(self, kept: np.ndarray | None) -> SentenceRows:
@@ -88,7 +91,8 @@ class LabelledStream(SentenceStream):
     def _kept(self) -> np.ndarray | None:
         if self._labels.can_be_split:
             return super()._kept()
-        lengths, limit = self.store.lengths, self._limit
+        lengths = self.store.lengths
+        limit = self._limit
         return kept_sentences(lengths <= limit, lengths, limit, self.options.overlong, "drop")
 
     @property

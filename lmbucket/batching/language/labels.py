@@ -26,12 +26,15 @@ class Labels:
     def fingerprint(self) -> dict[str, Any]:
         if self.kind in ("next", "none"):
             return {"labels": self.kind}
-        known = {"labels": f"{len(self.values)} of checksum {zlib.crc32(self.values.data):08x}"}
-        return known if self.width is None else {**known, "label_width": self.width}
+        checksum = zlib.crc32(self.values.data)
+        fields: dict[str, Any] = {"labels": f"{len(self.values)} of checksum {checksum:08x}"}
+        if self.width is not None:
+            fields["label_width"] = self.width
+        return fields
 
 
 def read_labels(labels: Any, width: int | None, lengths: np.ndarray) -> Labels:
-    """From `labels` and `label_width` of `from_sentences`, for sentences of these lengths."""
+    """Checks `labels` and `label_width` of `from_sentences`, for sentences of these lengths."""
     if labels is None or labels is False:
         if labels is False and not lengths.all():
             raise LmbucketError(
@@ -55,7 +58,7 @@ def read_labels(labels: Any, width: int | None, lengths: np.ndarray) -> Labels:
 
 
 def _entries(labels: Any, sentences: int) -> list[np.ndarray]:
-    """Each sentence's label or labels."""
+    """Returns each sentence's label or labels, as an array."""
     if hasattr(labels, "asnumpy"):
         labels = labels.asnumpy()
     if not np.iterable(labels):
@@ -78,7 +81,8 @@ def _require_shape(
         fits = shape == (length,)
         wanted = "a label for each token. For k labels a sentence, pass label_width=k"
     elif width is None:
-        fits, wanted = length > 0 and shape == (), "tokens, and one label"
+        fits = length > 0 and shape == ()
+        wanted = "tokens, and one label"
     else:
         fits = length > 0 and shape == (width,)
         wanted = f"tokens, and a list of {width} labels, as label_width says"

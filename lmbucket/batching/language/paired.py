@@ -19,8 +19,10 @@ from lmbucket.errors import LmbucketError
 
 
 class _GridStream(BucketedStream):
-    """`lengths` has a row for each example, and a column for each side. No example is split, and
-    one with an empty side is skipped."""
+    """Buckets examples by `lengths`, which has a row for each, and a column for each side.
+
+    No example is split, and one with an empty side is skipped.
+    """
 
     store: Store
     delimiters: Delimiters
@@ -29,7 +31,8 @@ class _GridStream(BucketedStream):
     def __init__(
         self, lengths: np.ndarray, given: list[Key], options: BucketOptions, **order: Any
     ) -> None:
-        budget, limits = options.batch_tokens, given or [(options.max_length,) * lengths.shape[1]]
+        budget = options.batch_tokens
+        limits = given or [(options.max_length,) * lengths.shape[1]]
         is_empty = ~lengths.all(axis=1)
         self._empty = int(is_empty.sum())
         fits = (assign_keys(lengths, limits) >= 0) | is_empty
@@ -51,37 +54,48 @@ class _GridStream(BucketedStream):
         return find_keys(lengths, count, batch_size)
 
     def _labelled_side(self, kept: np.ndarray | None) -> SentenceRows:
-        """The rows that hold the labels."""
+        """Returns the rows that hold the labels."""
         raise NotImplementedError
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        sizes = {"batch_sizes": self.batch_sizes}
-        return {**self.delimiters.fingerprint(self.store), **sizes, **self._order()}
+        return {
+            **self.delimiters.fingerprint(self.store),
+            "batch_sizes": self.batch_sizes,
+            **self._order_fingerprint(),
+        }
 
     def summary(self) -> dict[str, Any]:
-        """As a SentenceStream's. Tokens are the labels, and slots those of all the sides."""
-        out, examples, labelled = (
-            self._discarded(),
-            len(self.store),
-            self._labelled_side(self._kept),
-        )
-        used, tokens = len(labelled.lengths) - len(out), labelled.targets() - labelled.targets(out)
+        """Returns what `SentenceStream.summary` does. Tokens are labels; slots are of all sides."""
+        discarded = self._discarded()
+        labelled = self._labelled_side(self._kept)
+        used = len(labelled.lengths) - len(discarded)
+        tokens = labelled.targets() - labelled.targets(discarded)
         slots = int((self._bucket_batches * self.batch_sizes) @ np.sum(self.buckets, axis=1))
-        filled = sum(int(side.lengths.sum() - side.lengths[out].sum()) for side in self._sides)
+        filled = sum(
+            int(side.lengths.sum() - side.lengths[discarded].sum()) for side in self._sides
+        )
         return {
-            **{"sentences": examples, "used": used, "split": 0},
-            "dropped": examples - used - self._empty,
-            **{"discarded": len(out), "empty": self._empty, "tokens": tokens},
+            "sentences": len(self.store),
+            "used": used,
+            "split": 0,
+            "dropped": len(self.store) - used - self._empty,
+            "discarded": len(discarded),
+            "empty": self._empty,
+            "tokens": tokens,
             "dropped_tokens": self._labelled_side(None).targets() - tokens,
-            **self._layout(),
-            **{"slots": slots, "padding_share": 1 - filled / slots},
+            **self._bucket_summary(),
+            "slots": slots,
+            "padding_share": 1 - filled / slots,
         }
 
 
 class PairedStream(_GridStream):
-    """Arrays: "inputs" (the sources), "targets", "labels" (the targets one step ahead), "lengths"
-    (of the real labels), "input_lengths" and "target_lengths". A key is a pair of lengths."""
+    """Batches of sources and targets. A key is a pair of lengths.
+
+    The arrays are "inputs" (the sources), "targets", "labels" (the targets one step ahead),
+    "lengths" (of the real labels), "input_lengths" and "target_lengths".
+    """
 
     def __init__(
         self,
@@ -98,7 +112,9 @@ class PairedStream(_GridStream):
                 f"there are {len(store):,} sentences and {len(targets):,} targets; give each "
                 "sentence its target"
             )
-        self.store, self.targets, self.delimiters = store, targets, delimiters
+        self.store = store
+        self.targets = targets
+        self.delimiters = delimiters
         lengths = np.column_stack([store.lengths, targets.lengths])
         given = checked_keys(buckets, ["source", "target"])
         if not lengths.all(axis=1).any():
@@ -111,10 +127,17 @@ class PairedStream(_GridStream):
         return SentenceRows(self.targets, self.delimiters, None, kept)
 
     def collate(self, rows: np.ndarray, key: Any) -> Batch:
-        source, target = (side.collate(rows, n) for side, n in zip(self._sides, key, strict=True))
-        arrays = {**target.arrays, "inputs": source["inputs"], "targets": target["inputs"]}
-        for name, side in zip(("input_lengths", "target_lengths"), self._sides, strict=True):
-            arrays[name] = side.input_lengths(rows)
+        sources, targets = self._sides
+        source_width, target_width = key
+        source = sources.collate(rows, source_width)
+        target = targets.collate(rows, target_width)
+        arrays = {
+            **target.arrays,
+            "inputs": source["inputs"],
+            "targets": target["inputs"],
+            "input_lengths": sources.input_lengths(rows),
+            "target_lengths": targets.input_lengths(rows),
+        }
         return replace(target, arrays=arrays, bucket_key=key)
 
     @property
@@ -123,8 +146,11 @@ class PairedStream(_GridStream):
 
 
 class MultiInputStream(_GridStream):
-    """The arrays of `LabelledRows`, with "inputs/NAME" and "input_lengths/NAME" for each separate
-    input. A key is the sentences' width, then each separate input's."""
+    """Batches with further inputs. A key is the sentences' width, then each separate input's.
+
+    The arrays are those of `LabelledRows`, with "inputs/NAME" and "input_lengths/NAME" for each
+    separate input.
+    """
 
     def __init__(
         self,
@@ -139,9 +165,12 @@ class MultiInputStream(_GridStream):
     ) -> None:
         if not len(store):
             raise LmbucketError("there are no sentences to batch; give at least one")
-        self.store, self.delimiters = store, delimiters
-        self._labels, self._inputs = labels, inputs
-        names, separate = ["sentence", *inputs.separate], inputs.separate.values()
+        self.store = store
+        self.delimiters = delimiters
+        self._labels = labels
+        self._inputs = inputs
+        names = ["sentence", *inputs.separate]
+        separate = inputs.separate.values()
         lengths = np.column_stack([side.lengths for side in (store, *separate)])
         if not lengths.all():
             example, side = np.argwhere(lengths == 0)[0]
@@ -155,7 +184,7 @@ class MultiInputStream(_GridStream):
         return LabelledRows(self.store, self.delimiters, None, kept, self._labels, aligned)
 
     def _find_keys(self, lengths: np.ndarray, count: int, batch_size: int) -> list[Key]:
-        """An input that is always as long as its sentence gets the sentence's width."""
+        """Finds keys in which an input that is always as long as its sentence has that width."""
         is_searched = (lengths != lengths[:, :1]).any(axis=0)
         is_searched[0] = True
         searched = np.array(find_keys(lengths[:, is_searched], count, batch_size))

@@ -10,6 +10,7 @@ from lmbucket.batching.stream import FILLER, Batch
 from lmbucket.corpus.blocks import BLOCK, SparseOffsets, narrow_type
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
+from lmbucket.rounding import ceil_div
 
 _MANY_SENTENCES = 1 << 22
 
@@ -30,7 +31,7 @@ class Delimiters:
 
     @classmethod
     def of(cls, store: Store, pad: int = 0, start: int | None = None) -> "Delimiters":
-        """Those that training uses. A store without a tokenizer ends its sentences with 0."""
+        """Returns the delimiters that training uses. Without a tokenizer, sentences end with 0."""
         if store.tokenizer is None:
             return cls(0, pad, start=start)
         vocabulary = store.tokenizer.vocabulary
@@ -51,12 +52,14 @@ class Delimiters:
         return self.eos if self.start is None else self.start
 
     def lengths(self, store: Store) -> np.ndarray:
-        """The inputs of each sentence."""
+        """Returns the number of inputs of each sentence."""
         return store.short_lengths(self.opens)
 
     def fingerprint(self, store: Store) -> dict[str, Any]:
-        start = {} if self.start is None else {"start": self.start}
-        return {"data": store.fingerprint, "eos": self.eos, "pad": self.pad, **start}
+        fields: dict[str, Any] = {"data": store.fingerprint, "eos": self.eos, "pad": self.pad}
+        if self.start is not None:
+            fields["start"] = self.start
+        return fields
 
 
 class SentenceRows:
@@ -75,21 +78,28 @@ class SentenceRows:
     ) -> None:
         self._delimiters = delimiters
         self._tokens = store.tokens if len(store.tokens) else np.zeros(1, np.int32)
-        if store.tokenizer and (forms := store.tokenizer.vocabulary.line_ends):
-            self._tokens, last = self._tokens.copy(), store.offsets[1:][store.lengths > 0] - 1
+        if store.tokenizer and store.tokenizer.vocabulary.line_ends:
+            forms = store.tokenizer.vocabulary.line_ends
+            last = store.offsets[1:][store.lengths > 0] - 1
+            self._tokens = self._tokens.copy()
             self._tokens[last] = [forms.get(word, word) for word in self._tokens[last].tolist()]
         whole = self.sentence_lengths = delimiters.lengths(store)
         is_large = len(store) > _MANY_SENTENCES
         self._offsets = SparseOffsets(whole, delimiters.opens) if is_large else store.offsets
         self._limit = limit = min(limit or sys.maxsize, int(whole.max(initial=1)))
         # Most sentences are one row each. Only the others are listed, after a mark for the start.
-        is_odd = (whole == 0) | (whole > limit)
-        odd = np.flatnonzero(is_odd if kept is None else is_odd | ~kept)
-        pieces = -(-whole[odd].astype(np.int64) // limit) * (True if kept is None else kept[odd])
-        self._odd, self._pieces = np.append(-1, odd), np.append(0, pieces)
-        self._first_rows = np.append(0, odd + np.cumsum(pieces - 1) - (pieces - 1))
+        is_irregular = (whole == 0) | (whole > limit)
+        if kept is not None:
+            is_irregular |= ~kept
+        irregular = np.flatnonzero(is_irregular)
+        pieces = ceil_div(whole[irregular].astype(np.int64), limit)
+        if kept is not None:
+            pieces[~kept[irregular]] = 0
+        self._irregular = np.append(-1, irregular)
+        self._pieces = np.append(0, pieces)
+        self._first_rows = np.append(0, irregular + np.cumsum(pieces - 1) - (pieces - 1))
         self.lengths = whole
-        if len(odd):
+        if len(irregular):
             self.lengths = np.empty(len(whole) + int((pieces - 1).sum()), narrow_type(limit))
             for start in range(0, len(self.lengths), BLOCK):
                 rows = np.arange(start, min(start + BLOCK, len(self.lengths)))
@@ -97,42 +107,51 @@ class SentenceRows:
                 self.lengths[rows] = np.minimum(whole[sentences] - before, limit)
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's sentence, the inputs of that before it, and whether it is the last piece."""
+        """Returns each row's sentence, its offset in that, and whether it is the last piece."""
         rows = np.maximum(rows, 0, dtype=np.int64)  # filler stands as the first row
-        if len(self._odd) == 1:
+        if len(self._irregular) == 1:
             return rows, np.zeros_like(rows), np.ones(len(rows), bool)
         near = np.searchsorted(self._first_rows, rows, "right") - 1
-        piece, pieces = rows - self._first_rows[near], self._pieces[near]
-        sentences = self._odd[near] + np.maximum(0, piece + 1 - pieces)
+        piece = rows - self._first_rows[near]
+        pieces = self._pieces[near]
+        sentences = self._irregular[near] + np.maximum(0, piece + 1 - pieces)
         return sentences, piece * (piece < pieces) * self._limit, piece + 1 >= pieces
 
     def _starts(self, sentences: np.ndarray, before: np.ndarray) -> np.ndarray:
         return self._offsets[sentences] + before - self._delimiters.opens
 
     def targets(self, rows: np.ndarray | None = None) -> int:
-        """The real labels in these rows, or in all."""
+        """Returns the number of real labels in these rows, or in all."""
         if rows is None:
             inputs = self.lengths.sum()
             ends = len(self.lengths) - np.maximum(self._pieces - 1, 0).sum()
         else:
-            inputs, ends = self.lengths[rows].sum(), self._locate(rows)[2].sum()
-        return int(inputs - ends * (self._delimiters.eos is None))
+            inputs = self.lengths[rows].sum()
+            ends = self._locate(rows)[2].sum()
+        if self._delimiters.eos is None:  # a sentence's last input has no label
+            return int(inputs - ends)
+        return int(inputs)
 
     def input_lengths(self, rows: np.ndarray) -> np.ndarray:
-        """The ids in each of these rows, as int32; 0 for filler."""
+        """Returns the number of ids in each of these rows, as int32; 0 for filler."""
         return self.lengths[rows].astype(np.int32) * (rows != FILLER)
 
     def whole(self, rows: np.ndarray) -> int:
-        """How many of these rows are whole sentences."""
+        """Returns how many of these rows are whole sentences."""
         _, before, closes = self._locate(rows)
         return int((closes & (before == 0)).sum())
 
     def collate(self, rows: np.ndarray, key: int) -> Batch:
-        """int32 "inputs" and "labels" (rows, key), and "lengths": each row's real labels."""
-        eos, pad = self._delimiters.eos, self._delimiters.pad
-        (index, before, closes), lengths = self._locate(rows), self.lengths[rows].astype(np.int32)
-        starts, filler = self._starts(index, before), (rows == FILLER).nonzero()[0]
-        lengths[filler], index[filler], closes[filler] = 0, FILLER, False
+        """Returns int32 "inputs" and "labels" (rows, key), and "lengths" of the real labels."""
+        eos = self._delimiters.eos
+        pad = self._delimiters.pad
+        index, before, closes = self._locate(rows)
+        lengths = self.lengths[rows].astype(np.int32)
+        starts = self._starts(index, before)
+        filler = (rows == FILLER).nonzero()[0]
+        lengths[filler] = 0
+        index[filler] = FILLER
+        closes[filler] = False
 
         # The ids run on into other sentences; `real` has all bits set where they do not.
         ids = _runs(self._tokens, starts, key + 1)
@@ -151,7 +170,7 @@ class SentenceRows:
 
 
 def _runs(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
-    """An int32 row of `values` from each start on. Places outside them repeat the nearest."""
+    """Returns an int32 row of `values` from each start on. Places outside repeat the nearest."""
     last = len(values) - width
     if last < 0 or starts.min() < 0 or starts.max() > last:
         outside = (starts < 0) | (starts > last)

@@ -64,7 +64,8 @@ def require_batch_slots(rows: int, length: int) -> None:
 def kept_sentences(
     fits: np.ndarray, lengths: np.ndarray, longest: object, overlong: str, instead: str
 ) -> np.ndarray:
-    """`fits`, with a warning if any sentence is dropped, or an error unless that is allowed."""
+    """Returns `fits`. Sentences that do not fit get a warning if they may be dropped, or an
+    error."""
     if lost := np.count_nonzero(~fits):
         if overlong != "drop" or not lengths[fits].any():
             first = int(fits.argmin())
@@ -94,9 +95,11 @@ class SentenceStream(BucketedStream):
         delimiters: Delimiters | None = None,
         **order: Any,
     ) -> None:
-        self.store, self.options = store, options or BucketOptions()
+        self.store = store
+        self.options = options or BucketOptions()
         self.delimiters = delimiters or Delimiters.of(store)
-        given, budget = checked_buckets(self.options.buckets), self.options.batch_tokens
+        given = checked_buckets(self.options.buckets)
+        budget = self.options.batch_tokens
         longest = self.options.max_length
         self._limit = int(given[-1] if given else min(longest, budget or longest))
         self._rows = self._new_rows(self._kept())
@@ -111,13 +114,15 @@ class SentenceStream(BucketedStream):
         return SentenceRows(self.store, self.delimiters, self._limit, kept)
 
     def _kept(self) -> np.ndarray | None:
-        if (overlong := self.options.overlong) == "split":
+        overlong = self.options.overlong
+        if overlong == "split":
             return None
         lengths = self.delimiters.lengths(self.store)
         return kept_sentences(lengths <= self._limit, lengths, self._limit, overlong, "split")
 
     def _find_buckets(self) -> list[int]:
-        lengths, budget = self._rows.lengths, self.options.batch_tokens
+        lengths = self._rows.lengths
+        budget = self.options.batch_tokens
         # Under a budget each bucket has its own rows; the mean stands in for them in the search.
         rows = int(budget / lengths.mean()) if budget else self.options.batch_size
         return optimal_buckets(lengths, self.options.num_buckets, batch_size=rows)
@@ -126,7 +131,8 @@ class SentenceStream(BucketedStream):
         return self._rows.collate(rows, key)
 
     def stacked_from(self, position: int, slots: int) -> Iterator[tuple[list[int], Batch]]:
-        """Many batches at once: for each bucket, positions and their batches' rows end to end."""
+        """Collates many batches at once. Yields each bucket's positions, and their rows end to
+        end."""
         epoch, number = divmod(position, self._batches)
         for numbers, examples, key in self.plan(epoch).stacked(number, slots):
             yield (numbers + position - number).tolist(), self._rows.collate(examples.ravel(), key)
@@ -135,35 +141,38 @@ class SentenceStream(BucketedStream):
     def fingerprint(self) -> dict[str, Any]:
         budget = self.options.batch_tokens
         size = {"batch_tokens": int(budget)} if budget else {"batch_size": self.batch_sizes[0]}
-        return {**self.delimiters.fingerprint(self.store), **size, **self._order()}
+        return {**self.delimiters.fingerprint(self.store), **size, **self._order_fingerprint()}
 
     def summary(self) -> dict[str, Any]:
-        """Where the data goes in an epoch: sentences = used + split + dropped + empty.
+        """Returns where the data goes in an epoch: sentences = used + split + dropped + empty.
 
         Whole sentences among the `discarded` rows count as dropped.
         """
-        lengths, rows, out = self._rows.sentence_lengths, self._rows, self._discarded()
-        overlong, empty = int((lengths > self._limit).sum()), int((lengths == 0).sum())
+        lengths = self._rows.sentence_lengths
+        rows = self._rows
+        discarded = self._discarded()
+        overlong = int((lengths > self._limit).sum())
+        empty = int((lengths == 0).sum())
         dropped = overlong if self.options.overlong == "drop" else 0
-        tokens = rows.targets() - rows.targets(out)
+        tokens = rows.targets() - rows.targets(discarded)
         slots = int((self._bucket_batches * self.batch_sizes) @ self.buckets)
         return {
             "sentences": len(lengths),
-            "used": len(lengths) - overlong - empty - rows.whole(out),
+            "used": len(lengths) - overlong - empty - rows.whole(discarded),
             "split": overlong - dropped,
-            "dropped": dropped + rows.whole(out),
-            "discarded": len(out),
+            "dropped": dropped + rows.whole(discarded),
+            "discarded": len(discarded),
             "empty": empty,
             "tokens": tokens,
             "dropped_tokens": (self._new_rows(None) if dropped else rows).targets() - tokens,
-            **self._layout(),
+            **self._bucket_summary(),
             "slots": slots,
-            "padding_share": 1 - int(rows.lengths.sum() - rows.lengths[out].sum()) / slots,
+            "padding_share": 1 - int(rows.lengths.sum() - rows.lengths[discarded].sum()) / slots,
             "length_histogram": _histogram(lengths),
         }
 
 
 def _histogram(lengths: np.ndarray) -> dict[str, Any]:
-    """counts[n] sentences have a length from n * width up to, but not including, the next bin."""
+    """Returns a bin `width`, and `counts` of the lengths from n * width to below the next bin."""
     width = int(lengths.max()) // _HISTOGRAM_BINS + 1
     return {"width": width, "counts": counted(lengths // width).tolist()}

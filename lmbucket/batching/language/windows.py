@@ -9,6 +9,7 @@ from lmbucket.batching.language.sentences import require_batch_slots
 from lmbucket.batching.stream import FILLER, Batch, Stream
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
+from lmbucket.rounding import ceil_div
 
 
 class WindowStream(Stream[Batch]):
@@ -24,7 +25,8 @@ class WindowStream(Stream[Batch]):
     def __init__(
         self, store: Store, batch_size: int, window: int, *, delimiters: Delimiters | None = None
     ) -> None:
-        self.store, self.delimiters = store, delimiters or Delimiters.of(store)
+        self.store = store
+        self.delimiters = delimiters or Delimiters.of(store)
         self.batch_size = require_integer("batch_size", batch_size)
         self.window = require_integer("window", window)
         require_batch_slots(self.batch_size, self.window)
@@ -35,12 +37,12 @@ class WindowStream(Stream[Batch]):
         self._eos_places = np.arange(len(store) + 1, dtype=store.offsets.dtype)
         self._eos_places += store.offsets
         # The longer stretches come first, which leaves any filler rows last.
-        each, extra = divmod(self.targets, self.batch_size)
-        self._sizes = each + (np.arange(self.batch_size) < extra)
+        shortest, extra = divmod(self.targets, self.batch_size)
+        self._sizes = shortest + (np.arange(self.batch_size) < extra)
         self._starts = np.cumsum(self._sizes) - self._sizes
 
     def __len__(self) -> int:
-        return -(-int(self._sizes[0]) // self.window)
+        return ceil_div(int(self._sizes[0]), self.window)
 
     def batch_at(self, position: int) -> Batch:
         done = position % len(self) * self.window
@@ -50,7 +52,8 @@ class WindowStream(Stream[Batch]):
         ids = inputs = self._ids_at(places, self.delimiters.eos)
         if self.delimiters.start is not None:
             inputs = self._ids_at(places, self.delimiters.start)
-        real, pad = steps[:-1] < lengths[:, None], np.int32(self.delimiters.pad)
+        real = steps[:-1] < lengths[:, None]
+        pad = np.int32(self.delimiters.pad)
         arrays = {
             "inputs": np.where(real, inputs[:, :-1], pad),
             "labels": np.where(real, ids[:, 1:], pad),
@@ -60,7 +63,7 @@ class WindowStream(Stream[Batch]):
         return Batch(arrays, np.where(lengths > 0, np.arange(self.batch_size), FILLER), self.window)
 
     def _ids_at(self, places: np.ndarray, between: int | None) -> np.ndarray:
-        """With the id `between` before, between and after the sentences."""
+        """Returns the ids at these places, with `between` before, between and after sentences."""
         if between is None:
             return self._tokens.take(places, mode="clip").astype(np.int32)
         places = places.astype(self._eos_places.dtype)  # or the search would widen all of those
@@ -71,8 +74,11 @@ class WindowStream(Stream[Batch]):
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        sizes = {"batch_size": self.batch_size, "window": self.window}
-        return {**self.delimiters.fingerprint(self.store), **sizes}
+        return {
+            **self.delimiters.fingerprint(self.store),
+            "batch_size": self.batch_size,
+            "window": self.window,
+        }
 
     def summary(self) -> dict[str, Any]:
         slots = len(self) * self.batch_size * self.window

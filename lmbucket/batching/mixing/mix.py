@@ -62,14 +62,15 @@ class Mix(Stream[Batch]):
 
     @abstractmethod
     def locate(self, position: int) -> tuple[str, int]:
-        """The stream that supplies a position, and the position in that stream."""
+        """Returns the name of the stream that supplies a position, and the position in it."""
 
     @abstractmethod
     def epoch_start(self, epoch: int) -> int: ...
 
     def epoch_of(self, position: int) -> int:
         # Epochs are about as long as the first, so the answer is seldom far from this guess.
-        guess, reach = position // len(self), 1
+        guess = position // len(self)
+        reach = 1
         while True:
             low, high = max(guess - reach + 1, 0), guess + reach
             if self.epoch_start(low) <= position < self.epoch_start(high):
@@ -77,8 +78,8 @@ class Mix(Stream[Batch]):
             reach *= 4
 
     def batch_at(self, position: int) -> Batch:
-        name, own_position = self.locate(position)
-        return replace(self.streams[name].batch_at(own_position), source=name)
+        name, stream_position = self.locate(position)
+        return replace(self.streams[name].batch_at(stream_position), source=name)
 
     def __len__(self) -> int:
         return self.epoch_start(1)
@@ -95,7 +96,7 @@ class _Chain(Mix):
     def __init__(self, streams: Mapping[str, Stream[Batch]]) -> None:
         super().__init__(streams, {"sampler": "eval", "order": list(streams)})
         self.shares = task_orders.temperature_weights(
-            {name: len(own) for name, own in streams.items()}
+            {name: len(stream) for name, stream in streams.items()}
         )
 
     def epoch_start(self, epoch: int) -> int:
@@ -119,17 +120,24 @@ class _Interleaving(Mix):
         self, streams: Mapping[str, Stream[Batch]], order: TaskOrder, options: MixOptions
     ) -> None:
         task_orders.require_same_tasks(streams, order.shares)
-        self._order, self.shares = order, order.shares
-        self._steps, epoch_task = options.steps_per_epoch, None
+        self._order = order
+        self.shares = order.shares
+        self._steps = options.steps_per_epoch
+        epoch_task = None
         if options.sampler == "round_robin":
             epoch_task = options.epoch_task
         elif self._steps is None:
-            self._steps = sum(len(own) for name, own in streams.items() if self.shares[name])
+            self._steps = sum(len(stream) for name, stream in streams.items() if self.shares[name])
         if epoch_task is not None:
             require_choice("epoch_task", epoch_task, streams)
         self._pacers = list(streams.values()) if epoch_task is None else [streams[epoch_task]]
-        epochs = {"steps_per_epoch": self._steps, "epoch_task": epoch_task}
-        super().__init__(streams, {"sampler": options.sampler, **order.fingerprint, **epochs})
+        settings = {
+            "sampler": options.sampler,
+            **order.fingerprint,
+            "steps_per_epoch": self._steps,
+            "epoch_task": epoch_task,
+        }
+        super().__init__(streams, settings)
 
     def epoch_start(self, epoch: int) -> int:
         if self._steps is not None:
@@ -149,7 +157,7 @@ def mix_streams(
     *,
     seed: int = 0,
 ) -> Mix:
-    """Mix named streams into one. Without `weights`, a stream weighs its batches in an epoch."""
+    """Mixes named streams into one. Without `weights`, a stream weighs its batches in an epoch."""
     options = options or MixOptions()
     for name in task_orders.task_names(streams):
         if not len(streams[name]):
@@ -171,8 +179,10 @@ def mix_streams(
 
 
 def table_weights(tables: Mapping[str, Any]) -> list[dict[str, float] | None]:
-    """The two sets of weights for `mix_streams`, from each table's weight and second_weight."""
-    return [
-        {n: getattr(own, key) for n, own in tables.items() if getattr(own, key) is not None} or None
-        for key in _WEIGHTS
-    ]
+    """Returns the `weights` and `second_weights` for `mix_streams`; None if no table has one."""
+    weight_sets = []
+    for key in _WEIGHTS:
+        weights = {name: getattr(table, key) for name, table in tables.items()}
+        given = {name: weight for name, weight in weights.items() if weight is not None}
+        weight_sets.append(given or None)
+    return weight_sets

@@ -59,7 +59,7 @@ def require_temperature(temperature: float) -> None:
 
 
 def temperature_weights(sizes: Mapping[str, float], temperature: float = 1.0) -> dict[str, float]:
-    """Shares in proportion to size ** (1 / temperature): 1 follows the sizes, more evens them."""
+    """Returns shares in proportion to size ** (1 / temperature). Above 1, it evens them out."""
     require_temperature(temperature)
     sizes = checked_weights(sizes, "the sizes")
     largest = max(sizes.values())  # scaled first, so that a low temperature cannot overflow
@@ -86,7 +86,7 @@ class TaskOrder(ABC):
 
     @abstractmethod
     def taken(self, name: str, turn: int) -> int:
-        """How many of the turns before this one went to a task."""
+        """Returns how many of the turns before this one went to a task."""
 
 
 class Rounds(TaskOrder):
@@ -115,20 +115,22 @@ class Draws(TaskOrder):
         weights = checked_weights(weights)
         self._names = sorted(weights)  # so that the order of a dict does not matter
         self._weights = [Fraction(weights[name]) for name in self._names]
-        self._seed, self._purpose = require_integer("seed", seed, 0), purpose
+        self._seed = require_integer("seed", seed, 0)
+        self._purpose = purpose
         total = sum(self._weights)
         self.shares = {name: float(Fraction(weight) / total) for name, weight in weights.items()}
         self.fingerprint = {"weights": weights, "seed": self._seed}
         self._latest: tuple[int, tuple[list[int], np.ndarray]] | None = None
 
     def _split(self, turns: int) -> list[int]:
-        """Share out turns by weight, so that no task's count falls as `turns` rises."""
+        """Shares out turns by weight, so that no task's count falls as `turns` rises."""
         counts = []
         remaining = sum(self._weights)
         for weight in self._weights:
             count = math.floor(turns * weight / remaining + Fraction(1, 2)) if weight else 0
             counts.append(count)
-            turns, remaining = turns - count, remaining - weight
+            turns = turns - count
+            remaining = remaining - weight
         return counts
 
     def _block(self, block: int) -> tuple[list[int], np.ndarray]:
@@ -139,9 +141,7 @@ class Draws(TaskOrder):
 
     def _shuffle_block(self, block: int) -> tuple[list[int], np.ndarray]:
         before, after = self._split(block * BLOCK), self._split((block + 1) * BLOCK)
-        tasks = np.repeat(
-            np.arange(len(before)), [b - a for a, b in zip(before, after, strict=True)]
-        )
+        tasks = np.repeat(np.arange(len(before)), np.subtract(after, before))
         return before, keyed_generator(self._seed, self._purpose, index=block).permutation(tasks)
 
     def task_at(self, turn: int) -> str:
@@ -158,7 +158,8 @@ class AlternatingDraws(TaskOrder):
     """Even turns follow the first weights, odd turns the second. Each may leave tasks out."""
 
     def __init__(self, first: Mapping[str, float], second: Mapping[str, float], seed: int) -> None:
-        first, second = checked_weights(first), checked_weights(second, "the second weights")
+        first = checked_weights(first)
+        second = checked_weights(second, "the second weights")
         unused = dict.fromkeys([*first, *second], 0.0)
         self._even = Draws(unused | first, seed)
         self._odd = Draws(unused | second, seed, "second tasks")
@@ -168,7 +169,8 @@ class AlternatingDraws(TaskOrder):
         self.fingerprint = {**self._even.fingerprint, "second_weights": unused | second}
 
     def task_at(self, turn: int) -> str:
-        return (self._odd if turn % 2 else self._even).task_at(turn // 2)
+        draws = self._odd if turn % 2 else self._even
+        return draws.task_at(turn // 2)
 
     def taken(self, name: str, turn: int) -> int:
         return self._even.taken(name, (turn + 1) // 2) + self._odd.taken(name, turn // 2)

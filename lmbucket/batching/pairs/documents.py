@@ -13,6 +13,7 @@ from lmbucket.batching.stream import Batch
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log, require_choice, require_integer
 from lmbucket.randomness import count_heads, keyed_generator
+from lmbucket.rounding import ceil_div
 from lmbucket.tokenization.special_tokens import SpecialTokens
 
 Pairing = Literal["next", "order", "none"]
@@ -39,12 +40,15 @@ class DrawnRows:
 
     @property
     def lengths(self) -> np.ndarray:
-        return self.sizes.sum(axis=1) + (FRAME - (self.labels is None))
+        frame = FRAME - 1 if self.labels is None else FRAME  # a lone passage has one [SEP]
+        return self.sizes.sum(axis=1) + frame
 
     def __getitem__(self, row: int) -> tuple[Ids, Ids | None]:
         runs = zip(self.starts[row].tolist(), self.sizes[row].tolist(), strict=True)
-        a, *b = (self.tokens[start : start + size] for start, size in runs)
-        return a, b[0] if b else None
+        sides = [self.tokens[start : start + size] for start, size in runs]
+        if len(sides) == 1:
+            return sides[0], None
+        return sides[0], sides[1]
 
 
 class DocumentRows:
@@ -63,14 +67,19 @@ class DocumentRows:
         side_sentences: int = 1,
     ) -> None:
         require_choice("pairing", pairing, get_args(Pairing))
-        self._tokens, self.pairing = store.tokens, pairing
-        self._room = room_for_pair(max_length, "the maximum length") + (pairing == "none")
+        self._tokens = store.tokens
+        self.pairing = pairing
+        self._room = room_for_pair(max_length, "the maximum length")
+        if pairing == "none":
+            self._room += 1  # a lone passage has one [SEP]
         document = np.repeat(np.arange(len(store.documents) - 1), np.diff(store.documents))
         within = np.arange(len(document)) - store.documents[document]
         first = np.flatnonzero(within % require_integer("side_sentences", side_sentences) == 0)
         sizes = np.diff(store.offsets[np.append(first, len(document))])
-        first, self._sizes = first[sizes > 0], sizes[sizes > 0]
-        self._starts, self._document = store.offsets[first], document[first]
+        first = first[sizes > 0]
+        self._sizes = sizes[sizes > 0]
+        self._starts = store.offsets[first]
+        self._document = document[first]
         if not len(first):
             raise LmbucketError("there are no sentences to mask; check that the text is not empty")
         if pairing == "none":
@@ -80,10 +89,9 @@ class DocumentRows:
             self._check_pairs()
 
     def _split_long_passages(self) -> None:
-        pieces = -(-self._sizes // self._room)
-        skipped = self._room * (
-            np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
-        )
+        pieces = ceil_div(self._sizes, self._room)
+        piece_numbers = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
+        skipped = self._room * piece_numbers
         self._starts = np.repeat(self._starts, pieces) + skipped
         self._sizes = np.minimum(np.repeat(self._sizes, pieces) - skipped, self._room)
 
@@ -106,7 +114,7 @@ class DocumentRows:
 
     @property
     def unpaired(self) -> int:
-        """Passages that are a whole document, and so serve only as negatives, if at all."""
+        """The number of passages that are a whole document, and so serve only as negatives."""
         return 0 if self.pairing == "none" else int((np.bincount(self._document) == 1).sum())
 
     def draw(self, generator: np.random.Generator) -> DrawnRows:
@@ -125,14 +133,17 @@ class DocumentRows:
         return DrawnRows(self._tokens, starts, kept, negative.astype(np.int32), truncated)
 
     def _elsewhere(self, anchors: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """For each anchor, any passage outside its document."""
+        """Draws for each anchor a passage outside its document, or far off in a lone one."""
         total = len(self._sizes)
         if self._document[0] == self._document[-1]:
             near = min(_NEAR, (total - 3) // 2)
             low, high = np.maximum(anchors - near, 0), np.minimum(anchors + 2 + near, total)
         else:
-            own = self._document[anchors]
-            low, high = self._document.searchsorted(own), self._document.searchsorted(own, "right")
+            document = self._document[anchors]
+            low, high = (
+                self._document.searchsorted(document),
+                self._document.searchsorted(document, "right"),
+            )
         drawn = generator.integers(total - (high - low))
         return np.where(drawn < low, drawn, drawn + high - low)
 
@@ -163,12 +174,14 @@ class DocumentPairStream(PairStream):
         super().__init__(special, batch_size, max_length, length_step, seed, shuffle)
         if masker is not None and masker.time_major:
             raise LmbucketError("streams are batch-major; give the layout to the iterator instead")
-        self.store, self.masker, self._side_sentences = store, masker, side_sentences
+        self.store = store
+        self.masker = masker
+        self._side_sentences = side_sentences
         self._documents = DocumentRows(store, max_length, pairing, side_sentences)
         self.head = "" if pairing == "none" else "next_sentence"
 
     def __len__(self) -> int:
-        return -(-len(self._documents) // self.batch_size)
+        return ceil_div(len(self._documents), self.batch_size)
 
     def _rows(self, epoch: int) -> DrawnRows:
         return self._documents.draw(keyed_generator(self.seed, "pairs", epoch))
@@ -179,10 +192,15 @@ class DocumentPairStream(PairStream):
         # Padding stands in as the mask, which is special even where the padding id is not.
         real = np.arange(batch.bucket_key) < batch["lengths"][:, None]
         ids = np.where(real, batch["inputs"], self.masker.mask_id)
-        masked, *targets = self.masker.mask_with_positions(ids, step=number, epoch=epoch)
-        names = ("masked_positions", "masked_labels", "masked_weights")
-        inputs = np.where(real, masked, batch["inputs"])
-        return {"inputs": inputs, **dict(zip(names, targets, strict=True))}
+        masked, positions, labels, weights = self.masker.mask_with_positions(
+            ids, step=number, epoch=epoch
+        )
+        return {
+            "inputs": np.where(real, masked, batch["inputs"]),
+            "masked_positions": positions,
+            "masked_labels": labels,
+            "masked_weights": weights,
+        }
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -191,9 +209,13 @@ class DocumentPairStream(PairStream):
             "corpus": self.store.fingerprint,
             "pairing": self._documents.pairing,
             "side_sentences": self._side_sentences,
-            "masking": self.masker and self.masker.fingerprint,
+            "masking": None if self.masker is None else self.masker.fingerprint,
         }
 
     def summary(self) -> dict[str, Any]:
-        counts = {"sentences": len(self.store), "documents": len(self.store.documents) - 1}
-        return {**counts, "unpaired": self._documents.unpaired, **super().summary()}
+        return {
+            "sentences": len(self.store),
+            "documents": len(self.store.documents) - 1,
+            "unpaired": self._documents.unpaired,
+            **super().summary(),
+        }

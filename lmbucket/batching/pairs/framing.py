@@ -14,7 +14,7 @@ FRAME = 3  # one [CLS] and two [SEP]
 
 
 def room_for_pair(max_length: int, name: str = "max_seq_len") -> int:
-    """The ordinary tokens that fit; there must be room for one on each side."""
+    """Returns how many ordinary tokens fit. There must be room for one on each side."""
     if require_integer(name, max_length) < FRAME + 2:
         raise LmbucketError(
             f"{name} is {max_length}, too small for [CLS] A [SEP] B [SEP]; use {FRAME + 2} or more"
@@ -23,7 +23,7 @@ def room_for_pair(max_length: int, name: str = "max_seq_len") -> int:
 
 
 def trimmed_lengths(a: Any, b: Any, room: int) -> tuple[Any, Any]:
-    """What is left after taking a token at a time from the longer side, B on a tie."""
+    """Returns the lengths left after taking a token at a time from the longer side, B on a tie."""
     kept_a = np.minimum(a, np.maximum(room - b, (room + 1) // 2))
     return kept_a, np.minimum(b, room - kept_a)
 
@@ -31,7 +31,7 @@ def trimmed_lengths(a: Any, b: Any, room: int) -> tuple[Any, Any]:
 def truncate_input_sequence(
     tokens_a: list[Any], tokens_b: list[Any] | None, max_num_tokens: int, *, seed: int = 0
 ) -> None:
-    """Trim in place, a token at a time from the longer list (B on a tie), at a random end.
+    """Trims in place, a token at a time from the longer list (B on a tie), at a random end.
 
     The ends are a function of `seed` and the two lengths.
     """
@@ -47,7 +47,7 @@ def truncate_input_sequence(
 def fit_query(
     query: Ids, passage: Ids, room: int, sep: int, share: int | None = None
 ) -> tuple[Ids, Ids]:
-    """Cut a pair that is too long: the query keeps `share`, or half, and the passage the rest."""
+    """Cuts a pair that is too long: the query keeps `share`, or half, and the passage the rest."""
     if len(query) + len(passage) > room:
         query = query[: share or room // 2]
         passage = passage[: room - len(query)]
@@ -55,7 +55,7 @@ def fit_query(
 
 
 def fit_longest_first(query: Ids, passage: Ids, room: int, sep: int) -> tuple[Ids, Ids]:
-    """Cut a pair to fill `room`, as transformers' `longest_first` does.
+    """Cuts a pair to fill `room`, as transformers' `longest_first` does.
 
     The shorter side, or the query on a tie, keeps up to half. The longer side has the rest.
     """
@@ -69,14 +69,14 @@ def fit_longest_first(query: Ids, passage: Ids, room: int, sep: int) -> tuple[Id
 
 
 def _without_last_separator(passage: Ids, sep: int) -> Ids:
-    """A cut at the end of a field would leave its [SEP] beside the frame's."""
+    """Drops the [SEP] that a cut at the end of a field would leave beside the frame's."""
     return passage[:-1] if len(passage) and passage[-1] == sep else passage
 
 
 def frame_rows(
     pairs: Sequence[tuple[Ids, Ids | None]], width: int, special: SpecialTokens
 ) -> dict[str, np.ndarray]:
-    """int32 "inputs" and "segments" of (rows, width), and "lengths". B may be None."""
+    """Returns int32 "inputs" and "segments" of (rows, width), and "lengths". B may be None."""
     inputs = np.full((len(pairs), width), special.pad, np.int32)
     segments = np.zeros_like(inputs)
     lengths = np.zeros(len(pairs), np.int32)
@@ -101,24 +101,26 @@ def encode_sequence(
     *,
     seed: int = 0,
 ) -> tuple[list[int], list[int], list[int]]:
-    """Ids, attention mask and segment ids of `[CLS] A [SEP] B [SEP]`, padded to `max_seq_len`.
+    """Returns ids, attention mask and segment ids of `[CLS] A [SEP] B [SEP]`, padded.
 
-    A and B are lists of tokens, or texts. A pair that is too long is trimmed as
-    `truncate_input_sequence` does; the caller's lists are left alone.
+    Each has `max_seq_len` entries. A and B are lists of tokens, or texts. A pair that is too long
+    is trimmed as `truncate_input_sequence` does; the caller's lists are left alone.
     """
     special = SpecialTokens.of(tokenizer, ("cls", "sep"))
     a = to_ids(seqA, tokenizer)
     b = None if seqB is None else to_ids(seqB, tokenizer)
     if require_integer("max_seq_len", max_seq_len) < FRAME:
         raise LmbucketError(f"max_seq_len is {max_seq_len}, too small for [CLS] and two [SEP]")
-    truncate_input_sequence(a, b, max_seq_len - FRAME + (b is None), seed=seed)
+    frame = FRAME - 1 if b is None else FRAME
+    truncate_input_sequence(a, b, max_seq_len - frame, seed=seed)
     row = frame_rows([(a, b)], max_seq_len, special)
     mask = (np.arange(max_seq_len) < row["lengths"][0]).astype(int)
     return row["inputs"][0].tolist(), mask.tolist(), row["segments"][0].tolist()
 
 
 def to_ids(text: Sequence[str] | str, tokenizer: Any) -> list[int]:
-    """A text's or a token list's ids. GluonNLP's tokenizers are called, having no `tokenize`."""
+    """Returns a text's or token list's ids. GluonNLP's tokenizers lack `tokenize`, and are
+    called."""
     if isinstance(text, str):
         tokens = list(getattr(tokenizer, "tokenize", tokenizer)(text))
     else:

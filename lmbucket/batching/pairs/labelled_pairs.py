@@ -40,11 +40,13 @@ def read_labelled_pairs(
 
 
 def encode_passage(text: str, tokenizer: Any, sep: int, fields: bool) -> list[int]:
-    """A passage's ids; with `fields`, one [SEP] between each two that are not empty."""
+    """Returns a passage's ids; with `fields`, one [SEP] between each two that are not empty."""
     ids: list[int] = []
     for field in text.split(FIELD_SEPARATOR) if fields else [text]:
-        if own := to_ids(field.strip(), tokenizer):
-            ids += [sep, *own] if ids else own
+        field_ids = to_ids(field.strip(), tokenizer)
+        if ids and field_ids:
+            ids.append(sep)
+        ids += field_ids
     return ids
 
 
@@ -60,21 +62,28 @@ class LabelledPairs:
         fields: bool,
         query_share: int | None = None,
     ) -> None:
-        room, sep = room_for_pair(max_length), SpecialTokens.of(tokenizer, ("cls", "sep")).sep
-        tokens, bounds, labels, groups = array("i"), array("q", [0]), array("f"), array("i")
+        room = room_for_pair(max_length)
+        sep = SpecialTokens.of(tokenizer, ("cls", "sep")).sep
+        tokens = array("i")
+        bounds = array("q", [0])
+        labels = array("f")
+        groups = array("i")
         queries: dict[str, int] = {}
         self.truncated = 0
         for row in rows:
             query = to_ids(row.query, tokenizer)
             passage = encode_passage(row.passage, tokenizer, sep, fields)
-            self.truncated += len(query) + len(passage) > room
+            if len(query) + len(passage) > room:
+                self.truncated += 1
             for side in fit_query(query, passage, room, sep, query_share):
                 tokens.extend(side)
                 bounds.append(len(tokens))
             labels.append(row.label)
             groups.append(queries.setdefault(row.query, len(queries)))
-        self._tokens, self._bounds = np.asarray(tokens), np.asarray(bounds)
-        self.labels, self.groups = np.asarray(labels), np.asarray(groups)
+        self._tokens = np.asarray(tokens)
+        self._bounds = np.asarray(bounds)
+        self.labels = np.asarray(labels)
+        self.groups = np.asarray(groups)
         self.lengths = np.diff(self._bounds[::2]) + FRAME
 
     def __len__(self) -> int:

@@ -15,6 +15,7 @@ from lmbucket.batching.pairs.labelled_pairs import LabelledPairs, read_labelled_
 from lmbucket.batching.pairs.pair_stream import PairStream
 from lmbucket.batching.stream import Batch
 from lmbucket.errors import LmbucketError
+from lmbucket.rounding import ceil_div
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.sources import STDIN, data_files
 from lmbucket.tokenization.special_tokens import SpecialTokens, token_ids
@@ -56,10 +57,11 @@ class LabelledPairStream(PairStream):
         self._partitions = data_files(source, held_out) if shuffle else [Path(source)]
         if STDIN in self._partitions:
             raise LmbucketError("pairs are read again each epoch; give a file, not standard input")
-        self._skips, bad = skip_bad_records, BadRecords(skip_bad_records)
+        self._skips = skip_bad_records
+        bad = BadRecords(skip_bad_records)
         self._surveys = [self._survey(path, bad) for path in self._partitions]
         self.bad_records = bad.count
-        batches = (-(-survey["rows"] // batch_size) for survey in self._surveys)
+        batches = (ceil_div(survey["rows"], batch_size) for survey in self._surveys)
         self._starts = list(accumulate(batches, initial=0))
 
     def _forget(self) -> None:
@@ -67,8 +69,9 @@ class LabelledPairStream(PairStream):
         self._partition = lru_cache(2)(self._read)
 
     def _survey(self, path: Path, bad: BadRecords) -> dict[str, Any]:
-        """Count a partition's rows, and meet a bad one now, not some epochs into the run."""
-        digest, rows = hashlib.sha256(), 0
+        """Returns a partition's row count and digest. A bad row is met here, not epochs later."""
+        digest = hashlib.sha256()
+        rows = 0
         for pair in self._pairs(path, bad=bad):
             if not 0 <= pair.label <= 1:
                 raise LmbucketError(

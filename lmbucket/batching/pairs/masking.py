@@ -47,11 +47,16 @@ class TokenMasker(FixedAttributes):
     ) -> None:
         self.vocab_size = require_integer("vocab_size", vocab_size)
         self._knows_words = continuation_ids is not None
-        self.mask_id, self.seed = mask_id, require_integer("seed", seed, 0)
-        self.probability, self.max_predictions = probability, max_predictions
-        self.time_major, self.strategy, self.mean_span = time_major, strategy, mean_span
+        self.mask_id = mask_id
+        self.seed = require_integer("seed", seed, 0)
+        self.probability = probability
+        self.max_predictions = max_predictions
+        self.time_major = time_major
+        self.strategy = strategy
+        self.mean_span = mean_span
         special = self._table("special_ids", special_ids) | self._table("mask_id", [mask_id])
-        self._ordinary_ids, self._is_ordinary = np.flatnonzero(~special), ~special
+        self._ordinary_ids = np.flatnonzero(~special)
+        self._is_ordinary = ~special
         edges = np.flatnonzero(np.diff(special, prepend=False, append=False))
         self._special_runs = edges.reshape(-1, 2).tolist()
         if not len(self._ordinary_ids):
@@ -77,7 +82,7 @@ class TokenMasker(FixedAttributes):
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, **options: Any) -> "TokenMasker":
-        """A masker over a tokenizer's vocabulary, special tokens and word pieces."""
+        """Builds a masker over a tokenizer's vocabulary, special tokens and word pieces."""
         special = SpecialTokens.of(tokenizer, ("mask",))
         if options.get("strategy", "token") != "token":
             options.setdefault("continuation_ids", word_pieces.continuation_ids(tokenizer))
@@ -89,7 +94,10 @@ class TokenMasker(FixedAttributes):
         return {name: getattr(self, name) for name in names}
 
     def mask(self, ids: Any, *, step: int = 0, epoch: int = 0) -> tuple[Any, Any]:
-        """`(masked_ids, labels)` in the shape and kind of `ids`; -1 where nothing is predicted."""
+        """Returns `(masked_ids, labels)` in the shape and kind of `ids`.
+
+        A label is -1 where nothing is predicted.
+        """
         masked, labels = self._mask_rows(self._rows(ids), step, epoch)
         if self.time_major:
             masked, labels = masked.T.copy(), labels.T.copy()
@@ -98,7 +106,7 @@ class TokenMasker(FixedAttributes):
     def mask_with_positions(
         self, ids: Any, *, step: int = 0, epoch: int = 0
     ) -> tuple[Any, Any, Any, Any]:
-        """The same draw as `(masked_ids, positions, labels, weights)`, for GluonNLP's BERT.
+        """Returns `mask`'s draw as `(masked_ids, positions, labels, weights)`, for GluonNLP's BERT.
 
         The last three are (batch, predictions) in either layout, ascending and filled with zeros.
         """
@@ -106,9 +114,11 @@ class TokenMasker(FixedAttributes):
         rows, columns = np.nonzero(labels != NO_LABEL)
         slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
         shape = (len(labels), self.max_predictions or slots.max(initial=0) + 1)
-        positions, targets = np.zeros(shape, np.int32), np.zeros(shape, labels.dtype)
+        positions = np.zeros(shape, np.int32)
+        targets = np.zeros(shape, labels.dtype)
         weights = np.zeros(shape, np.float32)
-        positions[rows, slots], targets[rows, slots] = columns, labels[rows, columns]
+        positions[rows, slots] = columns
+        targets[rows, slots] = labels[rows, columns]
         weights[rows, slots] = 1
         masked = masked.T.copy() if self.time_major else masked
         return _like(ids, masked), _like(ids, positions), _like(ids, targets), _like(ids, weights)
@@ -144,8 +154,9 @@ class TokenMasker(FixedAttributes):
         return ordinary
 
     def _targets(self, ids: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """The positions to predict, in the flattened batch."""
-        ordinary, width = self._ordinary(ids), ids.shape[1]
+        """Returns the positions to predict, in the flattened batch."""
+        ordinary = self._ordinary(ids)
+        width = ids.shape[1]
         counts = ordinary.view(np.uint8).sum(1, np.min_scalar_type(width)).astype(np.intp)
         cap = self.max_predictions or width
         wanted = np.maximum(np.rint(self.probability * counts), 1).astype(np.intp)
@@ -159,8 +170,9 @@ class TokenMasker(FixedAttributes):
         return choose_words(ordinary, continues, wanted, cap, span, generator)
 
     def _mask_rows(self, ids: np.ndarray, step: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        place = require_integer("epoch", epoch, 0), require_integer("step", step, 0)
-        generator = keyed_generator(self.seed, "masks", *place)
+        generator = keyed_generator(
+            self.seed, "masks", require_integer("epoch", epoch, 0), require_integer("step", step, 0)
+        )
         targets = self._targets(ids, generator)
         masked = ids.flatten()
         labels = np.full(masked.shape, NO_LABEL, np.int64 if ids.dtype.kind == "u" else ids.dtype)

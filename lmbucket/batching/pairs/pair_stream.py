@@ -14,6 +14,7 @@ from lmbucket.batching.plan import Plan, sorted_plan
 from lmbucket.batching.stream import FILLER, Batch, Stream
 from lmbucket.errors import require_integer
 from lmbucket.randomness import keyed_generator
+from lmbucket.rounding import ceil_div
 from lmbucket.tokenization.special_tokens import SpecialTokens
 
 
@@ -45,9 +46,12 @@ class PairStream(FixedAttributes, Stream[Batch]):
     ) -> None:
         room_for_pair(max_length, "max_length")
         require_batch_slots(require_integer("batch_size", batch_size), max_length)
-        self.special, self.batch_size, self.max_length = special, batch_size, max_length
+        self.special = special
+        self.batch_size = batch_size
+        self.max_length = max_length
         self.length_step = require_integer("length_step", length_step)
-        self.seed, self.shuffle = require_integer("seed", seed, 0), shuffle
+        self.seed = require_integer("seed", seed, 0)
+        self.shuffle = shuffle
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -55,21 +59,22 @@ class PairStream(FixedAttributes, Stream[Batch]):
             self._forget()
 
     def _forget(self) -> None:
-        """Drop what was worked out from the settings."""
+        """Drops what was worked out from the settings."""
         # Two, because prefetching runs ahead into the next epoch.
         self._planned = lru_cache(2)(self._plan)
 
     @abstractmethod
     def _rows(self, epoch: int) -> Any:
-        """An epoch's pairs by index, with their `lengths`, `labels` and number `truncated`."""
+        """Returns an epoch's pairs by index, with `lengths`, `labels` and the number
+        `truncated`."""
 
     @abstractmethod
     def _targets(self, rows: Any, batch: Batch, epoch: int, number: int) -> dict[str, np.ndarray]:
-        """Further arrays for a batch that has no filler yet."""
+        """Returns further arrays for a batch that has no filler yet."""
 
     def _plan(self, epoch: int) -> tuple[Any, Plan]:
         rows = self._rows(epoch)
-        steps = -(-rows.lengths // self.length_step)
+        steps = ceil_div(rows.lengths, self.length_step)
         keys = np.minimum(steps * self.length_step, self.max_length)
         generator = keyed_generator(self.seed, "pair plan", epoch) if self.shuffle else None
         return rows, sorted_plan(keys, self.batch_size, generator)
@@ -87,7 +92,8 @@ class PairStream(FixedAttributes, Stream[Batch]):
         arrays |= self._targets(rows, Batch(arrays, real, key), epoch, number)
         if filler := len(index) - len(real):
             for name, array in arrays.items():
-                arrays[name] = np.pad(array, [(0, filler)] + [(0, 0)] * (array.ndim - 1))
+                filler_rows = np.zeros((filler, *array.shape[1:]), array.dtype)
+                arrays[name] = np.concatenate([array, filler_rows])
         return PairBatch(arrays, index, key, head=self.head, examples=len(plan.order))
 
     @property
@@ -96,7 +102,8 @@ class PairStream(FixedAttributes, Stream[Batch]):
         return {name: getattr(self, name) for name in names}
 
     def summary(self) -> dict[str, Any]:
-        """The first epoch in figures."""
+        """Returns the first epoch's counts of rows, tokens and batches, and its share of
+        padding."""
         rows, plan = self._planned(0)
         tokens = int(rows.lengths.sum())
         return {

@@ -16,7 +16,7 @@ END_OF_TEXT, END_OF_TEXT_ID = "<|endoftext|>", 50256  # GPT-2's, and transformer
 
 @dataclass(frozen=True)
 class StatedIds:
-    """What a config.json says."""
+    """The ids that a config.json gives for the start and the end of a text."""
 
     start: int | None
     ends: tuple[int, ...]
@@ -29,7 +29,7 @@ class TokenTable:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "TokenTable":
-        """From the fields of a tokenizer.json."""
+        """Builds the table from the fields of a tokenizer.json."""
         model = fields["model"]
         ids = model["vocab"]
         if isinstance(ids, list):  # Unigram's pieces, each with a score
@@ -37,13 +37,21 @@ class TokenTable:
         added = {token["content"]: token["id"] for token in fields.get("added_tokens") or []}
         special = set(added.values())
         if "merges" in model:
-            merged = {"".join(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]}
-            special |= {n for token, n in ids.items() if len(token) > 1 and token not in merged}
+            merged = {
+                "".join(merge.split(" ") if isinstance(merge, str) else merge)
+                for merge in model["merges"]
+            }
+            special |= {
+                number for token, number in ids.items() if len(token) > 1 and token not in merged
+            }
         return cls(ids | added, frozenset(special))
 
 
 def end_id(stated: StatedIds, declared: str | None, table: TokenTable, place: Path) -> int:
-    """The token that the tokenizer declares; else the config's, if it is special; else GPT-2's."""
+    """Returns the id of the token that ends a text.
+
+    That is the one that the tokenizer declares; else the config's, if it is special; else GPT-2's.
+    """
     if declared and declared in table.ids:
         return table.ids[declared]
     ends = sorted(table.special.intersection(stated.ends))
@@ -60,7 +68,10 @@ def end_id(stated: StatedIds, declared: str | None, table: TokenTable, place: Pa
 
 
 def start_id(stated: StatedIds, declared: str | None, table: TokenTable, end: int) -> int:
-    """The config's, if it has one of its own; else the tokenizer's; else the end token."""
+    """Returns the id of the token that a text is read after.
+
+    That is the config's, unless it also ends a text; else the tokenizer's; else the end token's.
+    """
     if stated.start is not None and stated.start not in stated.ends:
         # A word piece is believed where it is no default, and the config is right about the end.
         is_meant = stated.start != END_OF_TEXT_ID and end in stated.ends

@@ -17,7 +17,8 @@ from lmbucket.tokenization.splitting import TextRules
 from lmbucket.tokenization.tokenizer import Tokenizer, bert_tokenizer, subword_tokenizer
 from lmbucket.tokenization.vocabulary import listed_tokens
 
-_SETTINGS, _ADDED = "tokenizer_config.json", "added_tokens.json"
+_SETTINGS = "tokenizer_config.json"
+_ADDED = "added_tokens.json"
 _OLDER_NAMES = "special_tokens_map.json"
 # Those that do nothing but what a tokenizer.json says. Any may end in "Fast".
 _FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "GPT2", "PreTrained")
@@ -52,14 +53,14 @@ class _Settings:
 
     @property
     def declared(self) -> dict[str, str]:
-        """The special tokens that it names, by role."""
+        """The special tokens that the settings name, by role."""
         names = (setting.name for setting in fields(self) if setting.name.endswith("_token"))
         tokens = {name.removesuffix("_token"): getattr(self, name) for name in names}
         return {role: getattr(token, "content", token) for role, token in tokens.items() if token}
 
 
 def _overrides(settings: _Settings) -> list[tuple[str, str, bool]]:
-    """What the settings overrule in a tokenizer.json: a part's type, its field and the value."""
+    """Returns what the settings overrule in a tokenizer.json: a part's type, field and value."""
     possible = [
         ("BertNormalizer", "lowercase", settings.do_lower_case),
         ("BertNormalizer", "strip_accents", settings.strip_accents),
@@ -72,10 +73,14 @@ def _overrides(settings: _Settings) -> list[tuple[str, str, bool]]:
 def read_tokenizer(
     checkpoint: Checkpoint, model_type: str, rows: int, stated: StatedIds | None
 ) -> tuple[Tokenizer, int | None]:
-    """For a model with so many `rows` in its embedding. A left-to-right one has `stated` ids, and
-    also gets the id that a text is read after, if that is not the end token's."""
+    """Returns the tokenizer for a model with so many `rows` in its embedding, and a start id.
+
+    A left-to-right model has `stated` ids. Its start id is the one that a text is read after. It is
+    None if that is the end token's, and for an encoder.
+    """
     files = checkpoint.fetch("tokenizer.json", _SETTINGS, _ADDED)
-    folder, settings = checkpoint.folder, _read_settings(checkpoint, files, stated is not None)
+    folder = checkpoint.folder
+    settings = _read_settings(checkpoint, files, stated is not None)
     named = settings.tokenizer_class or read_json(folder / CONFIG, _Settings).tokenizer_class
     if named:
         require_choice(f"tokenizer_class in {folder}:", named.removesuffix("Fast"), _CLASSES)
@@ -88,7 +93,8 @@ def read_tokenizer(
     place, text, lowercase = _find_document(checkpoint, settings, added, family)
     document = decode_json(text, place)
     try:
-        is_changed = _overrule(document, settings) | _drop_added_tokens(document, rows)
+        is_changed = _overrule(document, settings)
+        is_changed |= _drop_added_tokens(document, rows)
         table = TokenTable.of(document) if stated else None
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise LmbucketError(f"{place} is not a usable tokenizer.json; check the file") from error
@@ -104,7 +110,8 @@ def read_tokenizer(
 
 def _read_settings(checkpoint: Checkpoint, files: list[Path], needs_names: bool) -> _Settings:
     settings = _Settings()
-    if (place := checkpoint.folder / _SETTINGS) in files:
+    place = checkpoint.folder / _SETTINGS
+    if place in files:
         require_settings(place, _ONLY)
         settings = read_json(place, _Settings)
     if needs_names and not settings.added_tokens_decoder:  # which took that file's place
@@ -118,11 +125,14 @@ def _read_settings(checkpoint: Checkpoint, files: list[Path], needs_names: bool)
 def _find_document(
     checkpoint: Checkpoint, settings: _Settings, added: dict[str, int], family: str
 ) -> tuple[Path, str, bool]:
-    """The file, it as a tokenizer.json, and whether text is to be lowercased first."""
-    if (place := checkpoint.folder / "tokenizer.json").is_file():
+    """Returns the tokenizer's file, its text as a tokenizer.json, and whether to lowercase
+    first."""
+    place = checkpoint.folder / "tokenizer.json"
+    if place.is_file():
         return place, read_text(place), False
     older = ["vocab.json", "merges.txt"] if family in _BYTE_LEVEL else ["vocab.txt"]
-    if len(files := checkpoint.fetch(*older)) < len(older):
+    files = checkpoint.fetch(*older)
+    if len(files) < len(older):
         raise LmbucketError(
             f"{checkpoint.folder} has neither tokenizer.json nor {' and '.join(older)}; save the "
             "model's tokenizer there with transformers' save_pretrained"
@@ -132,27 +142,30 @@ def _find_document(
         tokens = listed_tokens(files[0], read_text(files[0]), words=False)
         return files[0], str(bert_tokenizer(tokens, files[0], lowercase).document), lowercase
     ids = read_json(files[0], dict[str, int]) | added
-    merges = [m for m in read_text(files[1]).split("\n") if m and not m.startswith("#version")]
-    whole = {*added, *settings.declared.values(), *_BYTE_LEVEL[family]}
-    document = json.loads(byte_level_document(ids, merges, [t for t in ids if t in whole]))
+    lines = read_text(files[1]).split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    special = {*added, *settings.declared.values(), *_BYTE_LEVEL[family]}
+    unsplit = [token for token in ids if token in special]
+    document = json.loads(byte_level_document(ids, merges, unsplit))
     for token in document["added_tokens"]:
-        token |= vars(settings.added_tokens_decoder.get(token["id"], _Added(token["content"])))
+        token.update(vars(settings.added_tokens_decoder.get(token["id"], _Added(token["content"]))))
     return files[0], json.dumps(document), False
 
 
 def _overrule(document: dict[str, Any], settings: _Settings) -> bool:
-    """Returns whether that changed it."""
+    """Applies the settings to the document, and returns whether that changed it."""
     is_changed = False
     for name in ("normalizer", "pre_tokenizer"):
         part = document.get(name) or {}
         for kind, setting, value in _overrides(settings):
             if part.get("type") == kind and part.get(setting) != value:
-                part[setting], is_changed = value, True
+                part[setting] = value
+                is_changed = True
     return is_changed
 
 
 def _drop_added_tokens(document: dict[str, Any], rows: int) -> bool:
-    """Those past the rows. Returns whether there were any."""
+    """Removes the added tokens whose ids are past the rows, and returns whether there were any."""
     added = document.get("added_tokens") or []
     document["added_tokens"] = [token for token in added if token["id"] < rows]
     return len(document["added_tokens"]) < len(added)

@@ -11,7 +11,10 @@ from lmbucket.files.manifests import read_manifest
 
 EXPORT_VERSION = 1
 # What each adds to the exported file's name.
-DESCRIPTION, VOCABULARY, TOKENIZER, HEADS = ".export.json", ".vocab", ".tokenizer", ".heads"
+DESCRIPTION = ".export.json"
+VOCABULARY = ".vocab"
+TOKENIZER = ".tokenizer"
+HEADS = ".heads"
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Description:
 
     @property
     def checksums_by_ending(self) -> dict[str, int]:
-        """By what each file adds to the first one's name, so that all may be renamed together."""
+        """The checksums, by what each file adds to the first one's name, so that all may be renamed
+        together."""
         name = min(self.checksums, key=len, default="")
         return {file.removeprefix(name): checksum for file, checksum in self.checksums.items()}
 
@@ -44,7 +48,10 @@ def checksum_of(path: Path) -> int:
 
 
 def checked_description(params: Path) -> Description | None:
-    """That of an exported .params file, or an error if any file of the export has changed."""
+    """Returns an exported .params file's description, or None if it has none.
+
+    Raises an error if any file of the export has changed.
+    """
     place = beside(params, DESCRIPTION)
     if not (place.is_file() and params.is_file()):
         return None

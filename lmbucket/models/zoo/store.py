@@ -24,7 +24,7 @@ def _vocabulary_hashes() -> dict[str, str]:
 
 
 def pretrained_datasets(name: str) -> list[str]:
-    """The datasets for which the store has this model's weights and a JSON vocabulary."""
+    """Returns the datasets for which the store has this model's weights and a JSON vocabulary."""
     weights = _weight_hashes()
     return [dataset for dataset in _vocabulary_hashes() if f"{name}_{dataset}" in weights]
 
@@ -40,7 +40,7 @@ def fetch_vocabulary(dataset: str) -> Path:
 
 
 def fetch_merges() -> Path:
-    """The byte-pair merges that go with RoBERTa's vocabulary."""
+    """Returns the file of byte-pair merges that go with RoBERTa's vocabulary."""
     return _fetch(_VOCABULARIES, *gluonnlp().data.GPT2BPETokenizer.bpe_ranks_file_hash)
 
 
