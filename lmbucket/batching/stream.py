@@ -64,8 +64,10 @@ class Stream(Resumable, ABC, Generic[T]):
 
     @abstractmethod
     def __len__(self) -> int:
-        """Returns an epoch's batches. Where epochs differ, override `epoch_start` and `epoch_of`
-        too."""
+        """Returns the number of batches in an epoch.
+
+        Where epochs differ, override `epoch_start` and `epoch_of` too.
+        """
 
     def epoch_start(self, epoch: int) -> int:
         return epoch * len(self)

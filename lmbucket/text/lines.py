@@ -200,8 +200,7 @@ def _repeated(runs: list[tuple[Line, int]]) -> Iterator[Line]:
 
 
 def peek(lines: Iterator[Line], wanted: int) -> tuple[list[Line], Iterator[Line]]:
-    """Returns up to `wanted` first non-blank lines, and an iterator that still yields every
-    line."""
+    """Returns up to `wanted` first non-blank lines, and an iterator over all the lines."""
     filled: list[Line] = []
     runs: list[tuple[Line, int]] = []  # of equal lines, so that many blank ones cost no memory
     for line in lines:

@@ -119,8 +119,7 @@ class Reading:
     whole_records: bool = False  # whether they are to be written again, with all their fields
 
     def files(self, source: str | Path, without: Collection[Path] = ()) -> Iterator[Entries]:
-        """Yields each file's entries. An empty file is an error, unless others stand in its
-        folder."""
+        """Yields each file's entries. An empty file is an error, unless its folder has others."""
         paths = data_files(source, without)
         has_entries = False
         for path in paths:
@@ -203,8 +202,7 @@ class Reading:
         return "text"
 
     def texts(self, record: Record) -> Sequence[str]:
-        """Returns a record's values, which must be strings. A blank or bad record gives "" for each
-        field."""
+        """Returns a record's values, which must be strings. A blank or bad one gives blanks."""
         for name, value in zip(self.fields, record.values, strict=False):
             if not isinstance(value, str):
                 self.bad.meet(_not_text(record.source, name, value))

@@ -159,8 +159,7 @@ class Tokenizer:
         return Tokenizer(self.vocabulary, new_rules, characters=characters, subwords=self._subwords)
 
     def reading_whole(self) -> "Tokenizer":
-        """Returns this tokenizer, taking texts as they stand if its tokens can spell a line
-        break."""
+        """Returns this tokenizer, taking texts as they stand if it can spell a line break."""
         if self._subwords is None or self.rules.split_punctuation:
             return self
         (ids,) = self._subwords.encode_batch(["a\nb"])

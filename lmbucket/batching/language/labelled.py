@@ -73,8 +73,10 @@ class LabelledRows(SentenceRows):
 
 
 class LabelledStream(SentenceStream):
-    """Serves `LabelledRows`. Too long a sentence whose labels cannot be split is an error, unless
-    it is dropped."""
+    """Serves `LabelledRows` in buckets.
+
+    Where the labels cannot be split, too long a sentence is an error unless it is dropped.
+    """
 
     def __init__(
         self, store: Store, options: BucketOptions, labels: Labels, inputs: Inputs, **more: Any

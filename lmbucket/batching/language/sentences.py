@@ -64,8 +64,7 @@ def require_batch_slots(rows: int, length: int) -> None:
 def kept_sentences(
     fits: np.ndarray, lengths: np.ndarray, longest: object, overlong: str, instead: str
 ) -> np.ndarray:
-    """Returns `fits`. Sentences that do not fit get a warning if they may be dropped, or an
-    error."""
+    """Returns `fits`, after a warning of any that are dropped, or raises if none may be."""
     if lost := np.count_nonzero(~fits):
         if overlong != "drop" or not lengths[fits].any():
             first = int(fits.argmin())
@@ -131,8 +130,7 @@ class SentenceStream(BucketedStream):
         return self._rows.collate(rows, key)
 
     def stacked_from(self, position: int, slots: int) -> Iterator[tuple[list[int], Batch]]:
-        """Collates many batches at once. Yields each bucket's positions, and their rows end to
-        end."""
+        """Yields many batches at once: each bucket's positions, and their rows end to end."""
         epoch, number = divmod(position, self._batches)
         for numbers, examples, key in self.plan(epoch).stacked(number, slots):
             yield (numbers + position - number).tolist(), self._rows.collate(examples.ravel(), key)

@@ -119,8 +119,10 @@ def encode_sequence(
 
 
 def to_ids(text: Sequence[str] | str, tokenizer: Any) -> list[int]:
-    """Returns a text's or token list's ids. GluonNLP's tokenizers lack `tokenize`, and are
-    called."""
+    """Returns the ids of a text or of a list of tokens.
+
+    GluonNLP's tokenizers have no `tokenize`, and are called instead.
+    """
     if isinstance(text, str):
         tokens = list(getattr(tokenizer, "tokenize", tokenizer)(text))
     else:

@@ -65,8 +65,7 @@ class PairStream(FixedAttributes, Stream[Batch]):
 
     @abstractmethod
     def _rows(self, epoch: int) -> Any:
-        """Returns an epoch's pairs by index, with `lengths`, `labels` and the number
-        `truncated`."""
+        """Returns an epoch's pairs by index, with `lengths`, `labels` and a count `truncated`."""
 
     @abstractmethod
     def _targets(self, rows: Any, batch: Batch, epoch: int, number: int) -> dict[str, np.ndarray]:
@@ -102,8 +101,7 @@ class PairStream(FixedAttributes, Stream[Batch]):
         return {name: getattr(self, name) for name in names}
 
     def summary(self) -> dict[str, Any]:
-        """Returns the first epoch's counts of rows, tokens and batches, and its share of
-        padding."""
+        """Returns the first epoch's rows, tokens, batches and share of padding."""
         rows, plan = self._planned(0)
         tokens = int(rows.lengths.sum())
         return {

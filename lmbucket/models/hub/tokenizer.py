@@ -125,8 +125,7 @@ def _read_settings(checkpoint: Checkpoint, files: list[Path], needs_names: bool)
 def _find_document(
     checkpoint: Checkpoint, settings: _Settings, added: dict[str, int], family: str
 ) -> tuple[Path, str, bool]:
-    """Returns the tokenizer's file, its text as a tokenizer.json, and whether to lowercase
-    first."""
+    """Returns the tokenizer's file, it as a tokenizer.json, and whether to lowercase first."""
     place = checkpoint.folder / "tokenizer.json"
     if place.is_file():
         return place, read_text(place), False

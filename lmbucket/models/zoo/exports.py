@@ -29,8 +29,10 @@ class Description:
 
     @property
     def checksums_by_ending(self) -> dict[str, int]:
-        """The checksums, by what each file adds to the first one's name, so that all may be renamed
-        together."""
+        """The checksums, by what each file adds to the first one's name.
+
+        So the files may all be renamed together.
+        """
         name = min(self.checksums, key=len, default="")
         return {file.removeprefix(name): checksum for file, checksum in self.checksums.items()}
 
