@@ -10,11 +10,14 @@ import numpy as np
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.graph import Entry, Shape
-from lmbucket.models.graphs.padding import Wanted
+from lmbucket.models.graphs.padding import WantedRows
 
 
 class Mode(NamedTuple):
-    """With a `seed`, operators act as in training: dropout drops, and statistics move."""
+    """Whether a pass trains, and whether autograd records it.
+
+    With a `seed`, operators act as in training: dropout drops, and statistics move.
+    """
 
     seed: int | None = None
     has_gradients: bool = False
@@ -23,25 +26,32 @@ class Mode(NamedTuple):
         scope = mx.autograd.record if self.has_gradients else mx.autograd.pause
         return scope(train_mode=self.seed is not None)
 
-    def backward(self, heads: Sequence[NDArray], pulls: Sequence[NDArray] | None = None) -> None:
-        mx.autograd.backward(heads, pulls, train_mode=self.seed is not None)
+    def backward(
+        self, heads: Sequence[NDArray], head_gradients: Sequence[NDArray] | None = None
+    ) -> None:
+        mx.autograd.backward(heads, head_gradients, train_mode=self.seed is not None)
 
 
 @dataclass
 class Flow:
-    """Operators take and give NDArrays, and kernels NumPy arrays; either is had as the other."""
+    """The values and gradients of one pass, by entry. Steps read and write them in turn.
+
+    Stock operators take and give NDArrays, and kernels NumPy arrays. `values` holds both kinds, and
+    `array` and `ndarray` return any value as the kind that a step needs.
+    """
 
     ctx: mx.Context
     shapes: Mapping[Entry, Shape]
     values: dict[Entry, Any]
-    wanted: Mapping[int, Wanted]
+    wanted: Mapping[int, WantedRows]  # by recurrent node, the output rows that must be computed
     seed: int | None  # None for the mode of prediction, which may have gradients too
-    learned: Collection[Entry] = ()  # those that need a gradient
+    learned: Collection[Entry] = ()  # the entries that need a gradient
     gradients: dict[Entry, np.ndarray] = field(default_factory=dict)
     # Gradients that still hold the last step's values, and in which rows. They are cleared as late
     # as can be, since one that is overwritten need not be.
     stale: dict[Entry, Any] = field(default_factory=dict)
-    touched: dict[Entry, np.ndarray] = field(default_factory=dict)  # by one lookup and no more
+    # For a table whose whole gradient comes from one lookup, the rows that are not zero.
+    touched: dict[Entry, np.ndarray] = field(default_factory=dict)
 
     @property
     def mode(self) -> Mode:
@@ -56,7 +66,7 @@ class Flow:
         return to_ndarray(value, self.ctx) if isinstance(value, np.ndarray) else value
 
     def gradient(self, entry: Entry) -> np.ndarray:
-        """The sum so far, to add to."""
+        """Returns the entry's gradient so far, with any stale rows cleared, to be added to."""
         if entry not in self.gradients:
             self.gradients[entry] = np.zeros(self.shapes[entry], np.float32)
         if entry in self.stale:
@@ -65,6 +75,7 @@ class Flow:
         return self.gradients[entry]
 
     def add(self, entry: Entry, gradient: np.ndarray) -> None:
+        """Adds to the entry's gradient, if it has one or needs one."""
         if entry in self.gradients:
             self.gradient(entry)[...] += gradient
         elif entry in self.learned:
@@ -75,4 +86,4 @@ class Step(Protocol):
     def forward(self, flow: Flow) -> None: ...
 
     def backward(self, flow: Flow) -> None:
-        """Add to its inputs' gradients, from the finished ones of its outputs."""
+        """Adds to the gradients of the step's inputs. Those of its outputs are complete by then."""

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from lmbucket.models.graphs.graph import VARIABLE, Entry, Node, SymbolGraph
+from lmbucket.models.graphs.graph import VARIABLE, Entry, Node, SymbolGraph, append_node
 
 _GIVES_NO_GRADIENT = re.compile(
     r"(_npi?_)?((zeros|ones|full)_like|arg(max|min|sort)|one_hot|round|rint|ceil|floor|trunc|fix)"
@@ -20,15 +20,18 @@ _WITH_STATISTICS = ("BatchNorm", "_contrib_SyncBatchNorm")  # which must stay va
 
 
 def _differentiable_inputs(node: Node, through_stops: bool) -> Iterable[Entry]:
-    gives_places = node.op == "topk" and node.setting("ret_typ", "indices") in ("indices", "mask")
+    gives_indices = node.op == "topk" and node.setting("ret_typ", "indices") in ("indices", "mask")
     is_stop = node.op == "BlockGrad" and not through_stops
-    if gives_places or is_stop or _GIVES_NO_GRADIENT.fullmatch(node.op):
+    if gives_indices or is_stop or _GIVES_NO_GRADIENT.fullmatch(node.op):
         return ()
     return node.inputs[:1] if node.op in _READS_ONLY_A_SHAPE else node.inputs
 
 
 def reached_nodes(graph: SymbolGraph, through_stops: bool = False) -> set[int]:
-    """Those that get a gradient from its first output."""
+    """Returns the nodes that get a gradient from the graph's first output.
+
+    A *stop* is a BlockGrad operator. With `through_stops`, gradients are taken to pass them.
+    """
 
     def inputs_of(number: int) -> Iterable[Entry]:
         return _differentiable_inputs(graph.nodes[number], through_stops)
@@ -37,24 +40,26 @@ def reached_nodes(graph: SymbolGraph, through_stops: bool = False) -> set[int]:
 
 
 def unreached_operators(graph: SymbolGraph, through_stops: bool = False) -> set[int]:
-    """Those that its first output depends on, and that get no gradient from it."""
+    """Returns the operators that the first output depends on, but that it gives no gradient."""
     unreached = set(graph.upstream(graph.heads[:1])) - reached_nodes(graph, through_stops)
     return {number for number in unreached if graph.nodes[number].op != VARIABLE}
 
 
 def with_stops_before(graph: SymbolGraph, unreached: Collection[int]) -> SymbolGraph:
-    """A stop does not ask for the gradient that comes after it, so MXNet never works that out."""
+    """Returns the graph with a BlockGrad wherever another node feeds an `unreached` one.
+
+    A stop does not ask for the gradient that comes after it, so MXNet never works that out.
+    """
     nodes: list[Node] = []
-    places: dict[int, int] = {}
+    new_numbers: dict[int, int] = {}
     for number, node in enumerate(graph.nodes):
         inputs = []
-        for place, (source, output) in enumerate(node.inputs):
-            entry = places[source], output
-            is_statistic = node.op in _WITH_STATISTICS and place >= 3
+        for position, (source, output) in enumerate(node.inputs):
+            entry = new_numbers[source], output
+            is_statistic = node.op in _WITH_STATISTICS and position >= 3
             if number in unreached and source not in unreached and not is_statistic:
-                nodes.append(Node("BlockGrad", f"stop_{len(nodes)}", inputs=(entry,)))
-                entry = len(nodes) - 1, 0
+                entry = append_node(nodes, Node("BlockGrad", f"stop_{len(nodes)}", inputs=(entry,)))
             inputs.append(entry)
-        places[number] = len(nodes)
+        new_numbers[number] = len(nodes)
         nodes.append(replace(node, inputs=tuple(inputs)))
-    return SymbolGraph(nodes, [(places[number], output) for number, output in graph.heads])
+    return SymbolGraph(nodes, [(new_numbers[number], output) for number, output in graph.heads])

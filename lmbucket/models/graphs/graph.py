@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from lmbucket.errors import LmbucketError, mxnet_cause
 
 Entry = tuple[int, int]  # a node, and one of its outputs
 Shape = tuple[int, ...]
-VARIABLE = "null"
+VARIABLE = "null"  # the `op` of a node that is an input or a parameter
 _VERSION = {"mxnet_version": ["int", 10901]}
 # A cached graph that MXNet differentiates as one operator can lose the gradient of a skip
 # connection, and part of PReLU's. Inlined, it is recorded an operator at a time, as on arrays.
@@ -37,22 +37,41 @@ class Node:
     subgraphs: Sequence[Any] = ()  # the bodies of a loop or a branch
 
     def setting(self, name: str, default: Any = None) -> Any:
+        """Returns an attribute as a Python value, or as its text if it is no literal."""
         text = self.attrs.get(name, repr(default))
         try:
             return ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
         except (ValueError, SyntaxError):
             return text
 
+    def with_inferred_shape(self, shapes: Mapping[Entry, Shape], number: int) -> "Node":
+        """Returns node `number` with its whole shape written out, if it is one such as `_zeros`.
+
+        Its own `shape` may hold a 0, which only the rest of the graph fills in.
+        """
+        if self.inputs or "shape" not in self.attrs:
+            return self
+        return replace(self, attrs=self.attrs | {"shape": str(shapes[number, 0])})
+
+
+def append_node(nodes: list[Node], node: Node) -> Entry:
+    """Adds a node to a graph that is being built, and returns the entry of its first output."""
+    nodes.append(node)
+    return len(nodes) - 1, 0
+
 
 def _settings(node: Mapping[str, Any]) -> dict[str, str]:
-    """Without MXNet's own notes, which differ from one trace to the next."""
-    return {name: text for name, text in sorted(node.get("attrs", {}).items()) if name[:2] != "__"}
+    """Returns a node's attributes without MXNet's own notes, which differ between traces."""
+    attributes = sorted(node.get("attrs", {}).items())
+    return {name: text for name, text in attributes if not name.startswith("__")}
 
 
 def _plain_body(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the body of a loop or a branch without MXNet's own notes."""
     nodes = []
     for node in body["nodes"]:
-        plain = {key: node[key] for key in ("op", "name", "inputs")} | {"attrs": _settings(node)}
+        plain = {key: node[key] for key in ("op", "name", "inputs")}
+        plain["attrs"] = _settings(node)
         if "subgraphs" in node:
             plain["subgraphs"] = [_plain_body(inner) for inner in node["subgraphs"]]
         nodes.append(plain)
@@ -60,6 +79,7 @@ def _plain_body(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def input_names(count: int) -> list[str]:
+    """Returns the names of a graph's data variables: data, data1, data2 and so on."""
     return [f"data{number or ''}" for number in range(count)]
 
 
@@ -68,27 +88,29 @@ def cause_of(error: Exception) -> str:
 
 
 class Kind(NamedTuple):
-    """All that a program's plan knows of an array."""
+    """An array's shape and dtype, which is all that a program needs to know before it runs."""
 
     shape: Shape
     dtype: Any
 
 
 def kinds_of(arrays: Mapping[str, Any]) -> tuple[tuple[str, Kind], ...]:
+    """Returns each array's name and `Kind`, in a form that can be a cache's key."""
     return tuple((name, Kind(array.shape, array.dtype)) for name, array in arrays.items())
 
 
 @dataclass(frozen=True, eq=False)
 class SymbolGraph:
-    """Nodes come after their inputs."""
+    """A symbol's nodes, each after its inputs, and its outputs. Graphs compare by digest."""
 
     nodes: Sequence[Node]
     heads: Sequence[Entry]
 
     @classmethod
     def parse(cls, text: str, names: Mapping[str, str] | None = None) -> "SymbolGraph":
-        """From a symbol's JSON. `names` renames its variables."""
-        parsed, nodes = json.loads(text), []
+        """Returns the graph of a symbol's JSON. `names` renames its variables."""
+        parsed = json.loads(text)
+        nodes = []
         for number, node in enumerate(parsed["nodes"]):
             if node["op"] == VARIABLE:
                 nodes.append(Node(VARIABLE, names[node["name"]] if names else node["name"]))
@@ -102,13 +124,16 @@ class SymbolGraph:
 
     @cached_property
     def text(self) -> str:
-        nodes = [
-            {"op": node.op, "name": node.name, "attrs": node.attrs}
-            | {"inputs": [[*entry, 0] for entry in node.inputs]}
-            | ({"subgraphs": node.subgraphs} if node.subgraphs else {})
-            for node in self.nodes
-        ]
-        heads, variables = [[*entry, 0] for entry in self.heads], list(self.variables.values())
+        """Returns the graph as a symbol's JSON."""
+        nodes = []
+        for node in self.nodes:
+            written: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": node.attrs}
+            written["inputs"] = [[*entry, 0] for entry in node.inputs]
+            if node.subgraphs:
+                written["subgraphs"] = node.subgraphs
+            nodes.append(written)
+        heads = [[*entry, 0] for entry in self.heads]
+        variables = list(self.variables.values())
         return json.dumps(
             {"nodes": nodes, "arg_nodes": variables, "heads": heads, "attrs": _VERSION}
         )
@@ -124,7 +149,7 @@ class SymbolGraph:
         return {}
 
     def first_outputs(self, count: int) -> "SymbolGraph":
-        """Without the nodes that only the others need."""
+        """Returns the graph of the first `count` heads, without the nodes that only others need."""
         if count < len(self.heads) and count not in self._shortened:
             symbol = SymbolGraph(self.nodes, self.heads[:count]).symbol()
             self._shortened[count] = SymbolGraph.parse(symbol.tojson())
@@ -139,6 +164,8 @@ class SymbolGraph:
 
     @cached_property
     def digest(self) -> str:
+        """Returns a hash of the graph. The names of its variables count, but not its operators'."""
+
         def unnamed(table: dict[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in table.items() if key != "name"}
 
@@ -147,8 +174,10 @@ class SymbolGraph:
 
     @cached_property
     def wiring(self) -> frozenset[tuple[str, frozenset[str]]]:
-        """Which operators and variables feed which. It is the same for a cell that is unrolled
-        further, and for other constants."""
+        """Returns which operators and variables feed which.
+
+        The result is the same for a cell that is unrolled further, and for other constants.
+        """
         labels = [node.name if node.op == VARIABLE else node.op for node in self.nodes]
         return frozenset(
             (node.op, frozenset(labels[source] for source, _ in node.inputs)) for node in self.nodes
@@ -156,7 +185,7 @@ class SymbolGraph:
 
     @cached_property
     def samples(self) -> bool:
-        """Whether it draws random numbers even in the mode of prediction."""
+        """Returns whether the graph draws random numbers even in the mode of prediction."""
         return any(
             SAMPLERS.fullmatch(node.op)
             or (node.op == "Dropout" and node.setting("mode") == "always")
@@ -165,31 +194,42 @@ class SymbolGraph:
 
     @cached_property
     def variables(self) -> dict[str, int]:
-        return {node.name: n for n, node in enumerate(self.nodes) if node.op == VARIABLE}
+        """Returns the node number of each variable, by name."""
+        return {node.name: number for number, node in enumerate(self.nodes) if node.op == VARIABLE}
 
     def upstream(
         self, entries: Iterable[Entry], inputs_of: Callable[[int], Iterable[Entry]] | None = None
     ) -> list[int]:
-        """The nodes that these entries are made from, their own included, in order."""
-        found, waiting = set(), [node for node, _ in entries]
+        """Returns, in order, the numbers of these entries' nodes and of all that they are made of.
+
+        `inputs_of` gives the inputs to follow from a node; by default, all are followed.
+        """
+        visited = set()
+        waiting = [number for number, _ in entries]
         while waiting:
-            if (number := waiting.pop()) not in found:
-                found.add(number)
+            number = waiting.pop()
+            if number not in visited:
+                visited.add(number)
                 inputs = inputs_of(number) if inputs_of else self.nodes[number].inputs
                 waiting += [source for source, _ in inputs]
-        return sorted(found)
+        return sorted(visited)
+
+    def source_variable(self, entries: Iterable[Entry]) -> str | None:
+        """Returns the name of the first variable that these entries are made of, if any."""
+        nodes = (self.nodes[number] for number in self.upstream(entries))
+        return next((node.name for node in nodes if node.op == VARIABLE), None)
 
     def infer(self, given: Mapping[str, Kind]) -> tuple[dict[Entry, Shape], dict[Entry, np.dtype]]:
-        """The shape and type of every entry, from those of the variables."""
+        """Returns the shape and the dtype of every entry, given those of the variables."""
         entries = sorted({*self.heads, *(entry for node in self.nodes for entry in node.inputs)})
         whole = SymbolGraph(self.nodes, entries).symbol()
-        own = whole.list_inputs()
+        names = whole.list_inputs()
         try:
-            shapes = whole.infer_shape_partial(**{name: given[name].shape for name in own})[1]
-            types = whole.infer_type_partial(**{name: given[name].dtype for name in own})[1]
+            shapes = whole.infer_shape_partial(**{name: given[name].shape for name in names})[1]
+            types = whole.infer_type_partial(**{name: given[name].dtype for name in names})[1]
         except mx.MXNetError as error:
             raise LmbucketError(cause_of(error)) from None
-        if not all(shape and min(shape) > 0 for shape in shapes or [None]):
+        if not shapes or not all(shape and min(shape) > 0 for shape in shapes):
             raise LmbucketError("some of its shapes are not known until it runs")
         return (
             dict(zip(entries, shapes, strict=True)),

@@ -21,9 +21,12 @@ class GraphInputs:
     states: list[StateShape]
 
     def kinds(self, rows: int, length: int) -> dict[str, Kind]:
-        ids = (length, rows) if self.layout == "TN" else (rows, length)
-        kinds = [Kind(ids, np.dtype(self.dtype).type)]
+        """Returns the shape and dtype of each data variable, for `rows` texts of this length."""
+        ids_shape = (length, rows) if self.layout == "TN" else (rows, length)
+        kinds = [Kind(ids_shape, np.dtype(self.dtype).type)]
         for state in self.states:
-            shape = [rows if at == state.row_axis else n for at, n in enumerate(state.shape)]
+            shape = [
+                rows if axis == state.row_axis else size for axis, size in enumerate(state.shape)
+            ]
             kinds.append(Kind(tuple(shape), np.float32))
         return dict(zip(input_names(len(kinds)), kinds, strict=True))

@@ -11,13 +11,28 @@ from typing import NamedTuple
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.models.graphs.graph import SAMPLERS, VARIABLE, Entry, Node, Shape, SymbolGraph
+from lmbucket.models.graphs.graph import (
+    SAMPLERS,
+    VARIABLE,
+    Entry,
+    Node,
+    Shape,
+    SymbolGraph,
+    append_node,
+)
 
 # By operator, the input of which it reads the shape and no values.
 _SHAPE_INPUT = {
-    **dict.fromkeys(("zeros_like", "ones_like", "_npi_full_like", "shape_array", "size_array"), 0),
-    **dict.fromkeys(("_contrib_arange_like", "_contrib_index_array"), 0),
-    **dict.fromkeys(("broadcast_like", "reshape_like", "slice_like"), 1),
+    "zeros_like": 0,
+    "ones_like": 0,
+    "_npi_full_like": 0,
+    "shape_array": 0,
+    "size_array": 0,
+    "_contrib_arange_like": 0,
+    "_contrib_index_array": 0,
+    "broadcast_like": 1,
+    "reshape_like": 1,
+    "slice_like": 1,
 }
 # These would not give the same values twice, and running them would disturb a seeded run.
 _UNREPEATABLE = re.compile(f"Custom|Dropout|{SAMPLERS.pattern}")
@@ -62,20 +77,22 @@ class Lookups:
                 self._tables.append((_table_name(graph, table), size, source))
 
     def __call__(self, data: Mapping[str, np.ndarray]) -> Iterator[Lookup]:
-        """`data` holds the graph's data variables, by name."""
+        """Yields each lookup whose ids follow from `data`, the graph's data variables by name."""
         for table, size, source in self._tables:
             if all(name in data for name in source.variables):
                 yield Lookup(table, size, source.values(data))
 
 
 def _table_name(graph: SymbolGraph, table: Entry) -> str:
-    """A table may be derived from its variable, as by dropout or a cast, or be computed."""
-    nodes = [graph.nodes[number] for number in graph.upstream([table])]
-    return next((node.name for node in nodes if node.op == VARIABLE), nodes[-1].name)
+    """Returns the name of the variable that a table is derived from, as by dropout or a cast.
+
+    A table that is computed from no variable gets the name of its operator.
+    """
+    return graph.source_variable([table]) or graph.nodes[table[0]].name
 
 
-def _reads_values(node: Node, place: int) -> bool:
-    return _SHAPE_INPUT.get(node.op) != place
+def _reads_values(node: Node, position: int) -> bool:
+    return _SHAPE_INPUT.get(node.op) != position
 
 
 class _Ids:
@@ -90,9 +107,16 @@ class _Ids:
     ) -> None:
         def value_inputs(number: int) -> list[Entry]:
             node = graph.nodes[number]
-            return [source for at, source in enumerate(node.inputs) if _reads_values(node, at)]
+            return [
+                source
+                for position, source in enumerate(node.inputs)
+                if _reads_values(node, position)
+            ]
 
-        self._graph, self._entry, self._shapes, self._types = graph, entry, shapes, types
+        self._graph = graph
+        self._entry = entry
+        self._shapes = shapes
+        self._types = types
         self._members = graph.upstream([entry], value_inputs)
         nodes = {number: graph.nodes[number] for number in self._members}
         self.variables = {
@@ -121,34 +145,33 @@ class _Ids:
             arrays = {
                 name: mx.nd.array(data[name], dtype=dtype) for name, dtype in self.variables.items()
             }
-            arrays = arrays or {_SPARE: mx.nd.zeros(1)}
+            if not arrays:
+                arrays[_SPARE] = mx.nd.zeros(1)
             outputs = self._operator(*(arrays[name] for name in self._input_names))
         return (outputs if self.variables else outputs[0]).asnumpy()
 
     def _small_graph(self) -> SymbolGraph:
-        """The nodes that make the entry, with zeros for the arrays that only lend a shape."""
+        """Returns the graph that makes the entry, with zeros for arrays that only lend a shape."""
         nodes: list[Node] = []
         new_numbers: dict[int, int] = {}
 
-        def added(node: Node) -> Entry:
-            nodes.append(node)
-            return len(nodes) - 1, 0
-
         def zeros_like(entry: Entry) -> Entry:
             settings = {"shape": str(self._shapes[entry]), "dtype": self._types[entry].name}
-            return added(Node("_zeros", f"zeros_{len(nodes)}", settings))
+            return append_node(nodes, Node("_zeros", f"zeros_{len(nodes)}", settings))
 
         for number in self._members:
-            node = self._graph.nodes[number]
-            inputs = tuple(
-                (new_numbers[entry[0]], entry[1]) if _reads_values(node, at) else zeros_like(entry)
-                for at, entry in enumerate(node.inputs)
-            )
+            node = self._graph.nodes[number].with_inferred_shape(self._shapes, number)
+            inputs = []
+            for position, (source, output) in enumerate(node.inputs):
+                if _reads_values(node, position):
+                    inputs.append((new_numbers[source], output))
+                else:
+                    inputs.append(zeros_like((source, output)))
             settings = {name: value for name, value in node.attrs.items() if name != "ctx"}
-            if not inputs and "shape" in settings:  # a 0 in it may be told only elsewhere
-                settings["shape"] = str(self._shapes[number, 0])
-            new_numbers[number], _ = added(replace(node, attrs=settings, inputs=inputs))
+            new_numbers[number] = len(nodes)
+            nodes.append(replace(node, attrs=settings, inputs=tuple(inputs)))
         heads = [(new_numbers[self._entry[0]], self._entry[1])]
         if not self.variables:  # a cached graph needs an input
-            heads.append(added(Node("_copy", "spare", inputs=(added(Node(VARIABLE, _SPARE)),))))
+            spare = append_node(nodes, Node(VARIABLE, _SPARE))
+            heads.append(append_node(nodes, Node("_copy", "spare", inputs=(spare,))))
         return SymbolGraph(nodes, heads)

@@ -11,35 +11,71 @@ import numpy as np
 
 from lmbucket.models.graphs.graph import Entry, Node, Shape, SymbolGraph
 
-Mover = Callable[[np.ndarray], np.ndarray]  # from an output's rows to an input's
-Wanted = np.ndarray | str  # a mask, or what it is that reads every row
+# Takes an array with a value for each row of an operator's output, and returns it for an input's.
+RowMap = Callable[[np.ndarray], np.ndarray]
+# A mask of the rows that are needed or, where all are, a text that says why.
+WantedRows = np.ndarray | str
 
 _RESHAPES = {"Reshape", "Flatten", "expand_dims", "squeeze", "_copy", "_np_reshape", "_npx_reshape"}
-_ON_EACH_INPUT = {
+_ROWWISE_IN_ALL_INPUTS = {
     *(f"{kind}_{name}" for kind in ("elemwise", "broadcast") for name in ("add", "sub", "mul")),
     *(f"_{name}_scalar" for name in ("plus", "minus", "rminus", "mul", "div")),
-    *("add_n", "_maximum", "_minimum", "_maximum_scalar", "_minimum_scalar", "Concat"),
+    "add_n",
+    "_maximum",
+    "_minimum",
+    "_maximum_scalar",
+    "_minimum_scalar",
+    "Concat",
     *(f"_npi_{name}{kind}" for name in ("add", "subtract", "multiply") for kind in ("", "_scalar")),
 }
-_ON_THE_FIRST_INPUT = {
-    *("Activation", "LeakyReLU", "relu", "tanh", "sigmoid", "softsign", "erf", "clip", "abs"),
-    *("negative", "square", "Dropout", "BlockGrad", "Cast", "FullyConnected", "LayerNorm"),
-    *("softmax", "log_softmax", "slice_axis", "SliceChannel", "_npi_tanh", "_npx_relu"),
+_ROWWISE_IN_FIRST_INPUT = {
+    "Activation",
+    "LeakyReLU",
+    "relu",
+    "tanh",
+    "sigmoid",
+    "softsign",
+    "erf",
+    "clip",
+    "abs",
+    "negative",
+    "square",
+    "Dropout",
+    "BlockGrad",
+    "Cast",
+    "FullyConnected",
+    "LayerNorm",
+    "softmax",
+    "log_softmax",
+    "slice_axis",
+    "SliceChannel",
+    "_npi_tanh",
+    "_npx_relu",
 }
 # The setting that must name the last axis, and its default.
 _AXES = {
-    **dict.fromkeys(("LayerNorm", "softmax", "log_softmax", "slice_axis"), ("axis", -1)),
-    **{"Concat": ("dim", 1), "SliceChannel": ("axis", 1)},
+    "LayerNorm": ("axis", -1),
+    "softmax": ("axis", -1),
+    "log_softmax": ("axis", -1),
+    "slice_axis": ("axis", -1),
+    "Concat": ("dim", 1),
+    "SliceChannel": ("axis", 1),
 }
-_LEAST_EPSILON = 1e-20  # with less, LayerNorm is not finite on a row of zeros
-KNOWN_OPERATORS = {*_RESHAPES, *_ON_EACH_INPUT, *_ON_THE_FIRST_INPUT, "SwapAxis", "transpose"}
+_MIN_EPSILON = 1e-20  # with less, LayerNorm is not finite on a row of zeros
+KNOWN_OPERATORS = {
+    *_RESHAPES,
+    *_ROWWISE_IN_ALL_INPUTS,
+    *_ROWWISE_IN_FIRST_INPUT,
+    "SwapAxis",
+    "transpose",
+}
 
 
-def rearrangement(node: Node, before: Shape, after: Shape) -> Mover | None:
-    """For an operator that only moves whole rows about."""
-    if node.op in _RESHAPES and before[-1] == after[-1]:
-        return lambda rows: rows.reshape(before[:-1])
-    order = list(range(len(before)))
+def rearrangement(node: Node, input_shape: Shape, output_shape: Shape) -> RowMap | None:
+    """Returns the row map of an operator that only moves whole rows about, or else None."""
+    if node.op in _RESHAPES and input_shape[-1] == output_shape[-1]:
+        return lambda rows: rows.reshape(input_shape[:-1])
+    order = list(range(len(input_shape)))
     if node.op == "SwapAxis":
         one, other = node.setting("dim1", 0), node.setting("dim2", 0)
         order[one], order[other] = order[other], order[one]
@@ -47,63 +83,77 @@ def rearrangement(node: Node, before: Shape, after: Shape) -> Mover | None:
         order = [order[axis] for axis in node.setting("axes") or order[::-1]]
     else:
         return None
-    back = np.argsort(order[:-1])
-    return (lambda rows: rows.transpose(back)) if order[-1] == len(order) - 1 else None
-
-
-def _mover(node: Node, place: int, before: Shape, after: Shape) -> Mover | None:
-    if node.op in _AXES and (node.setting(*_AXES[node.op]) + 1) % len(before):
+    if order[-1] != len(order) - 1:
         return None
-    if node.op == "LayerNorm" and node.setting("eps", 1e-5) < _LEAST_EPSILON:
+    inverse = np.argsort(order[:-1])
+    return lambda rows: rows.transpose(inverse)
+
+
+def _row_map(node: Node, position: int, input_shape: Shape, output_shape: Shape) -> RowMap | None:
+    """Returns the row map for the node's input at `position`, or None if any row may be read."""
+    if node.op in _AXES:
+        is_along_last_axis = (node.setting(*_AXES[node.op]) + 1) % len(input_shape) == 0
+        if not is_along_last_axis:
+            return None
+    if node.op == "LayerNorm" and node.setting("eps", 1e-5) < _MIN_EPSILON:
         return None
-    if node.op in _ON_EACH_INPUT or (node.op in _ON_THE_FIRST_INPUT and not place):
-        return np.asarray if before[:-1] == after[:-1] else None
-    return rearrangement(node, before, after)
+    if node.op in _ROWWISE_IN_ALL_INPUTS or (node.op in _ROWWISE_IN_FIRST_INPUT and position == 0):
+        return np.asarray if input_shape[:-1] == output_shape[:-1] else None
+    return rearrangement(node, input_shape, output_shape)
 
 
-class Demand:
-    """For the `recurrent` nodes, each with its own mover, which of their outputs are wanted."""
+class RowDependencies:
+    """How the rows of a graph's heads depend on the rows of its recurrent nodes' outputs.
+
+    `live` are the nodes that the heads are made of, in order. `recurrent` has, for each recurrent
+    node, the row map from its output to its data.
+    """
 
     def __init__(
         self,
         graph: SymbolGraph,
         shapes: Mapping[Entry, Shape],
         live: Sequence[int],
-        recurrent: Mapping[int, Mover],
+        recurrent: Mapping[int, RowMap],
     ) -> None:
-        self._nodes, self._recurrent = graph.nodes, recurrent
-        outputs = {number: shape for (number, _), shape in shapes.items()}
-        self._links: dict[int, list[tuple[Entry, Mover | None]]] = {}
+        self._nodes = graph.nodes
+        self._recurrent = recurrent
+        output_shapes = {number: shape for (number, _), shape in shapes.items()}
+        # For each node at or after a recurrent one, its inputs that are so too, with their maps.
+        self._links: dict[int, list[tuple[Entry, RowMap | None]]] = {}
         for number in live:
             node = graph.nodes[number]
-            links = [
-                (entry, recurrent[number] if not place else None)
-                if number in recurrent
-                else (entry, _mover(node, place, shapes[entry], outputs[number]))
-                for place, entry in enumerate(node.inputs)
-                if entry[0] in self._links
-            ]
+            links = []
+            for position, entry in enumerate(node.inputs):
+                if entry[0] not in self._links:
+                    continue
+                if number in recurrent:
+                    row_map = recurrent[number] if position == 0 else None
+                else:
+                    row_map = _row_map(node, position, shapes[entry], output_shapes[number])
+                links.append((entry, row_map))
             if links or number in recurrent:
                 self._links[number] = links
 
-    def __call__(self, heads: Sequence[tuple[Entry, Wanted]]) -> dict[int, Wanted]:
-        wanted: dict[int, Wanted] = {}
+    def wanted_rows(self, heads: Sequence[tuple[Entry, WantedRows]]) -> dict[int, WantedRows]:
+        """Returns the wanted rows of each recurrent node's output, given those of each head."""
+        wanted: dict[int, WantedRows] = {}
 
-        def want(entry: Entry, rows: Wanted) -> None:
+        def want(entry: Entry, rows: WantedRows) -> None:
             number, output = entry
-            if output and number in self._recurrent:
+            if output > 0 and number in self._recurrent:
                 rows = "its last states are used"
-            before = wanted.get(number, np.False_)
-            if not isinstance(before, str):
-                wanted[number] = rows if isinstance(rows, str) else before | rows
+            so_far = wanted.get(number, np.False_)
+            if not isinstance(so_far, str):
+                wanted[number] = rows if isinstance(rows, str) else so_far | rows
 
         for entry, rows in heads:
             want(entry, rows)
         for number, links in reversed(self._links.items()):
             rows = wanted[number]
-            for entry, move in links:
-                if move is None:
+            for entry, row_map in links:
+                if row_map is None:
                     want(entry, f"{self._nodes[number].op} may read it")
                 else:
-                    want(entry, rows if isinstance(rows, str) else move(rows))
+                    want(entry, rows if isinstance(rows, str) else row_map(rows))
         return {number: wanted[number] for number in self._recurrent}

@@ -17,17 +17,17 @@ from lmbucket.models.graphs.swaps import Kernels
 from lmbucket.models.own.tail import Tail
 from lmbucket.resources import require_memory
 
-_MOST_VALUES = 2**31 - 1  # in one array of MXNet's
+_MAX_VALUES = 2**31 - 1  # in one array of MXNet's
 
 
 class Reading(ABC):
-    """One pass, for the rows of the output that were asked for."""
+    """The result of one forward pass, for the rows of the output that were asked for."""
 
     states: list[NDArray]
 
     @abstractmethod
     def logits(self) -> np.ndarray:
-        """A new (rows, words) array, so ask it of few rows."""
+        """Returns a new (rows, vocabulary) array, so ask it of few rows."""
 
     @abstractmethod
     def losses(self, labels: np.ndarray) -> np.ndarray: ...
@@ -37,30 +37,35 @@ class Reading(ABC):
 
 
 class _FusedReading(Reading):
-    """Of a graph that ends in a Dense layer, which the kernels fuse with the softmax."""
+    """The result of a graph that ends in a Dense layer, which is fused with the softmax."""
 
-    def __init__(self, whole: Pass) -> None:
-        self._whole, self.states = whole, whole.states()
+    def __init__(self, forward_pass: Pass) -> None:
+        self._pass = forward_pass
+        self.states = forward_pass.states()
 
     def logits(self) -> np.ndarray:
-        return self._whole.outputs()
+        return self._pass.outputs()
 
     def losses(self, labels: np.ndarray) -> np.ndarray:
-        return self._whole.losses(labels)
+        return self._pass.losses(labels)
 
     def features(self) -> np.ndarray:
-        layer = self._whole.program.output_layer
+        layer = self._pass.program.output_layer
         assert layer is not None
-        return layer.read(self._whole.flow, self._whole.rows)
+        return layer.read(self._pass.flow, self._pass.rows)
 
 
 class _TailReading(Reading):
-    """Of any other graph. Its `body` has the heads that `_body_heads` lists."""
+    """The result of any other graph. Its `body` has the heads that `_body_heads` lists."""
 
     def __init__(
-        self, body: Pass, tail: Tail, rows: np.ndarray, words: int, ctx: mx.Context
+        self, body: Pass, tail: Tail, rows: np.ndarray, vocab_size: int, ctx: mx.Context
     ) -> None:
-        self._body, self._tail, self._rows, self._words, self._ctx = body, tail, rows, words, ctx
+        self._body = body
+        self._tail = tail
+        self._rows = rows
+        self._vocab_size = vocab_size
+        self._ctx = ctx
         arrays = iter(body.states())
         self._later_features = [next(arrays) for _ in tail.features[1:]]
         self._constants = [next(arrays) for _ in tail.constants]
@@ -69,28 +74,32 @@ class _TailReading(Reading):
     def _features(self) -> list[np.ndarray]:
         features = [self._body.outputs()]
         for array, source in zip(self._later_features, self._tail.features[1:], strict=True):
-            whole = numpy_view(array, awaits_readers=False).reshape(-1, array.shape[-1])
-            features.append(whole[source.rows[self._rows]])
+            all_rows = numpy_view(array, awaits_readers=False).reshape(-1, array.shape[-1])
+            features.append(all_rows[source.rows[self._rows]])
         return features
 
     def logits(self) -> np.ndarray:
         return self._tail.logits(self._features(), self._constants, self._ctx)
 
     def losses(self, labels: np.ndarray) -> np.ndarray:
-        check_ids(labels, self._words)
-        features, losses = self._features(), np.empty(len(labels), np.float32)
-        for part in token_blocks(len(labels), self._words):
-            rows = [array[part] for array in features]
+        check_ids(labels, self._vocab_size)
+        features = self._features()
+        losses = np.empty(len(labels), np.float32)
+        for block in token_blocks(len(labels), self._vocab_size):
+            rows = [array[block] for array in features]
             logprobs = log_softmax(self._tail.logits(rows, self._constants, self._ctx))
-            losses[part] = -logprobs[np.arange(len(logprobs)), labels[part]]
+            losses[block] = -logprobs[np.arange(len(logprobs)), labels[block]]
         return losses
 
 
 class Plan:
+    """Runs a graph as one program if it ends in a Dense layer, or else as a body and a `Tail`."""
+
     def __init__(self, graph: SymbolGraph, given: Mapping[str, Kind], kernels: Kernels) -> None:
         self._program = Program(graph, given, (), kernels)
         self._tail: Tail | None = None
-        self._words, self._largest = self._program.shape[-1], 0
+        self._vocab_size = self._program.shape[-1]
+        self._largest = 0  # the values in the body's largest array
         if self._program.output_layer is None:
             shapes, _ = graph.infer(given)
             self._tail = Tail(graph, shapes)
@@ -102,17 +111,18 @@ class Plan:
         return self._program.report()
 
     def require_room(self, job: str) -> None:
-        """Logits that cannot be cut into rows are made whole, and may not fit."""
+        """Refuses a job whose arrays do not fit: logits that cannot be cut up are made whole."""
         remedy = "split the text into shorter lines, or end the block in a Dense layer"
         require_memory(2 * 4 * self._largest, job, remedy)  # an operator's input and its output
-        if self._largest > _MOST_VALUES:
+        if self._largest > _MAX_VALUES:
             raise LmbucketError(f"{job} needs an array that is too large for MXNet; {remedy}")
 
     def read(self, given: Mapping[str, NDArray], rows: np.ndarray, ctx: mx.Context) -> Reading:
+        """Runs the graph on the `given` variables, for these rows of its output."""
         if self._tail is None:
             return _FusedReading(self._program.forward(given, rows, ctx))
         body = self._program.forward(given, self._tail.features[0].rows[rows], ctx)
-        return _TailReading(body, self._tail, rows, self._words, ctx)
+        return _TailReading(body, self._tail, rows, self._vocab_size, ctx)
 
 
 def _body_heads(graph: SymbolGraph, tail: Tail) -> list[Entry]:

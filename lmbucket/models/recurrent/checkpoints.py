@@ -11,7 +11,7 @@ import numpy as np
 from lmbucket.batching.language.held_out import ContextRule
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.recurrent import GATES, PARAMETERS, by_layer, fused_shapes
-from lmbucket.models.graphs.graph import Node, SymbolGraph
+from lmbucket.models.graphs.graph import Entry, Node, SymbolGraph
 from lmbucket.models.weights import Arrays
 from lmbucket.text.json_lines import decode_json
 from lmbucket.text.lines import read_text
@@ -30,21 +30,28 @@ def _numbers(name: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d+", name)]
 
 
-def _unflattened(flat: np.ndarray, cell: str, below: int, hidden: int) -> list[Layer]:
-    """A fused cell's one vector, whose length tells how many layers it holds."""
-    named = [name for name in GATES if name in cell.lower()][:1]
-    readings = {}
-    for name in named or ("lstm", "gru", "rnn"):
+def _unflattened(flat: np.ndarray, cell: str, input_width: int, hidden: int) -> list[Layer]:
+    """Returns the layers in a fused cell's one vector, whose length tells how many there are.
+
+    `cell` is a text that may name the kind of cell, and `input_width` is the bottom layer's.
+    """
+    named = [name for name in GATES if name in cell.lower()]
+    candidates = named[:1] if named else ["lstm", "gru", "rnn"]
+    readings = {}  # by kind of cell, the shapes that would fill the vector
+    for name in candidates:
         rows = GATES[name] * hidden
-        more, rest = divmod(len(flat) - rows * (below + hidden + 2), rows * (2 * hidden + 2))
-        if more >= 0 and not rest:
-            readings[name] = fused_shapes(rows, hidden, [below, *[hidden] * more])
+        upper_layers, rest = divmod(
+            len(flat) - rows * (input_width + hidden + 2), rows * (2 * hidden + 2)
+        )
+        if upper_layers >= 0 and not rest:
+            readings[name] = fused_shapes(rows, hidden, [input_width] + [hidden] * upper_layers)
     if len(readings) > 1:
         raise LmbucketError(
             f"its fused vector fits the cells {' and '.join(readings)} alike; put the cell's name "
             f"before the path, as in {next(iter(readings))}:FILE, or keep its symbol beside it"
         )
-    return by_layer([flat], readings.popitem()[1])
+    _, shapes = readings.popitem()
+    return by_layer([flat], shapes)
 
 
 def _fused_operators(graph: SymbolGraph | None) -> list[Node]:
@@ -52,10 +59,10 @@ def _fused_operators(graph: SymbolGraph | None) -> list[Node]:
 
 
 def _fused_vectors(arrays: Arrays, graph: SymbolGraph | None, asked: str | None) -> dict[str, str]:
-    """From the bottom layer up, each one's name and a text that may name its cell.
+    """Returns each fused vector's name and a text that may name its cell, bottom layer first.
 
-    A symbol shows them by their place. The time-major example calls its own `LSTM_bias`, to get
-    past the initialisers.
+    A symbol shows the vectors by their place. The time-major example calls its own `LSTM_bias`, to
+    get past the initialisers.
     """
     if graph and (operators := _fused_operators(graph)):
         cells = {graph.nodes[node.inputs[1][0]].name: node.setting("mode") for node in operators}
@@ -65,36 +72,39 @@ def _fused_vectors(arrays: Arrays, graph: SymbolGraph | None, asked: str | None)
     return {name: name if _NAMED_CELL.search(name) else asked or "" for name in names}
 
 
-def _first_states(graph: SymbolGraph | None) -> set[str]:
-    """The names of what the fused operators start from."""
+def _initial_state_names(graph: SymbolGraph | None) -> set[str]:
+    """Returns the names of the states that the fused operators start from."""
     entries = (entry for node in _fused_operators(graph) for entry in node.inputs[2:])
     return {graph.nodes[number].name for number, _ in entries} if graph else set()
 
 
-def _layers(
+def _stacked_gates(by_gate: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([by_gate[gate] for gate in sorted(by_gate, key=_GATE_ORDER.find)])
+
+
+def _pop_layers(
     arrays: dict[str, np.ndarray],
     embed: int,
     hidden: int,
     graph: SymbolGraph | None,
     asked: str | None,
 ) -> list[Layer]:
-    """Takes them out of `arrays`, whether they lie gate by gate, cell by cell or fused."""
+    """Takes the layers out of `arrays`, whether they lie gate by gate, cell by cell or fused."""
     gates: Any = defaultdict(lambda: defaultdict(dict))
     for match in filter(None, map(_PIECE.fullmatch, list(arrays))):
         layer, side, gate, kind = match.groups("")
         gates[layer][f"{side}_{kind}"][gate] = arrays.pop(match[0])
     layers = []
-    for _, own in sorted(gates.items(), key=lambda item: _numbers(item[0])):
-        ordered = {n: [own[n][g] for g in sorted(own[n], key=_GATE_ORDER.find)] for n in PARAMETERS}
-        layers.append({name: np.concatenate(pieces) for name, pieces in ordered.items()})
+    for layer in sorted(gates, key=_numbers):
+        layers.append({name: _stacked_gates(gates[layer][name]) for name in PARAMETERS})
     for name, cell in _fused_vectors(arrays, graph, asked).items():
         layers += _unflattened(arrays.pop(name), cell, hidden if layers else embed, hidden)
     return layers
 
 
-def _taken(arrays: dict[str, np.ndarray], pattern: str) -> np.ndarray | None:
-    found = [name for name in arrays if re.search(pattern, name)]
-    return arrays.pop(found[0]) if len(found) == 1 else None
+def _pop_only_match(arrays: dict[str, np.ndarray], pattern: str) -> np.ndarray | None:
+    names = [name for name in arrays if re.search(pattern, name)]
+    return arrays.pop(names[0]) if len(names) == 1 else None
 
 
 def _symbol_beside(params: Path) -> SymbolGraph | None:
@@ -113,20 +123,24 @@ def _symbol_beside(params: Path) -> SymbolGraph | None:
 
 
 def _require_plain_stack(graph: SymbolGraph, place: Path) -> None:
-    """Weights cannot show a residual connection, but a symbol does."""
+    """Refuses a residual connection, which a symbol shows though the weights cannot."""
     nodes = graph.nodes
-    products = {n for n, node in enumerate(nodes) if node.op in ("FullyConnected", "RNN")}
+    products = {number for number, node in enumerate(nodes) if node.op in ("FullyConnected", "RNN")}
 
-    def layers_read(number: int) -> set[str]:
-        """Whose outputs reach a product's input without passing through another product."""
-        reached = graph.upstream(
-            nodes[number].inputs[:1], lambda n: nodes[n].inputs * (n not in products)
-        )
-        sources = (n for n in reached if n in products or nodes[n].op == "Embedding")
-        return {re.sub("[ih]2h.*", "", nodes[nodes[n].inputs[1][0]].name) for n in sources}
+    def inputs_up_to_products(number: int) -> tuple[Entry, ...]:
+        return () if number in products else nodes[number].inputs
 
-    last_of_each = {nodes[number].inputs[1]: number for number in sorted(products)}
-    if any(len(layers_read(number)) > 1 for number in last_of_each.values()):
+    def layers_read(product: int) -> set[str]:
+        """Returns the layers whose outputs reach a product without passing through another."""
+        layers = set()
+        for number in graph.upstream(nodes[product].inputs[:1], inputs_up_to_products):
+            if number in products or nodes[number].op == "Embedding":
+                weight, _ = nodes[number].inputs[1]
+                layers.add(re.sub("[ih]2h.*", "", nodes[weight].name))
+        return layers
+
+    last_product_by_weight = {nodes[number].inputs[1]: number for number in sorted(products)}
+    if any(len(layers_read(number)) > 1 for number in last_product_by_weight.values()):
         raise LmbucketError(
             f"the symbol beside {place} has a path round its recurrent layers, which the examples' "
             "have not; load it with mx.mod, or as a block into BucketingModule"
@@ -134,6 +148,7 @@ def _require_plain_stack(graph: SymbolGraph, place: Path) -> None:
 
 
 def unnamed_activation(place: Path) -> str:
+    """Returns the message for a plain RNN whose file does not tell its activation."""
     return (
         "nothing says whether its cells use tanh or relu; write rnn: before the path for tanh, or "
         f"rnn_relu: for relu, as in rnn_relu:{place}"
@@ -141,7 +156,7 @@ def unnamed_activation(place: Path) -> str:
 
 
 def _activations(names: str, graph: SymbolGraph | None) -> set[str]:
-    """Those in its symbol, or else in the names of its arrays."""
+    """Returns the activations in the symbol or, without one, in the `names` of the arrays."""
     if graph is None:
         return {activation for activation in _PLAIN_CELLS if activation in names}
     activations = {
@@ -156,6 +171,7 @@ def _activations(names: str, graph: SymbolGraph | None) -> set[str]:
 
 
 def _cell(layers: list[Layer], activations: set[str], asked: str | None, place: Path) -> str:
+    """Returns the kind of cell that the shapes and activations show, or that was `asked` for."""
     rows, width = layers[0]["h2h_weight"].shape
     cells = [cell for cell, gates in GATES.items() if gates * width == rows]
     if rows == width and activations:
@@ -172,29 +188,52 @@ def _cell(layers: list[Layer], activations: set[str], asked: str | None, place: 
     return asked or cells[0]
 
 
-def read_checkpoint(
-    saved: Arrays, place: Path, cell: str | None
-) -> tuple[dict[str, Any], Arrays, bool] | None:
-    """A RecurrentLM's settings and weights, and whether a bucketing example wrote them; or None
-    for another kind of file."""
-    arrays = {re.sub("^arg:", "", name): array for name, array in saved.items()}
-    names, by_sentence = " ".join(arrays), "embed_weight" in arrays
-    embedding = _taken(arrays, r"(embed|embedding\d*|encoder)[_.]weight$")
-    decoder = _taken(arrays, r"(pred|cls|decoder|dense\d*)[_.]weight$")
-    bias = _taken(arrays, r"(pred|cls|decoder|dense\d*|embedding\d*)[_.]bias$")
-    if embedding is None or bias is None:
-        return None
-    graph = _symbol_beside(place)
+def _require_one_direction(arrays: Arrays, graph: SymbolGraph | None, place: Path) -> None:
     reads_both_ways = any(node.setting("bidirectional") for node in _fused_operators(graph))
     if reads_both_ways or any(map(_BACKWARD.search, arrays)):
         raise LmbucketError(
             f"{place} holds a bidirectional model, which sees the words that it predicts; it "
             "cannot score or write text"
         )
+
+
+def _require_only_states(leftovers: Arrays, graph: SymbolGraph | None, place: Path) -> None:
+    """Refuses any array that is left over once the weights are taken, but for initial states."""
+    initial_states = _initial_state_names(graph)
+    for name, array in leftovers.items():
+        is_zero_state = name in initial_states and not np.any(array)  # as ours are
+        if not (is_zero_state or re.search("begin_state|init_[ch]$", name)):
+            raise LmbucketError(f"{place} holds {name}, which the examples' models lack")
+
+
+def _in_gluon_gate_order(array: np.ndarray) -> np.ndarray:
+    """Reorders the oldest example's LSTM, which has the candidate before the forget gate."""
+    input_gate, candidate, forget_gate, output_gate = np.split(array, 4)
+    return np.concatenate([input_gate, forget_gate, candidate, output_gate])
+
+
+def read_checkpoint(
+    saved: Arrays, place: Path, cell: str | None
+) -> tuple[dict[str, Any], Arrays, bool] | None:
+    """Returns a RecurrentLM's settings and weights, and whether a bucketing example wrote them.
+
+    It returns None for another kind of file.
+    """
+    arrays = {re.sub("^arg:", "", name): array for name, array in saved.items()}
+    names = " ".join(arrays)
+    by_sentence = "embed_weight" in arrays
+    embedding = _pop_only_match(arrays, r"(embed|embedding\d*|encoder)[_.]weight$")
+    decoder = _pop_only_match(arrays, r"(pred|cls|decoder|dense\d*)[_.]weight$")
+    bias = _pop_only_match(arrays, r"(pred|cls|decoder|dense\d*|embedding\d*)[_.]bias$")
+    if embedding is None or bias is None:
+        return None
+    graph = _symbol_beside(place)
+    _require_one_direction(arrays, graph, place)
     decoder = embedding if decoder is None else decoder
     try:
-        (words, embed), (_, hidden) = embedding.shape, decoder.shape
-        layers = _layers(arrays, embed, hidden, graph, cell)
+        vocab_size, embed = embedding.shape
+        _, hidden = decoder.shape
+        layers = _pop_layers(arrays, embed, hidden, graph, cell)
         vectors = [name for name, array in arrays.items() if len(array.shape) == 1]
         if by_sentence and vectors and not layers and not graph:
             raise LmbucketError(
@@ -206,30 +245,35 @@ def read_checkpoint(
         raise LmbucketError(f"{place}: {error}") from error
     except (LookupError, ValueError):
         return None
-    for name in _first_states(graph) & arrays.keys():
-        if not np.any(arrays[name]):  # as ours are
-            del arrays[name]
-    if extra := [name for name in arrays if not re.search("begin_state|init_[ch]$", name)]:
-        raise LmbucketError(f"{place} holds {extra[0]}, which the examples' models lack")
+    _require_only_states(arrays, graph, place)
     if graph:
         _require_plain_stack(graph, place)
     weights = {"embedding.weight": embedding, "decoder.weight": decoder, "decoder.bias": bias}
-    # The oldest example wrote its LSTM by hand, with the candidate before the forget gate.
+    # The oldest example wrote its LSTM by hand.
     by_hand = cell == "lstm" and {"cls_weight", "l0_i2h_weight"} <= set(names.split())
     for depth, layer in enumerate(layers):
         for name, array in layer.items():
-            if by_hand:
-                array = np.concatenate([np.split(array, 4)[gate] for gate in (0, 2, 1, 3)])
-            weights[f"layers.{depth}.l0_{name}"] = array
-    sizes = {"vocab_size": words, "embed": embed, "hidden": hidden, "layers": len(layers)}
-    return sizes | {"cell": cell, "tie": np.array_equal(embedding, decoder)}, weights, by_sentence
+            weights[f"layers.{depth}.l0_{name}"] = _in_gluon_gate_order(array) if by_hand else array
+    settings = {
+        "vocab_size": vocab_size,
+        "embed": embed,
+        "hidden": hidden,
+        "layers": len(layers),
+        "cell": cell,
+        "tie": np.array_equal(embedding, decoder),
+    }
+    return settings, weights, by_sentence
 
 
 def read_vocabulary(path: Path, size: int, by_sentence: bool) -> tuple[Vocabulary, ContextRule]:
-    """A JSON map from word to id. The bucketing examples put nothing before a sentence, and end it
-    with their padding, which they call "\\n" or " "; padding of -1 was never a target."""
+    """Returns the vocabulary in a JSON map from word to id, and the model's rule of context.
+
+    The bucketing examples put nothing before a sentence, and end it with their padding, which they
+    call "\\n" or " "; padding of -1 was never a target.
+    """
     ids = decode_json(read_text(path), path)
-    ids = {word: number for number, word in enumerate(ids)} if isinstance(ids, list) else ids
+    if isinstance(ids, list):
+        ids = {word: number for number, word in enumerate(ids)}
     if not isinstance(ids, dict) or any(type(number) is not int for number in ids.values()):
         raise LmbucketError(f"{path} must be a JSON map from each word to its id")
     words = {number: word for word, number in ids.items() if number >= 0}
@@ -242,12 +286,12 @@ def read_vocabulary(path: Path, size: int, by_sentence: bool) -> tuple[Vocabular
             "vocabulary that it was trained with"
         )
     tokens = [words.get(number, "<pad>") for number in range(size)]
-    found = find_specials(tokens)
+    specials = find_specials(tokens)
     if by_sentence or "\n" in ids:
-        found["eos"] = next((name for name in ("\n", " ", EOS) if name in tokens), None)
-        return Vocabulary(tokens, **found, opens=False), "sentence"
-    if found["eos"] is None:
+        specials["eos"] = next((name for name in ("\n", " ", EOS) if name in tokens), None)
+        return Vocabulary(tokens, **specials, opens=False), "sentence"
+    if specials["eos"] is None:
         raise LmbucketError(
             f"{path} has no {EOS}; give the vocabulary that the model was trained with"
         )
-    return Vocabulary(tokens, **found, opens=True), "stream"
+    return Vocabulary(tokens, **specials, opens=True), "stream"

@@ -10,7 +10,7 @@ from lmbucket.models.graphs.graph import Entry, Node, Shape
 
 
 class _Formula(NamedTuple):
-    """Of `x`, or of `x` and `y`. An operator's scalar stands as its `y`."""
+    """A function of `x`, or of `x` and `y`, and its derivatives. An operator's scalar is `y`."""
 
     value: Callable[..., np.ndarray]
     # Each input's gradient, from the result's gradient `d`, the result `out` and the inputs.
@@ -34,8 +34,12 @@ _REARRANGEMENTS = ("Reshape", "Flatten", "expand_dims", "squeeze", "SwapAxis")
 
 
 class Elementwise:
+    """An operator of `_FORMULAS`."""
+
     def __init__(self, node: Node, number: int) -> None:
-        self._inputs, self._output, self._formula = node.inputs, (number, 0), _FORMULAS[node.op]
+        self._inputs = node.inputs
+        self._output = number, 0
+        self._formula = _FORMULAS[node.op]
         self._scalar = [np.float32(node.attrs["scalar"])] if "scalar" in node.attrs else []
 
     def _operands(self, flow: Flow) -> list[np.ndarray | np.float32]:
@@ -48,31 +52,46 @@ class Elementwise:
     def backward(self, flow: Flow) -> None:
         if self._output not in flow.gradients:
             return
-        known = flow.gradients[self._output], flow.values[self._output], *self._operands(flow)
+        d_output = flow.gradients[self._output]
+        output = flow.values[self._output]
+        operands = self._operands(flow)
         for entry, gradient in zip(self._inputs, self._formula.gradients, strict=False):
             if entry in flow.learned:
                 with np.errstate(all="ignore"):
-                    flow.add(entry, gradient(*known))
+                    flow.add(entry, gradient(d_output, output, *operands))
 
 
 class Rearrangement:
-    def __init__(self, node: Node, number: int) -> None:
-        (self._input,), self._output = node.inputs, (number, 0)
-        self._axes = node.op == "SwapAxis" and (node.setting("dim1", 0), node.setting("dim2", 0))
+    """A reshape, or a swap of two axes. Either is undone by doing it again to the old shape."""
 
-    def _as(self, array: np.ndarray, shape: Shape) -> np.ndarray:
+    def __init__(self, node: Node, number: int) -> None:
+        (self._input,) = node.inputs
+        self._output = number, 0
+        self._axes: tuple[int, int] | None = None
+        if node.op == "SwapAxis":
+            self._axes = node.setting("dim1", 0), node.setting("dim2", 0)
+
+    def _rearranged(self, array: np.ndarray, shape: Shape) -> np.ndarray:
         return array.swapaxes(*self._axes).copy() if self._axes else array.reshape(shape)
 
     def forward(self, flow: Flow) -> None:
-        flow.values[self._output] = self._as(flow.array(self._input), flow.shapes[self._output])
+        flow.values[self._output] = self._rearranged(
+            flow.array(self._input), flow.shapes[self._output]
+        )
 
     def backward(self, flow: Flow) -> None:
         if self._output in flow.gradients:
-            flow.add(self._input, self._as(flow.gradients[self._output], flow.shapes[self._input]))
+            flow.add(
+                self._input,
+                self._rearranged(flow.gradients[self._output], flow.shapes[self._input]),
+            )
 
 
-def light_step(node: Node, number: int, types: Mapping[Entry, np.dtype]) -> Step | None:
-    """If this operator is one of them. On other types, NumPy's arithmetic is not MXNet's."""
+def numpy_step(node: Node, number: int, types: Mapping[Entry, np.dtype]) -> Step | None:
+    """Returns a step that runs this operator in NumPy, or None if it is not a cheap one.
+
+    Arithmetic must be in float32: on other types, NumPy's is not MXNet's.
+    """
     if node.op in _REARRANGEMENTS:
         return Rearrangement(node, number)
     if node.op in _FORMULAS and all(types[entry] == np.float32 for entry in node.inputs):
