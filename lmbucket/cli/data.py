@@ -25,6 +25,5 @@ class Flags:
 
 
 def main(flags: Flags) -> None:
-    print_lines(
-        "files", get_corpus(flags.name, flags.out, flags.mirror, force=flags.force), flags.json
-    )
+    files = get_corpus(flags.name, flags.out, flags.mirror, force=flags.force)
+    print_lines("files", files, flags.json)

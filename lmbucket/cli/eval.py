@@ -6,6 +6,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_result
 from lmbucket.inference.cache_options import CacheOptions
+from lmbucket.inference.score_options import SightOptions
 from lmbucket.text.reader import UnitOptions
 
 
@@ -26,6 +27,8 @@ class Flags(CacheOptions, UnitOptions, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    options = values_of(UnitOptions, flags, "batch_size", "context", "pll", "stride")
-    report = flags.load().evaluate(flags.input, **options, **values_of(CacheOptions, flags))
+    options = values_of(flags, UnitOptions, CacheOptions, SightOptions)
+    report = flags.load().evaluate(
+        flags.input, batch_size=flags.batch_size, context=flags.context, **options
+    )
     print_result(report, flags.json)

@@ -20,6 +20,5 @@ class Flags(ModelFlags):
 
 def main(flags: Flags) -> None:
     refuse_settings(flags, ["precision"], "exports are float32")
-    print_lines(
-        "files", flags.load().export(flags.out, flags.format, force=flags.force), flags.json
-    )
+    files = flags.load().export(flags.out, flags.format, force=flags.force)
+    print_lines("files", files, flags.json)

@@ -35,12 +35,12 @@ def _prompts(flags: Flags) -> Iterator[str]:
 
 
 def _on_one_line(text: str) -> str:
-    """With escapes from which the text can be read back."""
+    """Returns the text on one line, with escapes from which it can be read back."""
     return visible(_LIKE_AN_ESCAPE.sub(r"\\\\", text))
 
 
 def _print_as_json(texts: Iterator[str]) -> None:
-    """One object, written a text at a time. A refusal at the start leaves no half of it."""
+    """Prints one object, a text at a time. A refusal at the start leaves no half of it."""
     before = '{"texts":['
     for text in texts:
         written = visible_json(json.dumps(text, ensure_ascii=False))
@@ -50,7 +50,8 @@ def _print_as_json(texts: Iterator[str]) -> None:
 
 
 def main(flags: Flags) -> None:
-    prompts, model = _prompts(flags), flags.load()
+    prompts = _prompts(flags)
+    model = flags.load()
     from lmbucket.inference.generation import generated  # MXNet loads only once threads are set
 
     texts = generated(model.scorer(), prompts, flags)

@@ -32,7 +32,7 @@ class Flags(BucketOptions, TextOptions):
 
 
 def _print_report(result: dict[str, Any]) -> None:
-    """The plain fields, then the three lists about buckets as one table."""
+    """Prints the plain fields, and then the three lists about buckets as one table."""
     table = [result.pop(key) for key in ("buckets", "bucket_sentences", "bucket_batch_sizes")]
     del result["length_histogram"]
     print_result(result, as_json=False)

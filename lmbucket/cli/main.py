@@ -34,7 +34,9 @@ COMMANDS = {
 }
 
 
-class _Visible(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
+    """Writes the control characters in a message as escapes."""
+
     def format(self, record: logging.LogRecord) -> str:
         return visible_lines(super().format(record))
 
@@ -59,29 +61,25 @@ def _dispatch(argv: list[str]) -> None:
     sys.stdout.flush()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # text is UTF-8 whatever the locale
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    if argv is None:  # the process is ours, and need not comb MXNet for garbage as it ends
-        atexit.register(gc.freeze)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Visible())
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+def _complain(problem: object) -> None:
+    print(visible_lines(f"lmbucket: {problem}"), file=sys.stderr)
+
+
+def _run(argv: list[str]) -> int:
+    """Runs a command and returns its exit status, having explained any failure that is no bug."""
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(argv)
     except BrokenPipeError:
         # The reader has what it wanted; keep Python from failing on its own last flush.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (LmbucketError, OSError) as error:
-        print(visible_lines(f"lmbucket: {error}"), file=sys.stderr)
+        _complain(error)
         return 2
     except MemoryError:
-        print("lmbucket: out of memory; use a smaller batch, model or input", file=sys.stderr)
+        _complain("out of memory; use a smaller batch, model or input")
         return 2
     except Interrupted as stop:
-        print(f"lmbucket: {stop}", file=sys.stderr)
+        _complain(stop)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 130
@@ -90,8 +88,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RuntimeError as error:
         if not type(error).__module__.startswith("mxnet"):  # which most commands load only late
             raise
-        print(visible_lines(f"lmbucket: {mxnet_failure(error)}"), file=sys.stderr)
+        _complain(mxnet_failure(error))
         return 2
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # text is UTF-8 whatever the locale
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if argv is None:  # the process is ours, and need not comb MXNet for garbage as it ends
+        atexit.register(gc.freeze)
+        argv = sys.argv[1:]
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        return _run(list(argv))
     finally:
         log.removeHandler(handler)
-    return 0

@@ -44,6 +44,10 @@ class EndFlags:
     """Score the end token after each text. Leave it out for fragments and forced choices."""
 
 
-def values_of(options: type, flags: object, *more: str) -> dict[str, Any]:
-    """The flags that a base class of options declared, and some more."""
-    return {name: getattr(flags, name) for name in (*(f.name for f in fields(options)), *more)}
+def values_of(flags: object, *option_classes: type) -> dict[str, Any]:
+    """Returns, by name, the values of the flags that these base classes of `flags` declare."""
+    return {
+        field.name: getattr(flags, field.name)
+        for option_class in option_classes
+        for field in fields(option_class)
+    }

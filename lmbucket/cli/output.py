@@ -13,8 +13,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def visible(text: str) -> str:
-    """On one line, with control characters written as Python would."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Returns the text on one line, with control characters written as Python would."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def visible_lines(text: str) -> str:
@@ -22,7 +22,10 @@ def visible_lines(text: str) -> str:
 
 
 def cell(text: str) -> str:
-    """For a column between tabs. A space keeps a spreadsheet from seeing a formula."""
+    """Returns the text as a column between tabs.
+
+    A leading space keeps a spreadsheet from seeing a formula.
+    """
     text = visible(" ".join(text.split()))
     if text.startswith('"'):
         return '"{}"'.format(text.replace('"', '""'))
@@ -30,13 +33,13 @@ def cell(text: str) -> str:
 
 
 def print_record(text: str, flush: bool = False) -> None:
-    """Exactly as it is, unless a terminal would obey it."""
+    """Prints the text exactly as it is, unless a terminal would obey it."""
     print(visible_lines(text) if sys.stdout.isatty() else text, flush=flush)
 
 
 def visible_json(written: str) -> str:
-    """The same JSON, with nothing left in it that a terminal would obey."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", written)
+    """Returns the same JSON, with nothing left in it that a terminal would obey."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", written)
 
 
 def print_json(result: Any, flush: bool = False) -> None:
@@ -44,7 +47,7 @@ def print_json(result: Any, flush: bool = False) -> None:
 
 
 def print_lines(name: str, items: Iterable[object], as_json: bool) -> None:
-    """One a line, or a JSON object with the list under `name`."""
+    """Prints one item a line, or a JSON object with the list under `name`."""
     lines = list(map(str, items))
     if as_json:
         print_json({name: lines})
@@ -53,7 +56,7 @@ def print_lines(name: str, items: Iterable[object], as_json: bool) -> None:
 
 
 def print_result(result: Mapping[str, Any], as_json: bool, indent: str = "") -> None:
-    """One JSON object, or a line for each field."""
+    """Prints one JSON object, or a line for each field."""
     if as_json:
         print_json(result)
         return
@@ -63,6 +66,6 @@ def print_result(result: Mapping[str, Any], as_json: bool, indent: str = "") -> 
         if isinstance(value, Mapping):
             if value:
                 print(visible(f"{indent}{name}"))
-            print_result(value, False, indent + "  ")
+            print_result(value, as_json=False, indent=indent + "  ")
         elif value not in (None, []):
             print(visible(f"{label}  {spell(value)}"))

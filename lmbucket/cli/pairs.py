@@ -4,6 +4,7 @@ import tyro
 
 from lmbucket.cli.model_flags import EndFlags, ScoringFlags, values_of
 from lmbucket.cli.output import cell, print_json, print_result
+from lmbucket.inference.score_options import SightOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +32,22 @@ class Flags(EndFlags, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    reading = "good", "bad", "group", "header", "format", "encoding", "skip_bad_records"
-    options = values_of(EndFlags, flags, *reading, "batch_size", "pll", "stride")
-    report = flags.load().pairs(flags.input, **options)
+    report = flags.load().pairs(
+        flags.input,
+        good=flags.good,
+        bad=flags.bad,
+        group=flags.group,
+        header=flags.header,
+        format=flags.format,
+        encoding=flags.encoding,
+        skip_bad_records=flags.skip_bad_records,
+        batch_size=flags.batch_size,
+        **values_of(flags, EndFlags, SightOptions),
+    )
     if flags.json:
         print_json(report)
         return
     groups = report.pop("groups")
     print_result(report, as_json=False)
-    for name, own in groups.items():
-        print(f"{own['accuracy']:.4f}\t{own['pairs']}\t{cell(name)}")
+    for name, rates in groups.items():
+        print(f"{rates['accuracy']:.4f}\t{rates['pairs']}\t{cell(name)}")

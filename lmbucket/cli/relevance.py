@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Literal
 
 import tyro
+from more_itertools import chunked
 
 from lmbucket.cli.model_flags import ModelFlags
 from lmbucket.cli.output import cell, print_json
@@ -58,8 +58,9 @@ def _pairs(flags: Flags) -> Iterator[tuple[str, str]]:
 
 
 def main(flags: Flags) -> None:
-    pairs, model = _pairs(flags), flags.load()
-    while chunk := list(islice(pairs, _PAIRS_AT_A_TIME)):
+    pairs = _pairs(flags)
+    model = flags.load()
+    for chunk in chunked(pairs, _PAIRS_AT_A_TIME):
         for (query, passage), score in zip(chunk, model.relevance(chunk, flags.head), strict=True):
             if flags.json:
                 print_json({"query": query, "passage": passage, "score": score})

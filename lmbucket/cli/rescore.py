@@ -10,6 +10,7 @@ from lmbucket.errors import LmbucketError, log, refuse_settings
 from lmbucket.inference.rescoring.lists import as_number
 from lmbucket.inference.rescoring.moses import moses_line
 from lmbucket.inference.rescoring.options import RescoreOptions
+from lmbucket.inference.score_options import SightOptions
 
 if TYPE_CHECKING:
     from lmbucket.inference.rescoring.reranking import Ranked
@@ -52,13 +53,18 @@ def _weights(flags: Flags) -> dict[str, float]:
 
 
 def _report(title: str, comparison: dict[str, Any]) -> None:
-    spell = ("{:.2%}" if "oracle" in comparison else "{:.2f}").format
+    is_error_rate = "oracle" in comparison
+
+    def spell(figure: float) -> str:
+        return f"{figure:.2%}" if is_error_rate else f"{figure:.2f}"
+
     figures = ", ".join(
         f"{name} {spell(comparison[name])}"
         for name in ("before", "after", "oracle")
         if name in comparison
     )
-    gain, (low, high) = comparison["gain"], comparison["gain_interval"]
+    gain = comparison["gain"]
+    low, high = comparison["gain_interval"]
     noise = ", so it may be noise" if low <= 0 < gain else ""
     parts = [
         f"{_TITLES[comparison['metric']]} on {comparison['lists']} {title} lists: {figures}",
@@ -72,17 +78,24 @@ def _report(title: str, comparison: dict[str, Any]) -> None:
 
 def _print(entry: "Ranked", flags: Flags) -> None:
     assert entry.hypothesis is not None
-    ours = {
+    scores = {
         "first_pass": entry.first_pass,
         "logprob": entry.logprob,
         "spelling": entry.spelling,
         **entry.others,
     }
     if flags.json:
-        features = {"features": entry.hypothesis.features} if entry.hypothesis.features else {}
-        print_json({"id": entry.id, "text": entry.text, "score": entry.score, **ours, **features})
+        record: dict[str, Any] = {
+            "id": entry.id,
+            "text": entry.text,
+            "score": entry.score,
+            **scores,
+        }
+        if entry.hypothesis.features:
+            record["features"] = entry.hypothesis.features
+        print_json(record)
     elif flags.all:
-        print(moses_line(entry.id, entry.hypothesis, ours, entry.score))
+        print(moses_line(entry.id, entry.hypothesis, scores, entry.score))
     else:
         line = " ".join(entry.text.split())
         print_record(f"{entry.id} {line}".rstrip() if flags.with_ids else line)
@@ -91,10 +104,17 @@ def _print(entry: "Ranked", flags: Flags) -> None:
 def main(flags: Flags) -> None:
     if flags.all or flags.json:
         refuse_settings(flags, ["with_ids"], "--all and --json have the ids already")
-    names = "tune_on", "tune_nbest", "references", "also", "batch_size", "pll", "stride", "eos"
-    options = values_of(RescoreOptions, flags, *names)
-    options["weights"] = _weights(flags)
-    result = flags.load().rescore(flags.nbest, **options)
+    weights = _weights(flags)  # so that a wrong one need not wait for the model to load
+    result = flags.load().rescore(
+        flags.nbest,
+        tune_on=flags.tune_on,
+        tune_nbest=flags.tune_nbest,
+        references=flags.references,
+        also=flags.also,
+        weights=weights,
+        batch_size=flags.batch_size,
+        **values_of(flags, RescoreOptions, EndFlags, SightOptions),
+    )
     if result.tuned:
         more = "".join(f" --weight {name}={value:.6g}" for name, value in result.weights.items())
         log.info(

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import cell, print_json, print_record
 from lmbucket.errors import LmbucketError, refuse_settings
-from lmbucket.inference.score_options import InputOptions, ScoreOptions
-from lmbucket.inference.spelling import speller_of
+from lmbucket.inference.score_options import InputOptions, ScoreOptions, SightOptions
 from lmbucket.models.perplexity import perplexity
 from lmbucket.text.lines import Record
 from lmbucket.text.reader import Reading
@@ -42,7 +42,8 @@ class Flags(InputOptions, ScoreOptions, ScoringFlags):
         InputOptions.__post_init__(self)
         ScoreOptions.__post_init__(self)
         for name in ("max_perplexity", "min_perplexity"):
-            if (limit := getattr(self, name)) is not None and not limit >= 1:
+            limit = getattr(self, name)
+            if limit is not None and not limit >= 1:
                 raise LmbucketError(f"no perplexity is below 1; give a larger {name} than {limit}")
         if self.max_perplexity and (self.min_perplexity or 1) > self.max_perplexity:
             raise LmbucketError("--min-perplexity is above --max-perplexity; swap them")
@@ -59,41 +60,48 @@ class Flags(InputOptions, ScoreOptions, ScoringFlags):
         return self.max_perplexity is not None or self.min_perplexity is not None
 
 
-def _spelling(score: "Score", tokenizer: Tokenizer) -> float:
-    return speller_of(tokenizer).cost(score.text)[0] if score.unknown else 0.0
-
-
 def _passes(score: "Score", flags: Flags, tokenizer: Tokenizer) -> bool:
-    """An unknown word is one cheap token, so junk would pass unless it paid for its spelling."""
+    """Returns whether a text's perplexity is within the limits, if there are any.
+
+    An unknown word is one cheap token, so junk would pass unless it paid for its spelling.
+    """
     if not flags.filters:
         return True
-    value = perplexity(_spelling(score, tokenizer) - score.logprob, score.tokens)
-    if value is None:
+    measured = perplexity(score.spelling_cost(tokenizer).nats - score.logprob, score.tokens)
+    if measured is None:
         return False
-    return (flags.min_perplexity or 0) <= value <= (flags.max_perplexity or value)
+    return (flags.min_perplexity or 0) <= measured <= (flags.max_perplexity or math.inf)
 
 
 def _figures(score: "Score", tokenizer: Tokenizer) -> dict[str, Any]:
-    figures = {
-        name: getattr(score, name) for name in ("logprob", "tokens", "unknown", "perplexity")
+    figures: dict[str, Any] = {
+        "logprob": score.logprob,
+        "tokens": score.tokens,
+        "unknown": score.unknown,
+        "perplexity": score.perplexity,
+        "spelling": score.spelling_cost(tokenizer).nats,
     }
-    figures["spelling"] = _spelling(score, tokenizer)
     if score.per_token is not None:
-        figures["per_token"] = [{"token": token, "surprisal": s} for token, s in score.per_token]
+        figures["per_token"] = [
+            {"token": token, "surprisal": surprisal} for token, surprisal in score.per_token
+        ]
     if score.per_word is not None:
         figures["per_word"] = [word._asdict() for word in score.per_word]
     return figures
 
 
+def _surprisals_cell(surprisals: Iterable[tuple[str, float]]) -> str:
+    return cell(" ".join(f"{name}:{surprisal:.3f}" for name, surprisal in surprisals))
+
+
 def _as_row(score: "Score") -> str:
     shown = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
     columns = [f"{score.logprob:.4f}", str(score.tokens), shown, cell(score.text)]
-    words = (
-        None if score.per_word is None else [(w.word or EOS, w.surprisal) for w in score.per_word]
-    )
-    for pairs in (score.per_token, words):
-        if pairs is not None:
-            columns.append(cell(" ".join(f"{name}:{value:.3f}" for name, value in pairs)))
+    if score.per_token is not None:
+        columns.append(_surprisals_cell(score.per_token))
+    if score.per_word is not None:
+        words = [(word.word or EOS, word.surprisal) for word in score.per_word]
+        columns.append(_surprisals_cell(words))
     return "\t".join(columns)
 
 
@@ -125,14 +133,16 @@ def _annotated(
 
 
 def main(flags: Flags) -> None:
-    model, paths = flags.load(), [Path(name) for name in flags.input or ["-"]]
-    options = values_of(InputOptions, flags, "batch_size", "pll", "stride")
-    options |= values_of(ScoreOptions, flags)
+    model = flags.load()
+    paths = [Path(name) for name in flags.input or ["-"]]
+    options = values_of(flags, InputOptions, ScoreOptions, SightOptions)
     prints_records = flags.annotate is not None or (flags.filters and not flags.json)
-    scores = ticking(model.score_stream(paths, whole_records=prints_records, **options), "scored")
+    scores = model.score_stream(
+        paths, batch_size=flags.batch_size, whole_records=prints_records, **options
+    )
     tokenizer = model.tokenizer
     reading = flags.reading(tokenizer.rules, prints_records)
-    kept = (score for score in scores if _passes(score, flags, tokenizer))
+    kept = (score for score in ticking(scores, "scored") if _passes(score, flags, tokenizer))
     # Each line is flushed, since the program that writes the input may be waiting for its answer.
     if flags.annotate is not None:
         for record in _annotated(kept, flags.annotate, tokenizer, reading):
@@ -143,9 +153,10 @@ def main(flags: Flags) -> None:
     elif flags.json:
         names_files = len(paths) > 1 or paths[0].is_dir()
         for score in kept:
-            where = {"file": str(score.file)} if names_files and score.file else {}
-            figures = _figures(score, tokenizer)
-            print_json({"text": score.text, **figures, "record": score.number, **where}, flush=True)
+            answer = {"text": score.text, **_figures(score, tokenizer), "record": score.number}
+            if names_files and score.file:
+                answer["file"] = str(score.file)
+            print_json(answer, flush=True)
     else:
         for score in kept:
             print(_as_row(score), flush=True)

@@ -5,6 +5,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_json, print_record
 from lmbucket.errors import log
+from lmbucket.inference.score_options import SightOptions
 from lmbucket.text.reader import UnitOptions
 
 
@@ -23,8 +24,10 @@ class Flags(UnitOptions, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    options = values_of(UnitOptions, flags, "keep", "against", "batch_size", "pll", "stride")
-    selection = flags.load().select(flags.input, **options)
+    options = values_of(flags, UnitOptions, SightOptions)
+    selection = flags.load().select(
+        flags.input, flags.keep, against=flags.against, batch_size=flags.batch_size, **options
+    )
     if flags.json:
         print_json({**selection.summary, "selected": list(selection)})
     else:

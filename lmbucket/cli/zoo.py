@@ -24,4 +24,5 @@ def main(flags: Flags) -> None:
     row = "{name:<22} {layers:>6} {embed:>5} {hidden:>6}  {datasets}"
     print(f"{'name':<22} layers embed hidden  pretrained on")
     for model in zoo_listing():
-        print(row.format(**model | {"datasets": ("\n" + " " * 44).join(model["datasets"])}))
+        datasets = ("\n" + " " * 44).join(model["datasets"])  # one under another
+        print(row.format_map(model | {"datasets": datasets}))

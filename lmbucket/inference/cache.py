@@ -15,30 +15,39 @@ from lmbucket.models.scorer import Losses, Scorer
 # best near 0.0001.
 _SPREAD = [*np.geomspace(1e-5, 1e-3, 6, endpoint=False), *np.geomspace(1e-3, 8, 41)]
 _THETAS = np.array([0, DEFAULT_THETA, *(float(f"{theta:.2g}") for theta in _SPREAD)])
-_MOST_LAMBDA = 0.99
+_MAX_LAMBDA = 0.99
 
 
-def _mixed_losses(losses: np.ndarray, chances: np.ndarray, share: float) -> np.ndarray:
+def _mixed_losses(losses: np.ndarray, cache_probs: np.ndarray, lambda_: float) -> np.ndarray:
+    """Returns each token's loss under the mixture, or the model's where the cache gives NaN."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        mixed = np.logaddexp(np.log1p(-share) - losses, np.log(share * chances.astype(np.float64)))
-    return np.where(np.isnan(chances), losses, -mixed)
+        mixed = np.logaddexp(
+            np.log1p(-lambda_) - losses, np.log(lambda_ * cache_probs.astype(np.float64))
+        )
+    return np.where(np.isnan(cache_probs), losses, -mixed)
 
 
-def _best_share(losses: np.ndarray, chances: np.ndarray) -> float:
-    """By bisection, since the loss is convex in it."""
-    known = ~np.isnan(chances)
-    model, low, high = np.exp(-losses[known].clip(max=600), dtype=np.float64), 0.0, _MOST_LAMBDA
-    gain = chances[known] - model
+def _best_lambda(losses: np.ndarray, cache_probs: np.ndarray) -> float:
+    """Returns the cache's weight with the least loss, by bisection, since the loss is convex."""
+    known = ~np.isnan(cache_probs)
+    model_probs = np.exp(-losses[known].clip(max=600), dtype=np.float64)
+    gain = cache_probs[known] - model_probs
+    low, high = 0.0, _MAX_LAMBDA
     for _ in range(15):
         middle = (low + high) / 2
-        low, high = (middle, high) if (gain / (model + middle * gain)).sum() > 0 else (low, middle)
+        slope = (gain / (model_probs + middle * gain)).sum()  # of the log-likelihood
+        if slope > 0:
+            low = middle
+        else:
+            high = middle
     return round(low, 4)
 
 
 def _require_default_theta_fits(features: np.ndarray) -> None:
-    """Theta multiplies products of features, and the default is for outputs that tanh bounds.
+    """Refuses features beyond ±1: the default theta is for outputs that tanh bounds.
 
-    After a LayerNorm or a projection it is too sharp, and can raise the perplexity.
+    Theta multiplies products of features. After a LayerNorm or a projection the default is too
+    sharp, and can raise the perplexity.
     """
     largest = float(np.abs(features).max(initial=0))
     if largest > 1.001:  # with room for rounding
@@ -52,37 +61,43 @@ def _require_default_theta_fits(features: np.ndarray) -> None:
 @dataclass(frozen=True)
 class Cache:
     size: int
-    share: float  # lambda
+    lambda_: float  # the cache's weight in the mixture
     theta: float
     theta_is_default: bool = False
 
     @classmethod
     def of(cls, options: CacheOptions, scorer: Scorer, rule: str, valid: Store | None) -> "Cache":
-        """With what `options` leave open tuned on `valid`, or else at its default."""
-        size, share, theta = options.cache or 0, options.cache_lambda, options.cache_theta
+        """Returns a cache. What `options` leave open is tuned on `valid`, or takes its default."""
+        size = options.cache or 0
+        lambda_ = options.cache_lambda
+        theta = options.cache_theta
         if valid is None:
-            share = DEFAULT_LAMBDA if share is None else share
+            lambda_ = DEFAULT_LAMBDA if lambda_ is None else lambda_
             if theta is None:
-                return cls(size, share, DEFAULT_THETA, theta_is_default=True)
-            return cls(size, share, theta)
+                return cls(size, lambda_, DEFAULT_THETA, theta_is_default=True)
+            return cls(size, lambda_, theta)
         thetas = _THETAS if theta is None else np.array([theta])
-        memory, parts = CacheMemory(size, thetas), []
-        for labels, plain_losses, features in scorer.losses_with_features(valid, rule):
-            parts.append((plain_losses, memory.read(features, labels)))
-        losses, chances = map(np.concatenate, zip(*parts, strict=True))
-        tried = []
-        for column, sharpness in zip(chances.T, thetas.tolist(), strict=True):
-            best = _best_share(losses, column) if share is None else share
-            tried.append((_mixed_losses(losses, column, best).sum(), best, sharpness))
-        _, best_share, best_theta = min(tried)
-        return cls(size, best_share, best_theta)
+        memory = CacheMemory(size, thetas)
+        stretches = [
+            (model_losses, memory.read(features, labels))
+            for labels, model_losses, features in scorer.losses_with_features(valid, rule)
+        ]
+        losses, probs_by_theta = map(np.concatenate, zip(*stretches, strict=True))
+        trials = []
+        for cache_probs, trial_theta in zip(probs_by_theta.T, thetas.tolist(), strict=True):
+            trial_lambda = _best_lambda(losses, cache_probs) if lambda_ is None else lambda_
+            loss = _mixed_losses(losses, cache_probs, trial_lambda).sum()
+            trials.append((loss, trial_lambda, trial_theta))
+        _, best_lambda, best_theta = min(trials)
+        return cls(size, best_lambda, best_theta)
 
     def losses(self, scorer: Scorer, store: Store, rule: str) -> Iterator[Losses]:
         memory = CacheMemory(self.size, np.array([self.theta]))
         for labels, losses, features in scorer.losses_with_features(store, rule):
             if self.theta_is_default:
                 _require_default_theta_fits(features)
-            yield 0, labels, _mixed_losses(losses, memory.read(features, labels)[:, 0], self.share)
+            cache_probs = memory.read(features, labels)[:, 0]
+            yield 0, labels, _mixed_losses(losses, cache_probs, self.lambda_)
 
     def report(self) -> dict[str, float]:
-        return {"cache": self.size, "cache_lambda": self.share, "cache_theta": self.theta}
+        return {"cache": self.size, "cache_lambda": self.lambda_, "cache_theta": self.theta}

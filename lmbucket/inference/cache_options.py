@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from lmbucket.errors import LmbucketError, refuse_settings, require_integers
 
-DEFAULT_LAMBDA, DEFAULT_THETA = 0.1279, 0.662  # GluonNLP's
+# GluonNLP's
+DEFAULT_LAMBDA = 0.1279
+DEFAULT_THETA = 0.662
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +26,8 @@ class CacheOptions:
     def __post_init__(self) -> None:
         require_integers(self, "cache")
         if self.cache is None:
-            idle = ("cache_lambda", "cache_theta", "tune_cache")
-            refuse_settings(self, idle, "there is no cache without --cache SIZE")
+            unused = ("cache_lambda", "cache_theta", "tune_cache")
+            refuse_settings(self, unused, "there is no cache without --cache SIZE")
         if not 0 <= (self.cache_lambda or 0) < 1:
             raise LmbucketError(
                 f"cache_lambda must be at least 0 and below 1, not {self.cache_lambda}"

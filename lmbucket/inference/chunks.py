@@ -7,14 +7,15 @@ from lmbucket.errors import LmbucketError
 from lmbucket.inference.entries import Passage
 from lmbucket.text.lines import Record
 
-MOST_TEXTS = 8192
-MOST_CHARACTERS = 1 << 20
+MAX_TEXTS = 8192
+MAX_CHARACTERS = 1 << 20
 _FIRST_CHARACTERS = 256
 _SECONDS = 2.0  # that a chunk should take, where someone waits for the answers
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 
 
 def _size(passage: Passage) -> int:
+    """Returns the characters that a passage keeps in memory, its whole records included."""
     return sum(
         len(entry.read.source.text if isinstance(entry.read, Record) else entry.text)
         + len(entry.prefix)
@@ -25,24 +26,27 @@ def _size(passage: Passage) -> int:
 def chunked(
     passages: Iterable[Passage], is_paced: bool, more_ready: Callable[[], bool]
 ) -> Iterator[list[Passage]]:
-    """A chunk ends early where the next passage would keep its answers waiting.
+    """Yields the passages in chunks. One ends early unless the next passage is `more_ready`.
 
-    Models differ ten-thousandfold in speed, so a paced chunk's size follows the last one's time.
+    Models differ ten-thousandfold in speed, so if it `is_paced`, a chunk's size follows the time
+    that the caller took over the last one.
     """
     chunk: list[Passage] = []
-    size, limit = 0, _FIRST_CHARACTERS if is_paced else MOST_CHARACTERS
+    size = 0
+    limit = _FIRST_CHARACTERS if is_paced else MAX_CHARACTERS
     try:
         for passage in passages:
             chunk.append(passage)
             size += _size(passage)
-            if len(chunk) < MOST_TEXTS and size < limit and more_ready():
+            if len(chunk) < MAX_TEXTS and size < limit and more_ready():
                 continue
             began = time.monotonic()
             yield chunk
             if is_paced and size >= limit:
-                growth = _SECONDS / max(time.monotonic() - began, _SECONDS / _MOST_GROWTH)
-                limit = min(max(int(size * growth), _FIRST_CHARACTERS), MOST_CHARACTERS)
-            chunk, size = [], 0
+                growth = _SECONDS / max(time.monotonic() - began, _SECONDS / _MAX_GROWTH)
+                limit = min(max(int(size * growth), _FIRST_CHARACTERS), MAX_CHARACTERS)
+            chunk = []
+            size = 0
     except LmbucketError:
         yield chunk  # the lines before a bad one still get their answers
         raise

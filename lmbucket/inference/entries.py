@@ -38,24 +38,26 @@ Passage = Sequence[Entry]  # one entry, or the lines of a paragraph
 def listed_passages(
     texts: Iterable[str], prefixes: Iterable[str] | None = None
 ) -> Iterator[Passage]:
-    befores = repeat("") if prefixes is None else iter(prefixes)
+    """Yields a passage for each text, with its prefix if there are `prefixes`."""
+    unused_prefixes = repeat("") if prefixes is None else iter(prefixes)
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str):
             raise LmbucketError(f"texts to score must be strings, not {type(text).__name__}")
-        if not isinstance(prefix := next(befores, None), str):
+        prefix = next(unused_prefixes, None)
+        if not isinstance(prefix, str):
             raise LmbucketError(f"text {number} has no prefix; give a string for each text")
         yield [Entry(text, number, prefix)]
-    if prefixes is not None and next(befores, None) is not None:
+    if prefixes is not None and next(unused_prefixes, None) is not None:
         raise LmbucketError("there are more prefixes than texts; give one for each text")
 
 
 def source_passages(
     source: Any, reading: Reading, tokenizer: Tokenizer, join_lines: bool = False
 ) -> Iterator[Passage]:
-    """Of a file, a folder, a pipe or a store."""
+    """Returns the passages of a file, a folder, a pipe or a store."""
     if not is_store(source):
         return _file_passages(source, reading, join_lines)
-    if reading.fields[1:]:
+    if len(reading.fields) > 1:
         raise LmbucketError(f"{source} is a store, which has no fields; leave out prefix_field")
     options = TextOptions(unit=getattr(reading.options, "unit", None))
     (store,) = load_corpora([source], options, tokenizer)
@@ -70,19 +72,22 @@ def _store_passages(store: Store, path: Path, tokenizer: Tokenizer) -> Iterator[
 
 
 def _file_passages(source: Any, reading: Reading, join_lines: bool) -> Iterator[Passage]:
-    """A blank text ends a document."""
+    """Yields each text as a passage, or each paragraph's lines. A blank text ends a document."""
     for file in reading.files(source):
+        reads = file
         if reading.unit != "line":  # the blank lines between paragraphs are no texts
-            file = (read for read in file if isinstance(read, Record))
+            reads = (read for read in file if isinstance(read, Record))
+        groups = paragraphs(reads) if join_lines else ([read] for read in reads)
         blanks = 0
-        for run in paragraphs(file) if join_lines else zip(file):
-            passage = [_entry(read, reading, blanks) for read in run]
-            blanks += not passage[0].text.strip()
+        for group in groups:
+            passage = [_entry(read, reading, blanks) for read in group]
+            if not passage[0].text.strip():
+                blanks += 1
             yield passage
 
 
 def _entry(read: Line | Record, reading: Reading, blanks_before: int) -> Entry:
-    """A second field of the `reading` is the prefix."""
+    """Returns the entry of a line or a record. A second field of the `reading` is the prefix."""
     line = read.source if isinstance(read, Record) else read
     document = line.path, blanks_before
     if isinstance(read, Record) and not isinstance(read, PlainRecord):
@@ -90,7 +95,7 @@ def _entry(read: Line | Record, reading: Reading, blanks_before: int) -> Entry:
         if not all(isinstance(value, str) for value in read.values):  # so it has been skipped
             read = read._replace(values=[])
         return Entry(text, line.number, "".join(prefix), read, document=document)
-    if reading.fields[1:] and line.text.strip():
+    if len(reading.fields) > 1 and line.text.strip():
         raise LmbucketError(
             f"{line.place} is plain text, which has no field {reading.fields[1]!r}; give JSON "
             "or a table with a header"
@@ -99,26 +104,32 @@ def _entry(read: Line | Record, reading: Reading, blanks_before: int) -> Entry:
 
 
 class Shard:
-    """Called on each passage in turn, it says which are its own. Blank ones are not counted, or
-    one shard of a double-spaced file would get all the text. They go with the text before."""
+    """A filter that is called on each passage in turn, and keeps those of one shard.
+
+    Blank passages are not counted, or one shard of a double-spaced file would get all the text.
+    They go with the text before.
+    """
 
     def __init__(self, index: int, count: int) -> None:
-        self._index, self._count, self._texts = index, count, 0
+        self._index = index
+        self._count = count
+        self._texts_seen = 0
 
     def __call__(self, passage: Passage) -> bool:
-        self._texts += bool(passage[0].text.strip())
-        return max(self._texts - 1, 0) % self._count == self._index
+        if passage[0].text.strip():
+            self._texts_seen += 1
+        return max(self._texts_seen - 1, 0) % self._count == self._index
 
 
 def is_pipe(source: Any) -> bool:
-    """Or anything else that can be read only once."""
+    """Returns whether the source is a pipe, or anything else that can be read only once."""
     path = Path(source)
     return path == STDIN or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
 @contextmanager
 def readiness(source: Any) -> Iterator[Callable[[], bool]]:
-    """A test of whether more input is waiting, since a pipe's writer may wait for its answer."""
+    """Gives a test of whether more input is waiting: a pipe's writer may wait for its answer."""
     watched: Any = None
     if Path(source) == STDIN:
         watched = sys.stdin

@@ -13,7 +13,7 @@ from lmbucket.models.scorer import Scorer
 
 
 def context_rule(scorer: Scorer, asked: str | None, trained_by: str) -> str:
-    """The rule to measure by: the one asked for, or the model's own."""
+    """Returns the rule to measure by: the one asked for, or the model's own."""
     rule = asked or trained_by
     require_choice("context", rule, ("sentence", "stream"))
     if rule == "stream" and rule not in scorer.rules:
@@ -22,7 +22,10 @@ def context_rule(scorer: Scorer, asked: str | None, trained_by: str) -> str:
 
 
 def cache_rule(scorer: Scorer, asked: str | None) -> str:
-    """A stream. If the model carries no state, the cache alone goes on from the sentence before."""
+    """Returns the rule to measure by with a cache, which is "stream" if the model has one.
+
+    If the model carries no state, the cache alone goes on from the sentence before.
+    """
     if "stream" not in scorer.rules:
         return context_rule(scorer, asked, "sentence")
     if context_rule(scorer, asked, "stream") != "stream":
@@ -34,16 +37,20 @@ def evaluate(
     scorer: Scorer, store: Store, batch_size: int, rule: str, cache: Cache | None = None
 ) -> dict[str, Any]:
     vocabulary = scorer.tokenizer.vocabulary
-    tokens, unknown, nll, unknown_nll = 0, 0, 0.0, 0.0
-    found = cache.losses(scorer, store, rule) if cache else scorer.losses(store, rule, batch_size)
-    for _, labels, losses in found:
+    tokens = unknown = 0
+    nll = unknown_nll = 0.0
+    if cache:
+        stretches = cache.losses(scorer, store, rule)
+    else:
+        stretches = scorer.losses(store, rule, batch_size)
+    for _, labels, losses in stretches:
         unknown_losses = losses[labels == vocabulary.unk_id]
         tokens += len(losses)
         unknown += len(unknown_losses)
         nll += float(losses.sum(dtype=np.float64))
         unknown_nll += float(unknown_losses.sum(dtype=np.float64))
     size = store.counts["bytes"]
-    return {
+    report: dict[str, Any] = {
         "sentences": len(store),
         "tokens": tokens,
         "unknown": unknown,
@@ -53,9 +60,14 @@ def evaluate(
         "bytes": size,
         "bits_per_byte": nll / math.log(2) / size if size else None,
         "context": rule,
-        **({"pll": scorer.pll} if scorer.pll else {}),
-        **({"window": scorer.window, "stride": scorer.stride} if scorer.window else {}),
-        **(cache.report() if cache else {}),
+    }
+    if scorer.pll:
+        report["pll"] = scorer.pll
+    if scorer.window:
+        report |= {"window": scorer.window, "stride": scorer.stride}
+    if cache:
+        report |= cache.report()
+    return report | {
         "precision": scorer.precision,
         "vocab_size": len(vocabulary),
         "vocab_hash": vocabulary.digest,

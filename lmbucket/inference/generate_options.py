@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from lmbucket.errors import LmbucketError, require_integer
 
-MAX_COUNT, MAX_BEAM = 1_000_000, 1024
+MAX_COUNT = 1_000_000
+MAX_BEAM = 1024
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,14 +27,17 @@ _SCORES_AT_A_TIME = 1 << 21
 class _Decoder:
     """Rows of hypotheses. Each reads its last word only when the next one is asked for."""
 
-    def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], unknown: bool) -> None:
+    def __init__(self, scorer: Scorer, prompts: Sequence[list[int]], allows_unknown: bool) -> None:
         vocabulary = scorer.tokenizer.vocabulary
-        self.scorer, self.eos, self.rows = scorer, vocabulary.eos_id, len(prompts)
+        self.scorer = scorer
+        self.eos = vocabulary.eos_id
+        self.rows = len(prompts)
+        self.vocab_size = len(vocabulary)  # a checkpoint may have further rows, for no token
         banned = {vocabulary.pad_id, *map(vocabulary.ids.get, NEVER_WRITTEN)}
-        banned = banned if unknown else banned | {vocabulary.unk_id}
+        if not allows_unknown:
+            banned.add(vocabulary.unk_id)
         self.banned = np.array([token for token in banned if token not in (None, self.eos)], int)
         self.scores, self.state = scorer.read(prompts)
-        self.words = len(vocabulary)  # a checkpoint may have further rows, for no token
         wordless = [row for row, prompt in enumerate(prompts) if not prompt]
         if self.eos is not None:
             self.scores[wordless, self.eos] = -np.inf  # a sentence has at least one word
@@ -43,25 +46,30 @@ class _Decoder:
         self.unread: Sequence[int] = ()
 
     def step(self) -> np.ndarray:
-        """(rows, vocabulary) log-probabilities of the next words."""
+        """Returns the (rows, vocabulary) log-probabilities of the next words."""
         if self.unread:
             del self.scores  # before the next are made
             self.scores, self.state = self.scorer.step(self.state, self.unread)
         scores = self.scores
-        scores[:, self.banned] = scores[:, self.words :] = -np.inf
+        scores[:, self.banned] = -np.inf
+        scores[:, self.vocab_size :] = -np.inf
         if not np.isfinite(scores[np.arange(len(scores)), scores.argmax(axis=1)]).all():
             raise LmbucketError("the model gives no usable next word; check its weights")
         return scores
 
     def follow(self, rows: Sequence[int], words: Sequence[int]) -> None:
-        """Go on with these rows, which may repeat, each after its new word."""
+        """Goes on with these rows, which may repeat, each after its new word."""
         if rows != list(range(self.rows)):
             self.state = self.scorer.select(self.state, rows)
-        self.rows, self.unread = len(rows), words
+        self.rows = len(rows)
+        self.unread = words
 
 
 def _likeliest(mass: np.ndarray, options: GenerateOptions) -> np.ndarray:
-    """The ids that top-k and then top-p leave, likeliest first."""
+    """Returns the ids that top-k and then top-p leave, likeliest first.
+
+    `mass` is each word's probability, up to a common factor.
+    """
     if options.top_k is not None and options.top_k < len(mass):
         ids = np.flatnonzero(mass >= np.partition(mass, -options.top_k)[-options.top_k])
         ids = ids[np.argsort(-mass[ids], kind="stable")[: options.top_k]]
@@ -71,33 +79,37 @@ def _likeliest(mass: np.ndarray, options: GenerateOptions) -> np.ndarray:
         total = mass.sum(dtype=np.float64)
         ids = np.flatnonzero(mass >= (1 - options.top_p) * total / len(mass))
         ids = ids[np.argsort(-mass[ids], kind="stable")]
-    return ids[: mass[ids].cumsum(dtype=np.float64).searchsorted(options.top_p * total) + 1]
+    last = mass[ids].cumsum(dtype=np.float64).searchsorted(options.top_p * total)
+    return ids[: last + 1]
 
 
-def draw_words(scores: np.ndarray, options: GenerateOptions, shares: np.ndarray) -> np.ndarray:
-    """An id for each row of log-probabilities, after temperature, then top-k, then top-p.
+def draw_words(scores: np.ndarray, options: GenerateOptions, uniforms: np.ndarray) -> np.ndarray:
+    """Returns an id for each row of log-probabilities, after temperature, then top-k, then top-p.
 
-    `shares` are uniform draws from [0, 1).
+    `uniforms` has a draw from [0, 1) for each row.
     """
     if options.temperature == 0:
         return scores.argmax(axis=1)
     if options.top_k is None and options.top_p == 1:
-        return sample_categorical(scores, options.temperature, shares)
+        return sample_categorical(scores, options.temperature, uniforms)
     drawn = []
-    for own, share in zip(scores, shares[:, None], strict=True):
-        ids = _likeliest(np.exp((own - own.max()) / max(options.temperature, 1e-20)), options)
-        drawn.append(ids[sample_categorical(own[None, ids], options.temperature, share)[0]])
+    for logprobs, uniform in zip(scores, uniforms[:, None], strict=True):
+        mass = np.exp((logprobs - logprobs.max()) / max(options.temperature, 1e-20))
+        ids = _likeliest(mass, options)
+        choice = sample_categorical(logprobs[None, ids], options.temperature, uniform)[0]
+        drawn.append(ids[choice])
     return np.array(drawn)
 
 
 def _sample(
     decoder: _Decoder, generators: list[np.random.Generator], options: GenerateOptions
 ) -> list[list[int]]:
+    """Returns the new ids of each of the decoder's rows, drawn with that row's generator."""
     written: list[list[int]] = [[] for _ in generators]
     alive = list(range(len(generators)))
     for _ in range(options.max_length):
-        shares = np.array([generators[text].random() for text in alive])
-        words = draw_words(decoder.step(), options, shares).tolist()
+        uniforms = np.array([generators[text].random() for text in alive])
+        words = draw_words(decoder.step(), options, uniforms).tolist()
         rows = [row for row, word in enumerate(words) if word != decoder.eos]
         if not rows:
             break
@@ -119,46 +131,63 @@ def _best(hypotheses: list[_Hypothesis], count: int) -> list[_Hypothesis]:
     return sorted(hypotheses, key=lambda hypothesis: -hypothesis.logprob)[:count]
 
 
-def _top_places(values: np.ndarray, count: int) -> np.ndarray:
+def _top_indices(values: np.ndarray, count: int) -> np.ndarray:
     return np.sort(np.argpartition(-values, min(count, len(values)) - 1)[:count])
 
 
 def _extend(
-    beam: list[_Hypothesis], scores: np.ndarray, first: int, width: int
+    beam: list[_Hypothesis], scores: np.ndarray, first_row: int, width: int
 ) -> list[_Hypothesis]:
-    """The best one-word extensions of a beam whose rows start at `first`."""
-    totals, places, words = np.zeros(0), np.zeros(0, int), scores.shape[1]
-    for start in range(0, len(beam), most := max(1, _SCORES_AT_A_TIME // words)):
-        some = beam[start : start + most]
-        own = (scores[first + start :][: len(some)] + [[each.logprob] for each in some]).ravel()
-        top = _top_places(own, width)
-        totals, places = np.append(totals, own[top]), np.append(places, top + start * words)
-    top = _top_places(totals, width)
-    return [
-        _Hypothesis(total, [*beam[place // words].words, place % words], first + place // words)
-        for total, place in zip(totals[top].tolist(), places[top].tolist(), strict=True)
-        if total > -np.inf
-    ]
+    """Returns the best one-word extensions of a beam whose `scores` start at `first_row`."""
+    vocab_size = scores.shape[1]
+    rows_at_a_time = max(1, _SCORES_AT_A_TIME // vocab_size)
+    # The best of each block of rows: log-probabilities, and indices into the flattened beam.
+    totals = np.zeros(0)
+    indices = np.zeros(0, int)
+    for start in range(0, len(beam), rows_at_a_time):
+        so_far = [[hypothesis.logprob] for hypothesis in beam[start : start + rows_at_a_time]]
+        row = first_row + start
+        block_totals = (scores[row : row + len(so_far)] + so_far).ravel()
+        top = _top_indices(block_totals, width)
+        totals = np.append(totals, block_totals[top])
+        indices = np.append(indices, top + start * vocab_size)
+    top = _top_indices(totals, width)
+    extensions = []
+    for total, index in zip(totals[top].tolist(), indices[top].tolist(), strict=True):
+        if total > -np.inf:
+            parent, word = divmod(index, vocab_size)
+            extensions.append(_Hypothesis(total, [*beam[parent].words, word], first_row + parent))
+    return extensions
 
 
-def _search(decoder: _Decoder, width: int, options: GenerateOptions) -> list[list[int]]:
+def _beam_search(decoder: _Decoder, width: int, options: GenerateOptions) -> list[list[int]]:
+    """Returns the new ids of `options.count` texts for each of the decoder's rows in turn."""
     beams = [[_Hypothesis(0.0, [], row)] for row in range(decoder.rows)]
     ended: list[list[_Hypothesis]] = [[] for _ in beams]
     for _ in range(options.max_length):
-        scores, first = decoder.step(), 0
+        scores = decoder.step()
+        first_row = 0
         for number, beam in enumerate(beams):
-            longer = _extend(beam, scores, first, width) if beam else []
-            first += len(beam)
-            closed = [new for new in longer if new.words[-1] == decoder.eos]
-            done = ended[number] = _best(ended[number] + closed, options.count)
+            extensions = _extend(beam, scores, first_row, width) if beam else []
+            first_row += len(beam)
+            closed = [
+                hypothesis for hypothesis in extensions if hypothesis.words[-1] == decoder.eos
+            ]
+            done = _best(ended[number] + closed, options.count)
+            ended[number] = done
             # Log-probabilities only fall, so what is behind enough ended texts stays behind.
             floor = done[-1].logprob if len(done) == options.count else -np.inf
-            beams[number] = [h for h in longer if h.words[-1] != decoder.eos and h.logprob > floor]
-        del scores
+            beams[number] = [
+                hypothesis
+                for hypothesis in extensions
+                if hypothesis.words[-1] != decoder.eos and hypothesis.logprob > floor
+            ]
+        del scores  # before the next are made
         alive = [hypothesis for beam in beams for hypothesis in beam]
         if not alive:
             break
-        decoder.follow([h.row for h in alive], [h.words[-1] for h in alive])
+        rows = [hypothesis.row for hypothesis in alive]
+        decoder.follow(rows, [hypothesis.words[-1] for hypothesis in alive])
     return [
         [word for word in hypothesis.words if word != decoder.eos]
         for done, beam in zip(ended, beams, strict=True)
@@ -167,7 +196,10 @@ def _search(decoder: _Decoder, width: int, options: GenerateOptions) -> list[lis
 
 
 def _ranked(done: list[_Hypothesis], cut_short: list[_Hypothesis], count: int) -> list[_Hypothesis]:
-    """Ended texts first. A tiny vocabulary may offer fewer than `count`; the last then repeats."""
+    """Returns `count` texts, the ended ones first.
+
+    A tiny vocabulary may offer fewer; the last then repeats.
+    """
     texts = done + _best(cut_short, count)
     return (texts + texts[-1:] * count)[:count]
 
@@ -180,7 +212,10 @@ class _Request(NamedTuple):
 
 
 def _bytes_needed(scorer: Scorer, requests: Sequence[_Request], options: GenerateOptions) -> int:
-    """For texts that all run to `max_length`: their states, and a step's scores twice over."""
+    """Returns the memory for texts that all run to `max_length`.
+
+    That is their states, and a step's scores twice over.
+    """
     needed = 0
     for _, of_prompt in groupby(requests, lambda request: request.prompt.number):
         prompts = [request.prompt for request in of_prompt]
@@ -195,15 +230,19 @@ def _bytes_needed(scorer: Scorer, requests: Sequence[_Request], options: Generat
 def _fitting_groups(
     scorer: Scorer, requests: list[_Request], options: GenerateOptions, free: float
 ) -> Iterator[list[_Request]]:
-    """All together, or else as many at a time as memory holds."""
+    """Yields the requests all together, or else as many at a time as `free` bytes hold."""
     needed = _bytes_needed(scorer, requests, options)
     if needed > free and len(requests) > 1:
         for half in divide(2, requests):
             yield from _fitting_groups(scorer, list(half), options, free)
         return
     prompt = requests[0].prompt
-    job = f"adding {options.max_length:,} tokens to the {len(prompt.ids):,} of prompt "
-    job += f"{prompt.number + 1}" + (f" with a beam of {options.beam}" if options.beam else "")
+    job = (
+        f"adding {options.max_length:,} tokens to the {len(prompt.ids):,} of prompt "
+        f"{prompt.number + 1}"
+    )
+    if options.beam:
+        job += f" with a beam of {options.beam}"
     remedy = "lower --beam or --max-length" if options.beam else "lower --max-length"
     resources.require_memory(needed, job, f"{remedy}, or shorten the prompt", free)
     yield requests
@@ -216,7 +255,7 @@ def _continuations(
     decoder = _Decoder(scorer, [prompt.ids for prompt in prompts], options.unknown)
     if options.beam is not None:
         repeated = repeat_each(prompts, options.count)
-        return list(zip(repeated, _search(decoder, options.beam, options), strict=True))
+        return list(zip(repeated, _beam_search(decoder, options.beam, options), strict=True))
     generators = [
         keyed_generator(options.seed, "generate", prompt.number, copy) for prompt, copy in requests
     ]
@@ -225,7 +264,7 @@ def _continuations(
 
 @in_classic_mode
 def generated(scorer: Scorer, prompts: Iterable[str], options: GenerateOptions) -> Iterator[str]:
-    """`options.count` texts for each prompt in turn, each starting with its prompt.
+    """Yields `options.count` texts for each prompt in turn, each starting with its prompt.
 
     Prompts are read and texts are written a batch at a time, so memory does not grow with either.
     """
@@ -240,7 +279,8 @@ def generated(scorer: Scorer, prompts: Iterable[str], options: GenerateOptions) 
     for batch in chunked(requests, max(1, _ROWS // (options.beam or 1))):
         for group in _fitting_groups(scorer, batch, options, free):
             for prompt, new_ids in _continuations(scorer, group, options):
-                yield prompt.shown + decode(prompt.ids + new_ids)[len(decode(prompt.shown_ids)) :]
+                decoded = decode(prompt.ids + new_ids)
+                yield prompt.shown + decoded[len(decode(prompt.shown_ids)) :]
 
 
 def generate(scorer: Scorer, prompts: Iterable[str], options: GenerateOptions) -> list[str]:

@@ -16,6 +16,7 @@ from lmbucket.ticker import ticking
 def _placed_rows(
     source: Any, columns: Sequence[str], bad: BadRecords, **file_options: Any
 ) -> Iterator[tuple[Any, str]]:
+    """Returns each row of a file or an iterable, with its place for messages."""
     if not isinstance(source, str | os.PathLike):
         return ((row, f"pair {number}") for number, row in enumerate(source, 1))
     if columns[0] == columns[1]:
@@ -50,26 +51,33 @@ def judge_pairs(
     header: bool = True,
     format: str | None = None,
 ) -> dict[str, Any]:
-    """`columns` are the good sentence, the bad one, and perhaps the group. A tie is wrong."""
+    """Returns the accuracy on the pairs, overall and by group. A tie is wrong.
+
+    `columns` are the good sentence, the bad one, and perhaps the group.
+    """
     placed = _placed_rows(source, columns, bad, encoding=encoding, header=header, format=format)
     rows, copies = tee(_whole_pairs(placed, bad))
     scores = scorer.texts(text for row in copies for text in row[:2])
-    total, groups = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    total: Counter[str] = Counter()
+    groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
     # The scores come first: an error in reading reaches us through them.
     for good, poor, row in ticking(zip(scores, scores, rows, strict=True), "pairs scored"):
-        found = {
+        outcome = {
             "pairs": 1,
             "right": good.logprob > poor.logprob,
             "ties": good.logprob == poor.logprob,
         }
-        for counts in (total, *(groups[str(name)] for name in row[2:])):
-            counts.update(found)
-        total["with_unknown"] += bool(good.unknown or poor.unknown)
+        total.update(outcome)
+        if len(row) == 3:
+            groups[str(row[2])].update(outcome)
+        if good.unknown or poor.unknown:
+            total["with_unknown"] += 1
     if not total:
         raise LmbucketError("there are no pairs to score; add some")
-    return {
-        **_rates(total),
-        **{name: int(total[name]) for name in ("ties", "with_unknown")},
-        **({"bad_records": bad.count} if bad.count else {}),
-        "groups": {name: _rates(counts) for name, counts in groups.items()},
-    }
+    report = _rates(total)
+    report["ties"] = int(total["ties"])
+    report["with_unknown"] = total["with_unknown"]
+    if bad.count:
+        report["bad_records"] = bad.count
+    report["groups"] = {name: _rates(counts) for name, counts in groups.items()}
+    return report

@@ -19,12 +19,15 @@ _ENDS_IN_OPENING_SIGN = regex.compile(r"""(?r)(?:[\p{Ps}¿¡]|(?<!\S)["'\p{Pi}])
 class Sentence(NamedTuple):
     text: str
     ids: list[int]
-    given: int = 0  # of its ids, those of the prefix
+    given: int = 0  # how many of its first ids are the prefix's, which are not scored
 
 
 def default_joiner(prefix: str, text: str) -> str:
-    """A space, as between wrapped lines, unless there is white space already, or a sign on one
-    side belongs to the word on the other."""
+    """Returns what stands between a prefix and its text: a space, as between wrapped lines.
+
+    There is none where there is white space already, or where a sign on one side belongs to the
+    word on the other.
+    """
     if prefix[-1].isspace() or text[:1].isspace() or _BELONGS_TO_WORD_BEFORE.match(text):
         return ""
     closes_quotation = prefix[-1] == '"' and prefix.count('"') % 2 == 0
@@ -34,18 +37,22 @@ def default_joiner(prefix: str, text: str) -> str:
 
 
 def after_prefix(tokenizer: Tokenizer, prefix: str, text: str, joiner: str | None) -> Sentence:
-    """Spaces right before the text are scored with it, since tokens begin with theirs."""
+    """Returns the text encoded after its prefix.
+
+    Spaces right before the text are scored with it, since tokens begin with theirs.
+    """
     before = prefix + (default_joiner(prefix, text) if joiner is None else joiner)
     stem = before.rstrip(" ")
     rest = before[len(stem) :] + text
-    given, whole = tokenizer.encode(stem), tokenizer.encode(stem + rest)
-    if whole[: len(given)] == given and whole != given:
-        return Sentence(text, whole, len(given))
+    prefix_ids = tokenizer.encode(stem)
+    joint_ids = tokenizer.encode(stem + rest)
+    if joint_ids[: len(prefix_ids)] == prefix_ids and joint_ids != prefix_ids:
+        return Sentence(text, joint_ids, len(prefix_ids))
     # A token would reach across, so the two are encoded apart.
-    ids = given + tokenizer.encode(rest)
+    ids = prefix_ids + tokenizer.encode(rest)
     if joiner is not None and ids == tokenizer.encode(f"{stem} {rest}"):
         raise LmbucketError(
             f"this model's tokens cannot join {text[:20]!r} to {stem[-20:]!r} without a space; "
             "end the prefix where a word ends, or leave out joiner"
         )
-    return Sentence(text, ids, len(given))
+    return Sentence(text, ids, len(prefix_ids))

@@ -21,13 +21,14 @@ class Prompt:
 
 
 def encoded_prompts(scorer: Scorer, texts: Iterable[str]) -> Iterator[Prompt]:
-    tokenizer, told_of_window = scorer.tokenizer, False
+    tokenizer = scorer.tokenizer
+    has_warned = False
     for chunk in chunked(enumerate(texts), _PROMPTS_AT_A_TIME):
         id_lists = tokenizer.encode_batch([text for _, text in chunk])
         for (number, text), ids in zip(chunk, id_lists, strict=True):
             prompt = _prompt(tokenizer, number, text, ids)
-            if scorer.window and len(prompt.ids) >= scorer.window and not told_of_window:
-                told_of_window = True
+            if scorer.window and len(prompt.ids) >= scorer.window and not has_warned:
+                has_warned = True
                 log.warning(
                     "prompt %d has %d tokens and the model sees %d at most, so its start is out "
                     "of sight",

@@ -73,7 +73,7 @@ class InputOptions(UnitOptions):
         self.share()
 
     def reading(self, rules: TextRules, whole_records: bool) -> Reading:
-        """A second field is the prefix."""
+        """Returns how to read the input's files. A second field is the prefix."""
         unit = self.unit or ("line" if self.separate_lines else rules.text_unit)
         more_fields = [] if self.prefix_field is None else [self.prefix_field]
         return text_reading(
@@ -81,7 +81,7 @@ class InputOptions(UnitOptions):
         )
 
     def share(self) -> tuple[int, int]:
-        """Which shard, of how many."""
+        """Returns the shard's index, and the number of shards."""
         if self.shard is None:
             return 0, 1
         numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(self.shard))

@@ -25,13 +25,14 @@ from lmbucket.inference.evaluation import context_rule
 from lmbucket.inference.prefixes import Sentence, after_prefix
 from lmbucket.inference.score_options import InputOptions, ScoreOptions
 from lmbucket.inference.spaces import space_losses, with_trailing_spaces
-from lmbucket.inference.spelling import speller_of
-from lmbucket.inference.words import Word, line_words
+from lmbucket.inference.spelling import NOTHING_TO_SPELL, SpellingCost, speller_of
+from lmbucket.inference.words import SentenceCounts, Word, line_words
 from lmbucket.models.perplexity import perplexity
 from lmbucket.models.scorer import Scorer
 from lmbucket.text.json_lines import looks_like_json
 from lmbucket.text.lines import Line, Record
 from lmbucket.text.paragraphs import joined
+from lmbucket.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,20 @@ class Score:
     """Each word with its offsets and its tokens' summed surprisal, when asked for."""
     number: int = field(default=0, compare=False)
     """Its line in its file, or its place in an array, a store or a list; from 1."""
-    file: Path | None = field(default=None, compare=False)
     read: Line | Record | None = field(default=None, compare=False, repr=False)
     document: Document | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def file(self) -> Path | None:
+        """Returns the file or the store that the text is from, if any."""
+        return self.document[0] if self.document else None
+
+    def spelling_cost(self, tokenizer: Tokenizer) -> SpellingCost:
+        """Returns what spelling out the unknown words costs beyond `logprob`.
+
+        `tokenizer` is that of the model that gave the score.
+        """
+        return speller_of(tokenizer).cost(self.text) if self.unknown else NOTHING_TO_SPELL
 
 
 @dataclass(frozen=True)
@@ -73,8 +85,12 @@ class TextScorer(ScoreOptions):
     def files(
         self, sources: Sequence[Any], options: InputOptions, whole_records: bool = False
     ) -> Iterator[Score]:
-        """With `whole_records`, each score's `read` can be written again."""
-        tokenizer, shard = self.scorer.tokenizer, Shard(*options.share())
+        """Yields a score for each text in these files, folders or stores.
+
+        With `whole_records`, each score's `read` can be written again.
+        """
+        tokenizer = self.scorer.tokenizer
+        shard = Shard(*options.share())
         join_lines = tokenizer.rules.join_lines and not options.separate_lines
 
         def read(source: Any) -> Iterator[Passage]:
@@ -86,7 +102,7 @@ class TextScorer(ScoreOptions):
             return
         for source in sources:
             with readiness(source) as more_ready:
-                yield from self.passages(read(source), True, more_ready)
+                yield from self.passages(read(source), is_paced=True, more_ready=more_ready)
 
     def texts(self, texts: Iterable[str]) -> Iterator[Score]:
         return self.passages(listed_passages(texts))
@@ -97,22 +113,23 @@ class TextScorer(ScoreOptions):
         is_paced: bool = False,
         more_ready: Callable[[], bool] = lambda: True,
     ) -> Iterator[Score]:
-        """A text that the tokenizer splits into sentences gets the sum of theirs."""
+        """Yields a score for each entry. One of several sentences gets the sum of theirs.
+
+        `is_paced` and `more_ready` say how the input is cut, as in `chunked`.
+        """
         is_stream = self.context == "stream"
-        for chunk in [list(passages)] if is_stream else chunked(passages, is_paced, more_ready):
+        chunks = [list(passages)] if is_stream else chunked(passages, is_paced, more_ready)
+        for chunk in chunks:
             groups = self._encoded(chunk)
             sentences = [sentence for group in groups for sentence in group]
             losses = self._stream_losses(sentences) if is_stream else iter(self._losses(sentences))
             spaces = iter(space_losses(self.scorer, sentences) if self.trailing_spaces else ())
             for passage, group in zip(chunk, groups, strict=True):
-                yield from self._answers(passage, group, list(islice(losses, len(group))), spaces)
-
-    def spelling(self, score: Score) -> tuple[float, int]:
-        """What spelling out its unknown words would cost besides, and their characters."""
-        return speller_of(self.scorer.tokenizer).cost(score.text) if score.unknown else (0.0, 0)
+                group_losses = list(islice(losses, len(group)))
+                yield from self._answers(passage, group, group_losses, spaces)
 
     def _encoded(self, chunk: list[Passage]) -> list[list[Sentence]]:
-        """Each passage's sentences."""
+        """Returns each passage's sentences, with their ids."""
         tokenizer = self.scorer.tokenizer
         parts = [self._sentences(passage) for passage in chunk]
         encoded = iter(tokenizer.encode_batch(chain.from_iterable(parts)))
@@ -127,39 +144,46 @@ class TextScorer(ScoreOptions):
         return groups
 
     def _prefix(self, entry: Entry) -> str:
-        """White space alone is one only to a model that reads it."""
+        """Returns the entry's prefix. White space alone is one only to a model that reads it."""
         prefix = self.prefix or entry.prefix
         return prefix if prefix.strip() or self.scorer.tokenizer.rules.reads_whole else ""
 
     def _sentences(self, passage: Passage) -> list[str]:
-        text = joined([entry.text for entry in passage]) if passage[1:] else passage[0].text
+        text = joined([entry.text for entry in passage]) if len(passage) > 1 else passage[0].text
         if isinstance(passage[0].read, Line):  # white space round a line is no part of it
             text = text.strip()
         if text.isspace() and self._prefix(passage[0]) and self.scorer.tokenizer.rules.reads_whole:
             return [text]  # a line break is one of the things that may follow a prefix
-        return self.scorer.tokenizer.sentences(text) or [""] * self.blank_is_sentence
+        sentences = self.scorer.tokenizer.sentences(text)
+        if not sentences and self.blank_is_sentence:
+            return [""]
+        return sentences
 
     def _store(self, sentences: Sequence[Sentence]) -> Store:
         return Store.from_sentences([sentence.ids for sentence in sentences], self.scorer.tokenizer)
 
     def _losses(self, sentences: Sequence[Sentence]) -> list[np.ndarray]:
+        """Returns the losses of each sentence's targets, from a fresh state."""
         if not sentences:
             return []
-        scorer, store = self.scorer, self._store(sentences)
+        scorer = self.scorer
+        store = self._store(sentences)
         if not (self.begin_alike or any(sentence.given for sentence in sentences)):
             return scorer.sentence_losses(store, self.batch_size)
-        unopened = not scorer.tokenizer.vocabulary.opens
-        given = [max(0, sentence.given - unopened) for sentence in sentences]
+        # Without a start token, a sentence's first id is no target.
+        unscored = 0 if scorer.tokenizer.vocabulary.opens else 1
+        given = [max(0, sentence.given - unscored) for sentence in sentences]
         return scorer.shared_losses(store, given, self.batch_size)
 
     def _stream_losses(self, sentences: Sequence[Sentence]) -> Iterator[np.ndarray]:
-        """Each sentence's, after all those before it."""
+        """Yields the losses of each sentence's targets, after all the sentences before it."""
         stretches = self.scorer.losses(self._store(sentences), "stream", self.batch_size)
         losses = chain.from_iterable(stretch.tolist() for _, _, stretch in stretches)
-        has_end = self.scorer.tokenizer.vocabulary.eos_id is not None
+        end_tokens = 0 if self.scorer.tokenizer.vocabulary.eos_id is None else 1
         for number, sentence in enumerate(sentences):
-            unscored = int(number == 0 and not has_end)  # nothing precedes the very first token
-            targets = len(sentence.ids) + has_end - unscored
+            # Without an end token, nothing precedes the very first token.
+            unscored = 1 if number == 0 and not end_tokens else 0
+            targets = len(sentence.ids) + end_tokens - unscored
             yield np.fromiter(losses, float, targets)[max(0, sentence.given - unscored) :]
 
     def _answers(
@@ -169,43 +193,56 @@ class TextScorer(ScoreOptions):
         sentence_losses: list[np.ndarray],
         spaces: Iterator[np.ndarray],
     ) -> Iterator[Score]:
-        """One for each of its entries."""
+        """Yields a score for each of the passage's entries."""
         eos = self.scorer.tokenizer.vocabulary.eos_id
         ending = [eos] if eos is not None and self.scorer.scores_ending else []
-        losses, targets, sizes = [], [], []
-        for number, (sentence, values) in enumerate(zip(sentences, sentence_losses, strict=True)):
-            ids, ends = sentence.ids + ending, bool(ending)
-            if ends and not self.eos and number == len(sentences) - 1:
-                ids, values, ends = ids[:-1], values[:-1], False
-            losses += values.tolist()
-            targets += ids[len(ids) - len(values) :]
-            sizes.append((sentence.text, len(sentence.ids) - sentence.given, len(values), ends))
-        if not (passage[1:] or self.per_word):
+        needs_words = len(passage) > 1 or self.per_word
+        losses, targets, counts = [], [], []
+        for number, (sentence, array) in enumerate(zip(sentences, sentence_losses, strict=True)):
+            ids = sentence.ids + ending
+            scored = array.tolist()
+            scores_end = bool(ending)
+            if scores_end and not self.eos and number == len(sentences) - 1:
+                ids = ids[:-1]
+                scored = scored[:-1]
+                scores_end = False
+            losses += scored
+            targets += ids[len(ids) - len(scored) :]
+            if needs_words:
+                tokens = len(sentence.ids) - sentence.given
+                counts.append(SentenceCounts(sentence.text, tokens, len(scored), scores_end))
+        if not needs_words:
             yield self._answer(passage[0], targets, losses, [])
             return
-        words = self._words(passage, sentences, sizes, losses, spaces)
-        done = 0
-        for entry, of_line in zip(passage, words, strict=True):
-            end = done + sum(word.tokens for word in of_line)
-            yield self._answer(entry, targets[done:end], losses[done:end], of_line)
-            done = end
+        words_by_line = self._words(passage, sentences, counts, losses, spaces)
+        start = 0
+        for entry, words in zip(passage, words_by_line, strict=True):
+            end = start + sum(word.tokens for word in words)
+            yield self._answer(entry, targets[start:end], losses[start:end], words)
+            start = end
 
     def _words(
         self,
         passage: Passage,
         sentences: list[Sentence],
-        sizes: list[tuple[str, int, int, bool]],
+        sentence_counts: list[SentenceCounts],
         losses: list[float],
         spaces: Iterator[np.ndarray],
     ) -> list[list[Word]]:
-        """Those of each entry, with their surprisals."""
-        tokenizer, unread = self.scorer.tokenizer, iter(losses)
+        """Returns the words of each of the passage's entries, with their surprisals."""
+        tokenizer = self.scorer.tokenizer
+        unread = iter(losses)
         by_line: list[list[Word]] = [[] for _ in passage]
-        located = line_words(tokenizer, [entry.text for entry in passage], sizes)
-        for sentence, (*_, ends), placed in zip(sentences, sizes, located, strict=True):
-            words = [w._replace(surprisal=math.fsum(islice(unread, w.tokens))) for _, w in placed]
+        located = line_words(tokenizer, [entry.text for entry in passage], sentence_counts)
+        for sentence, counts, placed in zip(sentences, sentence_counts, located, strict=True):
+            words = [
+                word._replace(surprisal=math.fsum(islice(unread, word.tokens)))
+                for _, word in placed
+            ]
             if self.trailing_spaces:
-                words = with_trailing_spaces(tokenizer, words, sentence, next(spaces), not ends)
+                words = with_trailing_spaces(
+                    tokenizer, words, sentence, next(spaces), is_open=not counts.scores_end
+                )
             for (line, _), word in zip(placed, words, strict=True):
                 by_line[line].append(word)
         return by_line
@@ -213,7 +250,8 @@ class TextScorer(ScoreOptions):
     def _answer(
         self, entry: Entry, targets: list[int], losses: list[float], words: list[Word]
     ) -> Score:
-        vocabulary, nll = self.scorer.tokenizer.vocabulary, math.fsum(losses)
+        vocabulary = self.scorer.tokenizer.vocabulary
+        nll = math.fsum(losses)
         nats = math.log(2) if self.bits else 1.0  # in a unit of surprisal
         per_token = per_word = None
         if self.per_token:
@@ -225,7 +263,7 @@ class TextScorer(ScoreOptions):
         is_json = source and source.text != entry.text and looks_like_json(source.text)
         return Score(
             text=entry.text,
-            logprob=0.0 - nll,
+            logprob=0.0 - nll,  # -nll would be -0.0 for a blank text
             tokens=len(losses),
             unknown=0 if vocabulary.unk_id is None else targets.count(vocabulary.unk_id),
             perplexity=perplexity(nll, len(losses)),
@@ -233,7 +271,6 @@ class TextScorer(ScoreOptions):
             record=source.text if source and is_json else None,
             per_word=per_word,
             number=entry.number,
-            file=entry.document[0] if entry.document else None,
             read=entry.read,
             document=entry.document,
         )

@@ -37,14 +37,14 @@ class Selection:
     scores: np.ndarray
     is_kept: np.ndarray
     summary: dict[str, Any]
-    _again: Callable[[], Iterable[Copy]]
+    _read_again: Callable[[], Iterable[Copy]]
 
     def __iter__(self) -> Iterator[str]:
         return copied_lines(self._kept())
 
     def _kept(self) -> Iterator[Copy]:
         count = 0
-        for count, copy in enumerate(self._again(), 1):
+        for count, copy in enumerate(self._read_again(), 1):
             if count <= len(self.is_kept) and self.is_kept[count - 1]:
                 yield copy
         if count != len(self.is_kept):
@@ -52,22 +52,27 @@ class Selection:
 
 
 def _quota(keep: int | str) -> Callable[[int], int]:
-    found = re.fullmatch(r"(\d{1,18})|(\d{1,3}(?:\.\d{1,18})?)\s*%", str(keep).strip())
-    if not found or not (int(found[1]) if found[1] else 0 < Fraction(found[2]) <= 100):
-        raise LmbucketError(
-            f"keep must be a number of records or a share such as 10%, not {keep!r}"
-        )
-    if found[1]:
-        return lambda _: int(found[1])
-    return lambda records: max(1, math.floor(records * Fraction(found[2]) / 100 + Fraction(1, 2)))
+    """Returns a function from the pool's number of records to the number to keep."""
+    written = str(keep).strip()
+    if re.fullmatch(r"\d{1,18}", written) and int(written) > 0:
+        return lambda _: int(written)
+    percent = re.fullmatch(r"(\d{1,3}(?:\.\d{1,18})?)\s*%", written)
+    if percent and 0 < Fraction(percent[1]) <= 100:
+        fraction = Fraction(percent[1]) / 100
+        return lambda records: max(1, math.floor(records * fraction + Fraction(1, 2)))
+    raise LmbucketError(f"keep must be a number of records or a share such as 10%, not {keep!r}")
 
 
 class _Pool:
-    """Is read once for its texts, and again for its records. What can be read only once waits on
-    disk for its turn to be printed."""
+    """The input, which is read once for its texts and again for its records.
+
+    What can be read only once waits on disk for its turn to be printed.
+    """
 
     def __init__(self, source: Any, options: UnitOptions, tokenizer: Tokenizer) -> None:
-        self._source, self._options, self._tokenizer = source, options, tokenizer
+        self._source = source
+        self._options = options
+        self._tokenizer = tokenizer
         self._is_path = isinstance(source, str | os.PathLike)
         self._forms: set[str] = set()
         self._spool = None
@@ -82,7 +87,8 @@ class _Pool:
                 if entry.text.strip():
                     yield entry, Copy(entry.text, "a string", None, 0)
             return
-        options, rules = self._options, self._tokenizer.rules
+        options = self._options
+        rules = self._tokenizer.rules
         unit = options.unit or rules.text_unit
         if rules.join_lines and unit == "line":
             unit = "paragraph"
@@ -99,7 +105,7 @@ class _Pool:
                 self._spool.write(msgspec.json.encode(copy) + b"\n")
             yield entry
 
-    def again(self) -> Iterator[Copy]:
+    def read_again(self) -> Iterator[Copy]:
         if self._spool:
             self._spool.seek(0)
             return (msgspec.json.decode(line, type=Copy) for line in self._spool)
@@ -107,39 +113,54 @@ class _Pool:
         return (copy for _, copy in self._read(quiet, is_second=True))
 
 
-def _cost(own: TextScorer, score: Score, general: TextScorer | None, other: Score | None) -> float:
-    """In nats a character."""
-    (spelling, unknown), characters = own.spelling(score), len(clean(score.text)) + 1
-    cost = spelling - score.logprob
-    if general and other:
+def _cost(
+    in_domain: TextScorer, score: Score, general: TextScorer | None, general_score: Score | None
+) -> float:
+    """Returns a text's cross-entropy in nats a character, less the general model's if any."""
+    characters = len(clean(score.text)) + 1
+    spelling = score.spelling_cost(in_domain.scorer.tokenizer)
+    cost = spelling.nats - score.logprob
+    if general and general_score:
         # Junk is as hard to spell for one model as for the other, and must not come out even.
-        cost -= general.spelling(other)[0] * max(0, 1 - unknown / characters) - other.logprob
+        known_fraction = max(0, 1 - spelling.characters / characters)
+        general_spelling = general_score.spelling_cost(general.scorer.tokenizer)
+        cost -= general_spelling.nats * known_fraction - general_score.logprob
     return cost / characters
 
 
 def select(
-    own: TextScorer, general: TextScorer | None, source: Any, keep: int | str, options: UnitOptions
+    in_domain: TextScorer,
+    general: TextScorer | None,
+    source: Any,
+    keep: int | str,
+    options: UnitOptions,
 ) -> Selection:
-    quota, pool = _quota(keep), _Pool(source, options, own.scorer.tokenizer)
+    """Scores the pool in `source`, and returns the `keep` records that cost least."""
+    quota = _quota(keep)
+    pool = _Pool(source, options, in_domain.scorer.tokenizer)
     passages: Iterator[list[Entry]] = ([entry] for entry in pool.entries())
-    others: Iterator[Score] = iter(())
+    general_scores: Iterator[Score] = iter(())
     if general:
         passages, copies = tee(passages)
-        others = general.passages(
+        general_scores = general.passages(
             ([entry._replace(ids=None)] for (entry,) in copies), is_paced=True
         )
     costs = array("d")
-    for score in ticking(own.passages(passages, is_paced=True), "records scored"):
-        costs.append(_cost(own, score, general, next(others, None)))
-    if not (scores := np.asarray(costs)).size:
+    for score in ticking(in_domain.passages(passages, is_paced=True), "records scored"):
+        costs.append(_cost(in_domain, score, general, next(general_scores, None)))
+    if not costs:
         raise LmbucketError("the input is empty but for blank lines; add text")
-    best, is_kept = (
-        np.argsort(scores, kind="stable")[: quota(len(scores))],
-        np.zeros(len(scores), bool),
-    )
+    scores = np.asarray(costs)
+    best = np.argsort(scores, kind="stable")[: quota(len(scores))]
+    is_kept = np.zeros(len(scores), bool)
     is_kept[best] = True
-    summary = {"records": len(scores), "kept": len(best), "cutoff": float(scores[best[-1]])}
-    summary |= {"mean_kept": float(scores[best].mean()), "mean": float(scores.mean())}
+    summary = {
+        "records": len(scores),
+        "kept": len(best),
+        "cutoff": float(scores[best[-1]]),
+        "mean_kept": float(scores[best].mean()),
+        "mean": float(scores.mean()),
+    }
     if pool.bad.count:
         summary["bad_records"] = pool.bad.count
-    return Selection(scores, is_kept, summary, pool.again)
+    return Selection(scores, is_kept, summary, pool.read_again)

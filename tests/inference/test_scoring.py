@@ -27,7 +27,7 @@ def answers(outcome):
 
 
 def test_answers_come_in_input_order_across_chunks(model, loaded, monkeypatch):
-    monkeypatch.setattr(chunks, "MOST_TEXTS", 3)
+    monkeypatch.setattr(chunks, "MAX_TEXTS", 3)
     scores = loaded.score(LINES, batch_size=2)
     assert [score.text for score in scores] == LINES
     assert [score.tokens for score in scores] == [6, 0, 2, 3, 0, 4, 6, 2]
@@ -54,7 +54,7 @@ def test_endless_input_is_read_a_chunk_at_a_time(loaded):
     counter = itertools.count()
     scores = loaded.score_stream("a b" for _ in counter)
     assert next(scores).tokens == 3
-    assert next(counter) <= chunks.MOST_TEXTS
+    assert next(counter) <= chunks.MAX_TEXTS
 
 
 def test_a_very_long_sentence_keeps_its_whole_context(model, loaded):

@@ -24,6 +24,7 @@ class RankedEntry(NamedTuple):
 
 
 def read_archive(lines: Iterable[Line]) -> Archive:
+    """Returns the lines by their first word, each with the rest of its text."""
     archive: Archive = {}
     for line in lines:
         if words := line.text.split(None, 1):
@@ -37,7 +38,7 @@ def read_archive(lines: Iterable[Line]) -> Archive:
 
 
 def numbers_for(texts: Archive, path: Path, encoding: str | None) -> Iterator[float]:
-    """From the archive at `path`, the number that belongs to each text."""
+    """Yields the number that belongs to each text, from the archive at `path`."""
     numbers = read_archive(file_lines(path, encoding))
     if missing := [key for key in texts if key not in numbers]:
         raise LmbucketError(
@@ -56,7 +57,11 @@ def numbers_for(texts: Archive, path: Path, encoding: str | None) -> Iterator[fl
 
 
 def ranked_blocks(entries: Sequence[RankedEntry]) -> Iterator[Block]:
-    """While no utterance has a rank twice, the jobs hold one decode, however it was cut."""
+    """Yields each utterance's hypotheses by rank.
+
+    While no utterance has a rank twice, the jobs hold one decode, however it was cut. Otherwise
+    each job's lists stay apart.
+    """
     if all_unique((entry.utterance, entry.rank) for entry in entries):
         groups = list(map_reduce(entries, lambda entry: entry.utterance).values())
     else:

@@ -17,18 +17,20 @@ from lmbucket.text.lines import file_lines
 
 
 def rank_folders(source: Path) -> list[Path]:
-    folders = source.glob("**/*best_recog")
-    return sorted((f for f in folders if re.fullmatch("[0-9]+best_recog", f.name)), key=job_order)
+    candidates = source.glob("**/*best_recog")
+    folders = [folder for folder in candidates if re.fullmatch("[0-9]+best_recog", folder.name)]
+    return sorted(folders, key=job_order)
 
 
 def _gathered_keys(folder: Path, archives: Mapping[Path, Archive]) -> Collection[str]:
-    """Those of `DECODE/logdir/output.1/2best_recog` that `DECODE/2best_recog` has a copy of."""
+    """Returns the keys of `DECODE/logdir/output.1/2best_recog` that `DECODE/2best_recog` copies."""
     logs = folder.parent.parent
     return archives.get(logs.parent / folder.name, ()) if logs.name == "logdir" else ()
 
 
 def read_espnet(source: Path, encoding: str | None) -> Iterator[Block]:
-    folders, entries = rank_folders(source), []
+    folders = rank_folders(source)
+    entries = []
     archives = {folder: read_archive(file_lines(folder / "text", encoding)) for folder in folders}
     for folder, texts in archives.items():
         gathered = _gathered_keys(folder, archives)

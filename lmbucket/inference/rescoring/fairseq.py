@@ -33,13 +33,14 @@ class _Sentence:
     hypotheses: list[dict[str, Line]] = field(default_factory=list)  # the H-, D- and P- of each
 
     def takes(self, kind: str, key: int, line: Line) -> bool:
+        """Returns whether this line, of this kind and id, goes on with the sentence."""
         if key != self.id or kind == "S" or kind in self.opening:
             return False
         # Where no S- or T- line opens a list, the next file may as well begin another.
         return bool(self.opening) or line.path == self.first.path or not self._begins(kind)
 
     def _begins(self, kind: str) -> bool:
-        """Whether a line of this kind begins a hypothesis."""
+        """Returns whether a line of this kind begins a hypothesis."""
         return not self.hypotheses or kind == "H" or kind in self.hypotheses[-1]
 
     def add(self, kind: str, line: Line) -> None:
@@ -52,11 +53,12 @@ class _Sentence:
 
 
 def _sentences(lines: Iterable[Line]) -> list[_Sentence]:
-    """Lines of the log, of alignments and of timings are passed over."""
+    """Returns the lines by sentence, without those of the log, of alignments and of timings."""
     sentences: list[_Sentence] = []
     for line in lines:
         if entry := _ENTRY.fullmatch(line.text.strip(" ")):
-            kind, key = entry[1], int(entry[2])
+            kind = entry[1]
+            key = int(entry[2])
             if not (sentences and sentences[-1].takes(kind, key, line)):
                 sentences.append(_Sentence(key, line))
             sentences[-1].add(kind, line._replace(text=entry[3] or ""))
@@ -77,8 +79,10 @@ def _hypothesis(lines: dict[str, Line], text_kind: str, options: ListOptions) ->
             "over its tokens; keep fairseq's P- lines, or give --first-pass score to take the "
             "scores as written"
         )
-    bits = [checked_score(word, lines["P"].place) for word in lines["P"].text.split() or [""]]
-    return hypothesis.with_total(checked_score(sum(bits) * math.log(2), lines["P"].place))
+    token_line = lines["P"]
+    token_scores = token_line.text.split() or [""]  # so that an empty line is refused
+    bits = sum(checked_score(written, token_line.place) for written in token_scores)
+    return hypothesis.with_total(checked_score(bits * math.log(2), token_line.place))
 
 
 def _block(sentence: _Sentence, options: ListOptions) -> Block:
@@ -96,20 +100,24 @@ def _block(sentence: _Sentence, options: ListOptions) -> Block:
 
 
 def _jobs(sentences: list[_Sentence]) -> Iterator[list[_Sentence]]:
-    """A file for each. Ids come in no order, so nothing else shows where a job ends."""
+    """Yields each file's sentences. Ids come in no order, so nothing else shows a job's end."""
     for _, in_file in groupby(sentences, lambda sentence: sentence.first.path):
         job = list(in_file)
-        for again in duplicates_everseen(job, lambda sentence: sentence.id):
+        for duplicate in duplicates_everseen(job, lambda sentence: sentence.id):
             raise LmbucketError(
-                f"{again.first.place}: sentence {again.id} comes twice in this file; to renumber "
-                "fairseq's lists, keep each job's output in a file of its own"
+                f"{duplicate.first.place}: sentence {duplicate.id} comes twice in this file; to "
+                "renumber fairseq's lists, keep each job's output in a file of its own"
             )
         yield job
 
 
 def read_fairseq(lines: Iterable[Line], options: ListOptions) -> Iterator[Block]:
-    """By rising id, which is the order of its input. The lines may be those of several files."""
+    """Yields the lists by rising id, which is the order of fairseq's input.
+
+    The lines may be those of several files.
+    """
     sentences = _sentences(lines)
-    for job in _jobs(sentences) if options.shared_ids == "renumber" else [sentences]:
+    jobs = _jobs(sentences) if options.shared_ids == "renumber" else [sentences]
+    for job in jobs:
         for sentence in sorted(job, key=lambda sentence: sentence.id):
             yield _block(sentence, options)

@@ -12,7 +12,7 @@ _FIRST_LINES = 300  # fairseq's log comes before its lists
 
 
 def job_order(path: Path) -> list[list[int | str]]:
-    """A key that sorts job 2 before job 10."""
+    """Returns a key that sorts job 2 before job 10."""
     split_names = (re.split("([0-9]+)", name) for name in path.parts)
     return [
         [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
@@ -25,7 +25,11 @@ def job_files(source: str | Path) -> list[Path]:
 
 
 def first_lines(lines: Iterator[Line]) -> tuple[list[str], Iterator[Line]]:
-    """The starts of the first lines that are not blank; and the lines from the first of those."""
+    """Looks ahead in a file, for telling its format.
+
+    It returns the starts of the first lines that are not blank, and all the lines from the first of
+    those on.
+    """
     for first in lines:
         if first.text.strip():
             ahead, lines = tee(chain([first], lines))

@@ -37,7 +37,10 @@ def _require_scores_in_all_or_none(blocks: list[Block]) -> None:
 
 
 def _require_higher_is_better(blocks: list[Block]) -> None:
-    """No log-probability is positive. Other numbers have only their order to show what they are."""
+    """Refuses numbers that may be costs.
+
+    No log-probability is positive. Other numbers have only their order to show what they are.
+    """
     scores = [[hypothesis.score for hypothesis in block.hypotheses] for block in blocks]
     if all(max(list_scores) <= 0 for list_scores in scores):
         return
@@ -51,13 +54,16 @@ def _require_higher_is_better(blocks: list[Block]) -> None:
 
 
 def _orient(blocks: list[Block], first_pass: FirstPass | None) -> None:
+    """Turns costs into scores, so that higher is better."""
     if first_pass is None:
         _require_higher_is_better(blocks)
     for block in blocks:
         if first_pass and not block.has_scores:
             raise LmbucketError(f"{block.place} has no scores; leave out --first-pass")
         if first_pass == "cost":
-            block.hypotheses = [replace(entry, score=-entry.score) for entry in block.hypotheses]
+            block.hypotheses = [
+                replace(hypothesis, score=-hypothesis.score) for hypothesis in block.hypotheses
+            ]
         if any(hypothesis.score == math.inf for hypothesis in block.hypotheses):
             raise LmbucketError(
                 f"{block.place}: a hypothesis of this list is infinitely good; only a score of "
@@ -66,7 +72,7 @@ def _orient(blocks: list[Block], first_pass: FirstPass | None) -> None:
 
 
 def gathered(blocks: Iterable[Block], options: ListOptions) -> NbestLists:
-    """In order of first appearance."""
+    """Returns the blocks as lists, in order of first appearance."""
     by_id = _by_id(blocks, options.shared_ids)
     _require_scores_in_all_or_none(list(by_id.values()))
     _orient(list(by_id.values()), options.first_pass)

@@ -42,7 +42,8 @@ def _reference(given: Any, place: str) -> str | None:
 
 
 def _hyporadise_block(record: dict[str, Any], place: str) -> Block:
-    texts, scores = record["input"], record.get("score")
+    texts = record["input"]
+    scores = record.get("score")
     has_scores = scores is not None
     if not has_scores and isinstance(texts, list):
         scores = [-rank for rank in range(len(texts))]  # the order is all that the first pass left
@@ -50,13 +51,15 @@ def _hyporadise_block(record: dict[str, Any], place: str) -> Block:
         raise LmbucketError(
             f'{place}: "input" and "score" must be lists of one length, and not empty'
         )
-    hypotheses = [checked_hypothesis(*pair, place) for pair in zip(texts, scores, strict=True)]
+    hypotheses = [
+        checked_hypothesis(text, score, place) for text, score in zip(texts, scores, strict=True)
+    ]
     key = checked_id(record["id"], place) if "id" in record else None
     return Block(key, place, hypotheses, _reference(record.get("output"), place), has_scores)
 
 
 def _entry(record: Any, place: str) -> tuple[Block, bool]:
-    """A record's block, and whether that is a single hypothesis rather than a list."""
+    """Returns a record's block, and whether that is a single hypothesis rather than a list."""
     if isinstance(record, dict) and "input" in record and not {"hypotheses", "text"} & set(record):
         return _hyporadise_block(record, place), False
     (key,) = required(record, ("id",), place)

@@ -21,7 +21,7 @@ _RESAMPLES = 1000
 
 @dataclass(frozen=True)
 class Judge:
-    """Some hypotheses, list after list. Its methods take a score for each of them."""
+    """A metric over some hypotheses, list after list. Its methods take a score for each."""
 
     metric: CorpusMetric
     rows: np.ndarray  # their positions among the hypotheses of all lists
@@ -30,21 +30,25 @@ class Judge:
 
     @cached_property
     def sizes(self) -> np.ndarray:
+        """Returns each list's number of hypotheses."""
         return np.unique(self.list_numbers, return_counts=True)[1]
 
     def only(self, kept: np.ndarray) -> "Judge":
+        """Returns a judge of the hypotheses that the mask keeps."""
         return Judge(self.metric, self.rows[kept], self.list_numbers[kept], self.statistics[kept])
 
     def _chosen(self, scores: np.ndarray) -> np.ndarray:
-        """The statistics of each list's first best."""
+        """Returns the statistics of each list's best hypothesis; in a tie, of the first."""
         starts = np.cumsum(self.sizes) - self.sizes
         tops = np.flatnonzero(scores == np.maximum.reduceat(scores, starts).repeat(self.sizes))
         return self.statistics[tops[np.searchsorted(tops, starts)]]
 
     def figure(self, scores: np.ndarray) -> float:
+        """Returns the metric's value when each list's best hypothesis is taken."""
         return self.metric.figure(self._chosen(scores).sum(axis=0))
 
     def cost(self, scores: np.ndarray) -> float:
+        """Returns the figure with the sign that makes lower better."""
         return self.figure(scores) if self.metric.counts_errors else -self.figure(scores)
 
     def _figures(self, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
@@ -54,12 +58,16 @@ class Judge:
         return figures
 
     def error_rates(self, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
-        """For a metric that counts errors."""
+        """Returns the rates under both sets of scores, for a metric that counts errors."""
         words = int(self._chosen(before)[:, 1].sum())
         return {"lists": len(self.sizes), "words": words, **self._figures(before, after)}
 
     def comparison(self, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
-        """With the middle 95% of the gains over lists that are drawn again, the same for both."""
+        """Returns the figures under both sets of scores, and the gain with its interval.
+
+        The interval is the middle 95% of the gains over lists that are drawn again, the same for
+        both.
+        """
         chosen_before, chosen_after = self._chosen(before), self._chosen(after)
 
         def gain(counts: np.ndarray) -> float:
@@ -67,7 +75,8 @@ class Judge:
             new = self.metric.figure(counts @ chosen_after)
             return old - new if self.metric.counts_errors else new - old
 
-        generator, lists = keyed_generator(0, "bootstrap"), len(self.sizes)
+        generator = keyed_generator(0, "bootstrap")
+        lists = len(self.sizes)
         draws = (
             np.bincount(generator.integers(lists, size=lists), minlength=lists)
             for _ in range(_RESAMPLES)
@@ -91,7 +100,7 @@ class Judges:
 def _comparable(
     texts: list[str], references: list[str], options: RescoreOptions
 ) -> tuple[list[str], list[str]]:
-    """Without differences that are not errors of the first pass."""
+    """Returns the texts and references without differences that are not the first pass's errors."""
     texts = list(map(clean, texts))
     if options.markup != "keep":
         texts, references = undone(texts), undone(references)
@@ -101,7 +110,7 @@ def _comparable(
 
 
 def judges_of(lists: NbestLists, references: Mapping[Id, str], options: RescoreOptions) -> Judges:
-    """For the lists that have a reference."""
+    """Returns the judges of the lists that have a reference."""
     if not any(references.values()):
         raise LmbucketError("the references hold no words; check them")
     if options.metric is None and lacks_word_breaks(references.values()):
@@ -114,7 +123,8 @@ def judges_of(lists: NbestLists, references: Mapping[Id, str], options: RescoreO
             "warning: there is no reference for %s, which are left out of the rates",
             some_ids(missing),
         )
-    keys, hypotheses = list(lists), lists.hypotheses()
+    keys = list(lists)
+    hypotheses = lists.hypotheses()
     list_numbers = np.repeat(np.arange(len(keys)), [len(lists[key]) for key in keys])
     rows = np.flatnonzero([keys[number] in references for number in list_numbers])
     texts, truths = _comparable(

@@ -31,12 +31,12 @@ _ENDINGS = ("", ".txt", ".gz", ".txt.gz")
 
 
 def is_kaldi(start: Sequence[str]) -> bool:
-    """By a file's first lines."""
+    """Returns whether a file that begins with these lines is Kaldi's text."""
     return BAR not in start[0] and _KEY.fullmatch(start[0].split()[0]) is not None
 
 
 def _job_of(path: Path, names: Sequence[str]) -> str | None:
-    """What stands before one of these names: "nbest.1." for `nbest.1.text.gz`."""
+    """Returns what stands before one of these names: "nbest.1." for `nbest.1.text.gz`."""
     bare = path.name.removesuffix(".gz").removesuffix(".txt")
     for name in names:
         if bare.endswith(name):
@@ -45,17 +45,21 @@ def _job_of(path: Path, names: Sequence[str]) -> str | None:
 
 
 def _beside(text: Path, names: Sequence[str]) -> Path | None:
-    """Such as `ac_cost`, `ac_cost.txt.gz`, or for `nbest.1.text`, `nbest.1.ac_cost`."""
+    """Returns the file of one of these names that belongs with a text, if there is one.
+
+    That may be `ac_cost`, `ac_cost.txt.gz`, or for `nbest.1.text`, `nbest.1.ac_cost`.
+    """
     for job in (_job_of(text, _TEXTS) or "", f"{text.stem}.", ""):
         for name in names:
             for ending in _ENDINGS:
-                if (path := text.with_name(job + name + ending)).is_file():
+                path = text.with_name(job + name + ending)
+                if path.is_file():
                     return path
     return None
 
 
 def job_texts(files: Sequence[Path], encoding: str | None) -> list[Path]:
-    """Each job's text among a folder's files, which also hold costs, alignments and logs."""
+    """Returns each job's text in a folder that also holds costs, alignments and logs."""
     texts = []
     for path in files:
         if _job_of(path, _TEXTS) is not None and _beside(path, _TEXTS) == path:
@@ -78,14 +82,15 @@ def job_texts(files: Sequence[Path], encoding: str | None) -> list[Path]:
 
 
 def _named_costs(costs: Sequence[str]) -> dict[str, Path]:
-    """Those of --costs by name, the acoustic one first."""
+    """Returns the files of --costs by name, the acoustic one first."""
     paths = [Path(cost) for cost in costs]
 
     def is_named(path: Path, names: Sequence[str]) -> bool:
         return any(name in path.name for name in names)
 
     acoustic = [path for path in paths if is_named(path, _ACOUSTIC_COSTS)]
-    acoustic = acoustic or [path for path in paths if not is_named(path, _LM_COSTS)][:1]
+    if not acoustic:  # then it is the first that is not named as a language model's
+        acoustic = [path for path in paths if not is_named(path, _LM_COSTS)][:1]
     if len(acoustic) != 1 or not all_unique(path.name for path in paths):
         raise LmbucketError(
             f"--costs names {', '.join(map(str, paths))}; give one file of acoustic costs, such as "
@@ -95,7 +100,8 @@ def _named_costs(costs: Sequence[str]) -> dict[str, Path]:
 
 
 def _costs_beside(text: Line) -> dict[str, Path]:
-    acoustic, lm = _beside(text.path, _ACOUSTIC_COSTS), _beside(text.path, _LM_COSTS)
+    acoustic = _beside(text.path, _ACOUSTIC_COSTS)
+    lm = _beside(text.path, _LM_COSTS)
     if not acoustic:
         raise LmbucketError(
             f"{text.place}: Kaldi's text needs its costs; put ac_cost and lm_cost beside it, or "
@@ -125,7 +131,8 @@ def _entries(texts: Archive, options: ListOptions) -> Iterator[RankedEntry]:
     scale = _ACOUSTIC_SCALE if options.acoustic_scale is None else options.acoustic_scale
     columns = [list(numbers_for(texts, path, options.encoding)) for path in files.values()]
     for (key, line), *costs in zip(texts.items(), *columns, strict=True):
-        if not (parts := _KEY.fullmatch(key)):
+        parts = _KEY.fullmatch(key)
+        if not parts:
             raise LmbucketError(
                 f"{line.place}: {key!r:.60} is not UTTERANCE-N; write `utt-1 the words`"
             )
@@ -137,7 +144,7 @@ def _entries(texts: Archive, options: ListOptions) -> Iterator[RankedEntry]:
 
 
 def read_kaldi(lines: Iterable[Line], options: ListOptions) -> Iterator[Block]:
-    """The lines may be those of several jobs' texts."""
+    """Returns the lists in these lines, which may be those of several jobs' texts."""
     jobs = [read_archive(job) for _, job in groupby(lines, lambda line: line.path)]
     if options.costs and len(jobs) > 1:
         raise LmbucketError(

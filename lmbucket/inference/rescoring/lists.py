@@ -23,9 +23,10 @@ class Hypothesis:
     decoder_score: float | None = field(default=None, compare=False)
 
     def with_total(self, total: float) -> "Hypothesis":
-        """For a decoder that divides by the length: a model's total can only be added to a total.
+        """Returns the hypothesis with `total` as its score, for a decoder that divides by length.
 
-        The decoder's own score becomes a feature, so that tuning can go back to it.
+        A model's total can only be added to a total. The decoder's own score becomes a feature, so
+        that tuning can go back to it.
         """
         features = {**self.features, "decoder_score": self.score}
         return replace(self, score=total, features=features, decoder_score=self.score)
@@ -53,19 +54,22 @@ class Block:
 
 
 class NbestLists(dict[Id, list[Hypothesis]]):
-    """By id, with the references that came with them."""
+    """The lists by id, with the references that came with them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.references: dict[Id, str] = {}
 
     def hypotheses(self) -> list[Hypothesis]:
-        """Those of all lists, end to end."""
+        """Returns the hypotheses of all lists, end to end."""
         return [hypothesis for hypotheses in self.values() for hypothesis in hypotheses]
 
 
 def neighbours_joined(entries: Iterable[tuple[Block, bool]]) -> Iterator[Block]:
-    """Each entry says whether it is a single hypothesis. A run of those with one id is a block."""
+    """Yields the blocks, with each run of single hypotheses of one id joined into one.
+
+    An entry is a block, and whether that is a single hypothesis.
+    """
     run: Block | None = None
     for block, is_single in entries:
         if run and is_single and block.id == run.id:
@@ -89,7 +93,10 @@ def checked_text(text: Any, place: str) -> str:
 
 
 def checked_id(given: Any, place: str) -> Id:
-    """0 and "0" are one id, so that lists and references may come in different formats."""
+    """Returns an id in its one form, in which 0 and "0" are the same.
+
+    That lets lists and references come in different formats.
+    """
     if isinstance(given, float) and given.is_integer():
         given = int(given)
     if isinstance(given, bool) or not isinstance(given, int | str) or not str(given).strip():
@@ -99,7 +106,7 @@ def checked_id(given: Any, place: str) -> Id:
 
 
 def as_number(given: Any) -> float:
-    """NaN for what is none."""
+    """Returns the value as a float, or NaN if it is no number."""
     try:
         return math.nan if isinstance(given, bool) else float(given)
     except (TypeError, ValueError, OverflowError):
@@ -107,23 +114,29 @@ def as_number(given: Any) -> float:
 
 
 def checked_score(given: Any, place: str) -> float:
-    """It may be infinite, which is how a decoder rules a hypothesis out."""
-    if math.isnan(number := as_number(given)):
+    """Returns a score. It may be infinite, which is how a decoder rules a hypothesis out."""
+    number = as_number(given)
+    if math.isnan(number):
         raise LmbucketError(f"{place}: the score {given!r:.40} is not a number like -12.5")
     return number
 
 
 def checked_hypothesis(text: Any, score: Any, place: str, features: Any = None) -> Hypothesis:
-    """One line gets single spaces. Several keep their breaks and indentation."""
+    """Returns a hypothesis from what a file holds.
+
+    A text of one line gets single spaces. One of several keeps its breaks and indentation.
+    """
     cleaned = checked_text(text, place)
     text = text.strip() if "\n" in text.strip() else cleaned
-    if not isinstance(features or {}, Mapping):
+    features = features or {}
+    if not isinstance(features, Mapping):
         raise LmbucketError(f'{place}: write the features as {{"name": number, ...}}')
-    numbers = {str(name): checked_score(value, place) for name, value in (features or {}).items()}
+    numbers = {str(name): checked_score(value, place) for name, value in features.items()}
     return Hypothesis(text, checked_score(score, place), numbers)
 
 
 def required(record: Any, names: Sequence[str], place: str) -> list[Any]:
+    """Returns the record's values for these names, all of which it must have."""
     missing = [name for name in names if not isinstance(record, Mapping) or name not in record]
     if missing:
         raise LmbucketError(f'{place}: "{missing[0]}" is missing; give {", ".join(names)}')
@@ -131,20 +144,25 @@ def required(record: Any, names: Sequence[str], place: str) -> list[Any]:
 
 
 def listed_hypotheses(given: Any, place: str) -> list[Hypothesis]:
-    """From {"text", "score", "features"} objects or (text, score, features); those are optional."""
+    """Returns hypotheses from {"text", "score", "features"} objects, or such tuples.
+
+    The features may be left out.
+    """
     if not isinstance(given, list | tuple) or not given:
         raise LmbucketError(f"{place}: the hypotheses must be a list of at least one")
     hypotheses = []
     for entry in given:
         if isinstance(entry, list | tuple) and len(entry) in (2, 3):
-            text, score, *features = entry
+            text, score = entry[:2]
+            features = entry[2] if len(entry) == 3 else None
         else:
             text, score = required(entry, ("text", "score"), place)
-            features = [entry.get("features")]
-        hypotheses.append(checked_hypothesis(text, score, place, *features))
+            features = entry.get("features")
+        hypotheses.append(checked_hypothesis(text, score, place, features))
     return hypotheses
 
 
 def some_ids(ids: Sequence[Any]) -> str:
+    """Returns the first few ids, for a message."""
     shown = ", ".join(map(str, ids[:5]))
     return f"{shown} and {len(ids) - 5:,} more" if len(ids) > 5 else shown

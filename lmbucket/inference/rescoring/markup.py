@@ -14,7 +14,8 @@ _FACTORED_WORD = r"[^|\s]+(?:\|[^|\s]+)+"
 class Mark(NamedTuple):
     word: str  # a pattern for a word that shows it
     undo: Callable[[str], str]
-    in_every_word: bool = False  # of all the texts, or else it is their own, as in `ls|wc`
+    # Whether it is markup only if every word of every text has it. `ls|wc` is the text's own.
+    in_every_word: bool = False
 
 
 def _without_factors(text: str) -> str:
@@ -49,7 +50,7 @@ MODEL_MARKS = (
 
 
 def undone(texts: Sequence[str], marks: Sequence[Mark] = MARKS) -> list[str]:
-    """Those without markup stay exactly as they are."""
+    """Returns the texts without these marks. A text that has none stays exactly as it is."""
     plain = texts
     for mark in marks:
         words = (word for text in plain for word in text.split())
@@ -60,6 +61,9 @@ def undone(texts: Sequence[str], marks: Sequence[Mark] = MARKS) -> list[str]:
 
 
 def marks_unknown_to(tokenizer: Tokenizer) -> list[Mark]:
-    """A model that was trained on a mark has words with it. Subwords can spell anything."""
+    """Returns the marks that no word of the model's shows, so that it was not trained on them.
+
+    For a model of subwords, which can spell anything, that is all of them.
+    """
     words = tokenizer.vocabulary.tokens if tokenizer.unit == "word" else []
     return [mark for mark in MODEL_MARKS if not any(map(re.compile(mark.word).fullmatch, words))]

@@ -28,7 +28,11 @@ def _error_rate(name: str, units: Callable[[str], Sequence[str]]) -> CorpusMetri
     def statistics(text: str, reference: str) -> tuple[int, int]:
         return distance(units(text), units(reference)), len(units(reference))
 
-    return CorpusMetric(name, statistics, lambda sums: float(sums[0] / max(1, sums[1])), True)
+    def figure(sums: np.ndarray) -> float:
+        errors, length = sums
+        return float(errors / max(1, length))
+
+    return CorpusMetric(name, statistics, figure, counts_errors=True)
 
 
 def _bleu(tokenizer: str) -> CorpusMetric:
@@ -45,7 +49,7 @@ def _bleu(tokenizer: str) -> CorpusMetric:
             matches, totals, length, reference_length, bleu.smooth_method
         ).score
 
-    return CorpusMetric("bleu", statistics, figure, False)
+    return CorpusMetric("bleu", statistics, figure, counts_errors=False)
 
 
 def _character_ngrams(text: str, order: int) -> Counter[str]:
@@ -54,29 +58,36 @@ def _character_ngrams(text: str, order: int) -> Counter[str]:
 
 
 def _chrf_statistics(text: str, reference: str) -> list[int]:
-    """For each order: the text's n-grams, the reference's, and those in both.
+    """Returns, for each order, how many n-grams the text has, the reference, and both.
 
     sacrebleu has no public call for these counts. The tests hold the result to its chrF.
     """
     statistics = []
     for order in _CHRF_ORDERS:
-        written, wanted = _character_ngrams(text, order), _character_ngrams(reference, order)
-        statistics += [written.total() if wanted else 0, wanted.total(), (written & wanted).total()]
+        in_text, in_reference = _character_ngrams(text, order), _character_ngrams(reference, order)
+        statistics += [
+            in_text.total() if in_reference else 0,
+            in_reference.total(),
+            (in_text & in_reference).total(),
+        ]
     return statistics
 
 
 def _chrf(sums: np.ndarray) -> float:
     orders = sums.reshape(-1, 3)
-    written, wanted, matches = orders[orders[:, :2].all(axis=1)].T
+    in_text, in_reference, matches = orders[orders[:, :2].all(axis=1)].T
     if not matches.any():
         return 0.0
-    precision, recall = (matches / written).mean(), (matches / wanted).mean()
+    precision, recall = (matches / in_text).mean(), (matches / in_reference).mean()
     factor = _CHRF_BETA**2
     return float(100 * (1 + factor) * precision * recall / (factor * precision + recall))
 
 
 def _bleu_tokenizer_for(references: Collection[str]) -> str:
-    """sacrebleu's usual one splits at spaces, so it would make one word of a Chinese sentence."""
+    """Returns the name of the tokenizer of sacrebleu's that suits the references' script.
+
+    The usual one splits at spaces, so it would make one word of a Chinese sentence.
+    """
     if is_chinese(references):
         return "zh"
     return "char" if in_unspaced_script(references) else "13a"
@@ -88,5 +99,5 @@ def corpus_metric(
     if name == "bleu":
         return _bleu(bleu_tokenizer or _bleu_tokenizer_for(references))
     if name == "chrf":
-        return CorpusMetric(name, _chrf_statistics, _chrf, False)
+        return CorpusMetric(name, _chrf_statistics, _chrf, counts_errors=False)
     return _error_rate(name, str.split if name == "wer" else str)

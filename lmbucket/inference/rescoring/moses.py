@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lmbucket.errors import LmbucketError
@@ -36,26 +36,35 @@ def _unescaped(text: str) -> str:
 
 
 def _features(written: str) -> dict[str, float]:
-    """Of `LM0= -1 TM0= -2 -3`, the last is named TM0.2. So is a second `TM0=`."""
+    """Returns the features by name. Of `LM0= -1 TM0= -2 -3`, the last is named TM0.2.
+
+    So is the number after a second `TM0=`.
+    """
     features: dict[str, float] = {}
     counts: Counter[str] = Counter()
     name = ""
     for word in re.sub(r"(?<=\w)[=:]", "= ", written).split():
         if word.endswith("="):
             name = word[:-1]
-        elif name and not math.isnan(value := as_number(word)):
+            continue
+        value = as_number(word)
+        if name and not math.isnan(value):
             counts[name] += 1
             features[name if counts[name] == 1 else f"{name}.{counts[name]}"] = value
     return features
 
 
 def _is_marians(features: Mapping[str, float]) -> bool:
-    """Its F0, F1 and so on are each model's total, even where its score is divided by length."""
+    """Returns whether the features are Marian's F0, F1 and so on.
+
+    Those are each model's total, even where Marian's score is divided by length.
+    """
     return bool(features) and all(re.fullmatch(r"F\d+", name) for name in features)
 
 
 def _entry(line: Line, options: ListOptions) -> Block:
-    text, place = line.text.strip(), line.place
+    text = line.text.strip()
+    place = line.place
     fields = [field.strip() for field in text.split(BAR)]
     if len(fields) < 3:
         raise LmbucketError(
@@ -71,12 +80,12 @@ def _entry(line: Line, options: ListOptions) -> Block:
             "`ID ||| TEXT ||| FEATURES ||| SCORE` (the features may be empty), or use JSON Lines"
         )
     # Moses puts alignments after the score, and Marian before the features.
-    at = min(3, len(fields) - 1)
-    while at + 1 < len(fields) and re.search("[A-Za-z]\\w*[=:]", fields[at]):
-        at += 1
-    features = _features(fields[at - 1]) if at > 2 else {}
-    hypothesis = checked_hypothesis(_unescaped(fields[1]), fields[at], place, features)
-    hypothesis = replace(hypothesis, written=(fields[2:at], fields[at + 1 :]))
+    score_at = min(3, len(fields) - 1)
+    while score_at + 1 < len(fields) and re.search("[A-Za-z]\\w*[=:]", fields[score_at]):
+        score_at += 1
+    features = _features(fields[score_at - 1]) if score_at > 2 else {}
+    hypothesis = checked_hypothesis(_unescaped(fields[1]), fields[score_at], place, features)
+    hypothesis = replace(hypothesis, written=(fields[2:score_at], fields[score_at + 1 :]))
     if options.first_pass is None and _is_marians(features):
         hypothesis = hypothesis.with_total(sum(features.values()))
     return Block(checked_id(_unescaped(fields[0]), place), place, [hypothesis])
@@ -86,16 +95,23 @@ def read_moses(lines: Iterable[Line], options: ListOptions) -> Iterator[Block]:
     return neighbours_joined((_entry(line, options), True) for line in lines if line.text.strip())
 
 
-def moses_line(key: Id, hypothesis: Hypothesis, ours: Mapping[str, float], score: float) -> str:
-    """With the first pass's features, and ours after them."""
+def moses_line(key: Id, hypothesis: Hypothesis, added: Mapping[str, float], score: float) -> str:
+    """Returns a hypothesis's line, with the first pass's features and the `added` after them."""
 
     def spelt(features: Mapping[str, float]) -> str:
         return " ".join(
             f"{re.sub(r'[|= ]', '_', name)}= {value:.10g}" for name, value in features.items()
         )
 
-    before, after = hypothesis.written or ([spelt(hypothesis.features)], [])
-    *before, features = before or [""]
-    fields = [hypothesis.text, *before, f"{features} {spelt(ours)}".strip(), f"{score:.4f}", *after]
+    before: Sequence[str] = ()  # the fields between the text and the features
+    after: Sequence[str] = ()  # those after the score
+    if hypothesis.written:
+        up_to_features, after = hypothesis.written
+        before = up_to_features[:-1]
+        features = up_to_features[-1] if up_to_features else ""
+    else:
+        features = spelt(hypothesis.features)
+    features = f"{features} {spelt(added)}".strip()
+    fields = [hypothesis.text, *before, features, f"{score:.4f}", *after]
     name = _escaped(_escaped(str(key)), re.compile(r"\|"))
     return f" {BAR} ".join([name, *map(_escaped, fields)])

@@ -55,7 +55,7 @@ FORMATS = {
 
 
 def recognised(start: Sequence[str]) -> str:
-    """The format of a file that begins with these lines."""
+    """Returns the format of a file that begins with these lines."""
     return next(name for name, candidate in FORMATS.items() if candidate.fits(start))
 
 
@@ -67,7 +67,7 @@ def _refuse_unused(options: ListOptions, source: object, name: str) -> None:
 
 
 def _opened(files: Iterable[Path], options: ListOptions) -> Iterator[tuple[str, Iterator[Line]]]:
-    """The format and the lines of each file that is not blank."""
+    """Yields the format and the lines of each file that is not blank."""
     for path in files:
         start, lines = first_lines(file_lines(path, options.encoding))
         if start:
@@ -77,7 +77,10 @@ def _opened(files: Iterable[Path], options: ListOptions) -> Iterator[tuple[str, 
 
 
 def _shows_lists(path: Path, encoding: str | None) -> bool:
-    """Among a recogniser's own files, most of which are logs, costs and binary lattices."""
+    """Returns whether one of a recogniser's own files holds lists.
+
+    Most of them are logs, costs and binary lattices.
+    """
     with suppress(LmbucketError):
         start, _ = first_lines(file_lines(path, encoding))
         return any(map(_ENTRY_OF_A_LIST.match, start))
@@ -88,7 +91,8 @@ def _files_of_lists(source: str | Path, options: ListOptions) -> list[Path]:
     files = job_files(source)
     if not Path(source).is_dir() or options.format not in (None, "kaldi"):
         return files
-    if not (texts := set(kaldi.job_texts(files, options.encoding))):
+    texts = set(kaldi.job_texts(files, options.encoding))
+    if not texts:
         return files
     if not options.format:
         texts |= {path for path in files if _shows_lists(path, options.encoding)}
@@ -99,8 +103,11 @@ def _file_blocks(files: Iterable[Path], options: ListOptions) -> Iterator[Block]
     for name, opened in groupby(_opened(files, options), lambda pair: pair[0]):
         reader = FORMATS[name]
         file_by_file = (lines for _, lines in opened)
-        for lines in [chain.from_iterable(file_by_file)] if reader.spans_files else file_by_file:
-            yield from reader.read(lines, options)
+        if reader.spans_files:
+            yield from reader.read(chain.from_iterable(file_by_file), options)
+        else:
+            for lines in file_by_file:
+                yield from reader.read(lines, options)
 
 
 def _blocks(source: Any, options: ListOptions) -> Iterator[Block]:
@@ -121,7 +128,8 @@ def _blocks(source: Any, options: ListOptions) -> Iterator[Block]:
 
 
 def read_nbest(source: Any, options: ListOptions = _DEFAULTS) -> NbestLists:
-    """From a file, a folder or {id: [(text, score)]}, in order of first appearance."""
-    if not (lists := gathered(_blocks(source, options), options)):
+    """Returns the lists of a file, a folder or {id: [(text, score)]}, in order of appearance."""
+    lists = gathered(_blocks(source, options), options)
+    if not lists:
         raise LmbucketError(f"{source} holds no n-best entries; check that it is not empty")
     return lists

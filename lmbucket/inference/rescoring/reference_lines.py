@@ -11,7 +11,8 @@ from lmbucket.text.normalisation import clean
 from lmbucket.text.reader import named_format
 
 # What may follow a leading id, and then sclite's `the words (id)`.
-_SPACE, _TRN = " ", "trn"
+_SPACE = " "
+_TRN = "trn"
 _LAYOUTS = (BAR, "\t", ",", ";", "|", " : ", ":", _SPACE, _TRN)
 _COLUMN_SEPARATORS = ("\t", ",", ";", "|")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -30,7 +31,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _split(line: Line, layout: str) -> tuple[str, str] | None:
-    """Its id and the rest, if it has this layout."""
+    """Returns a line's id and the rest, or None if it does not have this layout."""
     if layout == _TRN:
         text, bracket, name = line.text.rstrip().rpartition("(")
         return (clean(name[:-1]), text) if bracket and name.endswith(")") else None
@@ -42,9 +43,11 @@ def _split(line: Line, layout: str) -> tuple[str, str] | None:
 
 
 def _list_name(name: str, names: Collection[str]) -> str | None:
-    """The list that an id stands for. 007 stands for 7, unless a list is called 007."""
+    """Returns the list that an id stands for. 007 stands for 7, unless a list is called 007."""
+    if name in names:
+        return name
     unpadded = re.sub("^0+(?=[0-9]+$)", "", name)
-    return name if name in names else unpadded if unpadded in names else None
+    return unpadded if unpadded in names else None
 
 
 def _could_be_id(name: str, names: Collection[str]) -> bool:
@@ -52,11 +55,12 @@ def _could_be_id(name: str, names: Collection[str]) -> bool:
 
 
 def _ids_in(lines: Sequence[Line], layout: str) -> list[str]:
-    return [parts[0] for line in lines if (parts := _split(line, layout))]
+    splits = (_split(line, layout) for line in lines)
+    return [name for name, _ in filter(None, splits)]
 
 
 def seem_to_have_ids(lines: Sequence[Line], names: Collection[str]) -> bool:
-    """Whether to read these lines as words alone might count ids as words.
+    """Returns whether to read these lines as words alone might count ids as words.
 
     A sentence may begin with a number, so one line decides only with an id such as utt7.
     """
@@ -70,15 +74,19 @@ def seem_to_have_ids(lines: Sequence[Line], names: Collection[str]) -> bool:
             return True
     # Ids in a place where they are not read, such as the second column.
     cells = (re.split(r'[\s,;:|()"\[\]]+', line.text) for line in lines)
-    held = {cell for row in cells for cell in row if cell in names and re.search(r"\d", cell)}
+    named_lists = {
+        cell for row in cells for cell in row if cell in names and re.search(r"\d", cell)
+    }
     # One without a digit could be a word, unless it has a column to itself.
     columns = (re.split(r"[\t,;|]", line.text) for line in lines)
-    held |= {cell.strip() for row in columns if row[1:] for cell in row if cell.strip() in names}
-    return 2 * len(held) > max(len(lines), 2)
+    for row in columns:
+        if len(row) > 1:
+            named_lists.update(cell for cell in map(str.strip, row) if cell in names)
+    return 2 * len(named_lists) > max(len(lines), 2)
 
 
 def _layout(lines: Sequence[Line], names: Collection[str]) -> str:
-    """The one that finds the most lists."""
+    """Returns the layout whose ids find the most lists."""
     if BAR in lines[0].text:
         return BAR
     fits = {}
@@ -95,7 +103,7 @@ def _layout(lines: Sequence[Line], names: Collection[str]) -> str:
 
 
 def _cell(text: str, separator: str, line: Line, is_one_text: bool) -> str:
-    """What follows the id in a table's row."""
+    """Returns the text that follows the id in a table's row."""
     text = text.strip().rstrip(separator).strip()
     # Between tabs, a spreadsheet quotes only a text with quotes in it; other quotes are words'.
     if _QUOTED.fullmatch(text) and (separator != "\t" or '""' in text or line.text[0] == '"'):
@@ -109,17 +117,24 @@ def _cell(text: str, separator: str, line: Line, is_one_text: bool) -> str:
 
 
 def table_cells(lines: Sequence[Line]) -> list[Line]:
-    """Lines without ids. In a file that is named as a table, each is a cell, and may be quoted."""
+    """Returns lines without ids as texts.
+
+    In a file that is named as a table, each line is a cell, and may be quoted.
+    """
     cells = []
     for line in lines:
-        kind, text = named_format(line.path), line.text.strip()
+        kind = named_format(line.path)
+        text = line.text.strip()
         is_quoted = kind == "csv" or (kind == "tsv" and '""' in text)
         cells.append(line._replace(text=_unquoted(text)) if is_quoted else line)
     return cells
 
 
 def require_unquoted(references: Collection[str], source: object, reading: str) -> None:
-    """A text may be a quotation, but when all are, the program that wrote them is the likelier."""
+    """Refuses references that all stand in quotes.
+
+    A text may be a quotation, but when all are, the program that wrote them is the likelier cause.
+    """
     if len(references) > 1 and all(_QUOTED.fullmatch(text.strip("[], ")) for text in references):
         raise LmbucketError(
             f"{source}: every reference stands in quotes. They may be the file's (remove them), "
@@ -130,7 +145,11 @@ def require_unquoted(references: Collection[str], source: object, reading: str) 
 def keyed_entries(
     lines: Sequence[Line], names: Collection[str], is_declared: bool, other_reading: str
 ) -> Iterator[Entry]:
-    """`names` are the lists' ids. `is_declared` says that the user has asked for ids."""
+    """Yields each line's id and text.
+
+    `names` are the lists' ids, and `is_declared` says that the user has asked for ids.
+    `other_reading` ends the message for a line without an id.
+    """
     lines = [line for line in lines if line.text.strip(",; \t") and not line.text.startswith(";;")]
     layout = _layout(lines, names) if lines else _SPACE
     ids_have_digits = layout != BAR and all(re.search(r"\d", name) for name in names)

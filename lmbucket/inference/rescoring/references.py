@@ -44,7 +44,7 @@ def _holds_lists(path: Path, encoding: str | None) -> bool:
 
 
 def lists_with_references(source: Any, options: ListOptions) -> NbestLists | None:
-    """If that is what a file or a folder holds, and not references alone."""
+    """Returns the lists in a file or a folder, or None if it holds references alone."""
     if isinstance(source, Mapping):
         return None
     files = [path for path in job_files(source) if path.is_file()]  # a pipe is read only once
@@ -54,6 +54,7 @@ def lists_with_references(source: Any, options: ListOptions) -> NbestLists | Non
 
 
 def _by_line(source: Any, lines: list[Line], ids: Sequence[Id], is_declared: bool) -> dict[Id, str]:
+    """Returns the references by id, from a line for each list in turn."""
     filled = [line for line in lines if line.text.strip()]
     if len(filled) == len(ids):
         lines = filled
@@ -79,14 +80,20 @@ def _by_line(source: Any, lines: list[Line], ids: Sequence[Id], is_declared: boo
 def _by_id(
     entries: Iterable[Entry], ids: Sequence[Id], is_declared: bool, other_reading: str = ""
 ) -> dict[Id, str]:
+    """Returns the references of the lists in `ids`, and refuses what may be another set's.
+
+    `is_declared` says that the user has asked for ids, and `other_reading` ends the messages.
+    """
     references: dict[Id, str] = {}
     places: dict[Id, str] = {}
     for given, text, place in entries:
-        if (key := checked_id(given, place)) in references:
+        key = checked_id(given, place)
+        if key in references:
             raise LmbucketError(
                 f"{place}: id {key!r} has a second reference; remove one{other_reading}"
             )
-        references[key], places[key] = checked_text(text, place), place
+        references[key] = checked_text(text, place)
+        places[key] = place
     listed = set(ids)
     strays = [key for key in references if key not in listed]
     missing = [key for key in ids if key not in references]
@@ -122,14 +129,17 @@ def _json_entries(files: Iterable[list[Line]]) -> Iterable[Entry]:
 
 
 def _named_by_file(files: Mapping[Path, list[Line]], names: Collection[str]) -> list[Entry]:
-    """If each file holds one reference, and most are named after a list, as `utt3.txt`."""
+    """Returns an entry for each file, if most are named after a list, as `utt3.txt`.
+
+    It returns none if a file holds more than one reference.
+    """
     texts = {
         path: [line.text for line in file if line.text.strip()] for path, file in files.items()
     }
-    is_one_each = all(len(own) <= 1 for own in texts.values())
-    if not is_one_each or 2 * sum(path.stem in names for path in files) <= len(files):
+    are_single_lines = all(len(lines) <= 1 for lines in texts.values())
+    if not are_single_lines or 2 * sum(path.stem in names for path in files) <= len(files):
         return []
-    return [Entry(path.stem, "".join(own), str(path)) for path, own in texts.items()]
+    return [Entry(path.stem, "".join(lines), str(path)) for path, lines in texts.items()]
 
 
 def _from_files(source: Any, ids: Sequence[Id], options: ListOptions) -> dict[Id, str]:
@@ -137,8 +147,8 @@ def _from_files(source: Any, ids: Sequence[Id], options: ListOptions) -> dict[Id
     lines = [line for file in files.values() for line in file]
     filled = [line for line in lines if line.text.strip()]
     names = set(map(str, ids))
-    by_id, by_line = options.references_by == "id", options.references_by == "line"
-    if by_line:
+    by_id = options.references_by == "id"
+    if options.references_by == "line":
         return _by_line(source, table_cells(lines), ids, is_declared=True)
     if looks_like_json(" ".join(line.text for line in filled[:3])):
         return _by_id(_json_entries(files.values()), ids, by_id)
@@ -148,9 +158,11 @@ def _from_files(source: Any, ids: Sequence[Id], options: ListOptions) -> dict[Id
     if by_id or has_ids:
         other_reading = _BY_LINE if not by_id and len(filled) <= len(ids) <= len(lines) else ""
         keyed = keyed_entries(filled, names, by_id, other_reading)
-        references, reading = _by_id(keyed, ids, by_id, other_reading), "id"
+        references = _by_id(keyed, ids, by_id, other_reading)
+        reading = "id"
     else:
-        references, reading = _by_line(source, table_cells(lines), ids, is_declared=False), "line"
+        references = _by_line(source, table_cells(lines), ids, is_declared=False)
+        reading = "line"
     if not by_id:
         require_unquoted(references.values(), source, reading)
     return references
@@ -159,11 +171,14 @@ def _from_files(source: Any, ids: Sequence[Id], options: ListOptions) -> dict[Id
 def read_references(
     source: Any, ids: Sequence[Id], options: ListOptions = _DEFAULTS
 ) -> dict[Id, str]:
-    """References for some or all of `ids`: by id, or one plain line for each list in turn."""
+    """Returns references for some or all of `ids`.
+
+    The source has them by id, or as one plain line for each list in turn.
+    """
     if isinstance(source, Mapping):
         entries = [Entry(key, text, f"reference {key!r}") for key, text in source.items()]
-    elif held := lists_with_references(source, options):
-        entries = [Entry(key, text, str(source)) for key, text in held.references.items()]
+    elif lists := lists_with_references(source, options):
+        entries = [Entry(key, text, str(source)) for key, text in lists.references.items()]
     else:
         return _from_files(source, ids, options)
     if options.references_by == "line":

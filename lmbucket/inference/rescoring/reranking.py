@@ -18,7 +18,7 @@ from lmbucket.inference.rescoring.table import Table
 from lmbucket.inference.rescoring.tuning import held_out_figure, tuned_weights
 from lmbucket.inference.scoring import TextScorer
 
-_MOST_TUNED_FEATURES = 30
+_MAX_TUNED_FEATURES = 30
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,12 @@ class Rescoring:
 
 
 def _ranked(table: Table, weights: np.ndarray, further_models: Sequence[str]) -> list[list[Ranked]]:
-    scores, additions = table.scores(weights).tolist(), table.additions(weights).tolist()
+    """Returns each list's hypotheses with their scores under these weights, best first."""
+    scores = table.scores(weights).tolist()
+    additions = table.additions(weights).tolist()
     further_scores = table.rows[:, table.model_columns[1:]].tolist()
-    lists, start = [], 0
+    lists = []
+    start = 0
     for key, hypotheses in table.lists.items():
         entries = {
             row: Ranked(
@@ -85,18 +88,19 @@ def _ranked(table: Table, weights: np.ndarray, further_models: Sequence[str]) ->
 def _compared(
     table: Table, judges: Judges | None, weights: np.ndarray, modelless_weights: np.ndarray
 ) -> tuple[Any, Any]:
-    """By word errors, and by the chosen metric."""
+    """Returns the results before and after: as word error rates, and by the chosen metric."""
     if not judges:
         return None, None
     rows = judges.chosen.rows
-    before, after = table.before[rows], table.scores(weights)[rows]
+    before = table.before[rows]
+    after = table.scores(weights)[rows]
     comparison = judges.chosen.comparison(before, after)
     comparison["no_model"] = judges.chosen.figure(table.scores(modelless_weights)[rows])
     return judges.word_errors.error_rates(before, after), comparison
 
 
 def _judges(lists: NbestLists, source: Any, options: RescoreOptions) -> Judges | None:
-    """From the references in `source`, or else from those that the lists hold."""
+    """Returns judges with the references in `source`, or else with any that the lists hold."""
     if source is not None:
         return judges_of(lists, read_references(source, list(lists), options), options)
     return judges_of(lists, lists.references, options) if any(lists.references.values()) else None
@@ -109,11 +113,12 @@ def _tuning_lists(
         if options.costs:
             raise LmbucketError("costs are for one list; put each list's cost files beside it")
         lists = read_nbest(tune_nbest, options) if tune_nbest else NbestLists()
-    elif held := lists_with_references(tune_on, options):
+    elif lists_in_file := lists_with_references(tune_on, options):
         tune_on = None
-        if held != lists or held.references != lists.references:
-            lists = held
-    if not (judges := _judges(lists, tune_on, options)):
+        if lists_in_file != lists or lists_in_file.references != lists.references:
+            lists = lists_in_file
+    judges = _judges(lists, tune_on, options)
+    if not judges:
         raise LmbucketError(
             "the lists to tune on, such as tune_nbest, need references; give tune_on"
         )
@@ -121,32 +126,37 @@ def _tuning_lists(
 
 
 def _feature_names(lists: NbestLists) -> list[str]:
-    """The commonest first."""
+    """Returns the names of the first pass's features, the commonest first."""
     counts = Counter(name for hypothesis in lists.hypotheses() for name in hypothesis.features)
     return [name for name, _ in counts.most_common()]
 
 
 def _features_to_tune(lists: NbestLists, names: Sequence[str]) -> list[str]:
-    """A feature that is the same throughout each list cannot change a choice."""
+    """Returns the features that vary within a list, since no other can change a choice."""
     varying = set()
     for first, *others in lists.values():
         for other in others:
             varying |= {name for name, _ in first.features.items() ^ other.features.items()}
     names = [name for name in names if name in varying]
-    if len(names) > _MOST_TUNED_FEATURES:
+    if len(names) > _MAX_TUNED_FEATURES:
         log.info(
             "tuning the commonest %d of %d features; the rest keep the first pass's weights",
-            _MOST_TUNED_FEATURES,
+            _MAX_TUNED_FEATURES,
             len(names),
         )
-    return names[:_MOST_TUNED_FEATURES]
+    return names[:_MAX_TUNED_FEATURES]
 
 
 def _require_model_weights(
     lists: NbestLists, options: RescoreOptions, further_models: Sequence[str], given: Mapping
 ) -> None:
-    """First passes score on scales a thousand times apart, so no weight suits them all."""
-    if all(len({entry.score for entry in hypotheses}) == 1 for hypotheses in lists.values()):
+    """Refuses a model without a weight.
+
+    First passes score on scales a thousand times apart, so no default suits them all.
+    """
+    if all(
+        len({hypothesis.score for hypothesis in hypotheses}) == 1 for hypotheses in lists.values()
+    ):
         return  # there is no first pass to outweigh
     flags = [f"--weight {name}=W" for name in further_models if name not in given]
     if options.lm_weight is None:
@@ -168,6 +178,11 @@ def rescore(
     tune_nbest: Any = None,
     references: Any = None,
 ) -> Rescoring:
+    """Reranks the lists in `nbest`, with weights that are given or tuned.
+
+    `given` has the weights of further models and of features, by name. The other arguments are
+    those of `LoadedModel.rescore`.
+    """
     tunes = tune_on is not None or tune_nbest is not None
     if tunes and (given or (options.lm_weight, options.length_bonus) != (None, None)):
         raise LmbucketError(
@@ -177,17 +192,18 @@ def rescore(
         refuse_settings(options, ["references_by"], "no references are named")
     # Read everything first, so that a bad line does not wait for the model.
     lists = read_nbest(nbest, options)
-    tuning_lists, tuning_judges = lists, None
+    tuning_lists = lists
+    tuning_judges = None
     if tunes:
         tuning_lists, tuning_judges = _tuning_lists(lists, options, tune_on, tune_nbest)
     judges = _judges(lists, references, options)
 
     further_models = [f"lm{number}" for number in range(2, len(scorers) + 1)]
     features = [name for name in _feature_names(tuning_lists) if name not in further_models]
-    for name, value in given.items():
+    for name, weight in given.items():
         require_choice("weight", name, [*further_models, *features])
-        if not math.isfinite(value):
-            raise LmbucketError(f"the weight of {name} must be a finite number, not {value}")
+        if not math.isfinite(weight):
+            raise LmbucketError(f"the weight of {name} must be a finite number, not {weight}")
     if tunes:
         features = _features_to_tune(tuning_lists, features) if options.tune_features else []
     else:

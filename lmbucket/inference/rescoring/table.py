@@ -24,7 +24,9 @@ _CASES: dict[str, Callable[[str], str]] = {
     "keep": str,
 }
 # A hypothesis is ruled out this many usual gaps behind its list's best, within these bounds.
-_USUAL_GAPS, _NEAREST, _FARTHEST = 1000, 100, 1e9
+_USUAL_GAPS = 1000
+_NEAREST = 100
+_FARTHEST = 1e9
 
 
 def _as_the_model_reads(
@@ -33,12 +35,15 @@ def _as_the_model_reads(
     if options.markup != "keep":
         marks = MODEL_MARKS if options.markup == "undo" else marks_unknown_to(tokenizer)
         texts = undone(texts, marks)
-    lowers = in_capitals(texts) and knows_lower_case(tokenizer.vocabulary.tokens)
-    return list(map(_CASES[options.case or ("lower" if lowers else "keep")], texts))
+    case = options.case
+    if case is None:
+        lowers = in_capitals(texts) and knows_lower_case(tokenizer.vocabulary.tokens)
+        case = "lower" if lowers else "keep"
+    return list(map(_CASES[case], texts))
 
 
 def _first_pass_column(lists: NbestLists) -> np.ndarray:
-    """Each score less its list's best, so that a huge one does not swallow what is added to it.
+    """Returns each score less its list's best, so that a huge one swallows no additions.
 
     Decoders rule a hypothesis out with -inf, or with a stand-in such as -1e10. All become -inf.
     """
@@ -46,14 +51,23 @@ def _first_pass_column(lists: NbestLists) -> np.ndarray:
     for hypotheses in lists.values():
         scores = sorted({hypothesis.score for hypothesis in hypotheses})
         best = scores[-1]
-        behind += [0.0 if entry.score == best else entry.score - best for entry in hypotheses]
+        behind += [
+            0.0 if hypothesis.score == best else hypothesis.score - best
+            for hypothesis in hypotheses
+        ]
         gaps += [higher - lower for lower, higher in pairwise(scores)]
-    limit = min(max(_USUAL_GAPS * median_low(gaps or [0]), _NEAREST), _FARTHEST)
+    usual_gap = median_low(gaps) if gaps else 0
+    limit = min(max(_USUAL_GAPS * usual_gap, _NEAREST), _FARTHEST)
     column = np.array(behind)
     return np.where(column > -limit, column, -math.inf)
 
 
 class Table:
+    """`rows` has a row for each hypothesis of all lists, and a column for each weight.
+
+    `in_play` marks the hypotheses that the first pass has not ruled out.
+    """
+
     def __init__(
         self,
         lists: NbestLists,
@@ -86,10 +100,11 @@ class Table:
     def _feature(self, name: str) -> np.ndarray:
         values = [hypothesis.features.get(name, 0.0) for hypothesis in self.lists.hypotheses()]
         column = np.where(self.in_play, values, 0.0)
-        if (sizes := np.abs(column)).max() >= _FARTHEST:
-            key = np.repeat(np.array(list(self.lists), object), self._sizes)[sizes.argmax()]
+        largest = np.abs(column).argmax()
+        if abs(column[largest]) >= _FARTHEST:
+            key = np.repeat(np.array(list(self.lists), object), self._sizes)[largest]
             raise LmbucketError(
-                f"list {key!r}: the feature {name} is {column[sizes.argmax()]:g}, which cannot be "
+                f"list {key!r}: the feature {name} is {column[largest]:g}, which cannot be "
                 "weighed; mend it, or leave it out of --weight and give --no-tune-features"
             )
         return column
@@ -97,11 +112,11 @@ class Table:
     def _scored(
         self, scorer: TextScorer, texts: list[str], options: RescoreOptions
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each text's log-probability, and what spelling its unknown words costs besides."""
+        """Returns each text's log-probability, and the further cost of its unknown words."""
         tokenizer = scorer.scorer.tokenizer
         scores = scorer.texts(_as_the_model_reads(texts, tokenizer, options))
         logprobs, spellings, tokens = np.array(
-            [(score.logprob, scorer.spelling(score)[0], score.tokens) for score in scores]
+            [(score.logprob, score.spelling_cost(tokenizer).nats, score.tokens) for score in scores]
         ).T
         # With no token to score in an empty text, as under BERT or without the end token, a model
         # would call it certain.
@@ -111,7 +126,7 @@ class Table:
         return np.where(tokens > 0, logprobs, below_all), spellings
 
     def additions(self, weights: np.ndarray) -> np.ndarray:
-        """What the weights add to each first-pass score."""
+        """Returns what the weights add to each first-pass score."""
         with np.errstate(over="ignore", invalid="ignore"):
             additions = self.rows[:, MODEL:] @ weights[MODEL:]
         if not np.isfinite(additions).all():
@@ -119,5 +134,5 @@ class Table:
         return additions
 
     def scores(self, weights: np.ndarray) -> np.ndarray:
-        """They compare only within a list."""
+        """Returns each hypothesis's weighted score. Scores compare only within a list."""
         return self.rows[:, FIRST_PASS] + self.additions(weights)

@@ -11,7 +11,7 @@ _LONGEST_MEAN_WORD = 4  # in characters, of Chinese or Japanese that was split i
 
 
 def count_words(text: str) -> int:
-    """In a script without spaces, each character counts as one."""
+    """Returns the number of words. In a script without spaces, each character counts as one."""
     return len(_WORD.findall(text))
 
 
@@ -24,7 +24,10 @@ def in_unspaced_script(texts: Collection[str]) -> bool:
 
 
 def is_chinese(texts: Collection[str]) -> bool:
-    """Japanese has Chinese characters too, among about as many kana."""
+    """Returns whether the texts are Chinese.
+
+    Japanese has Chinese characters too, among about as many kana.
+    """
     han = _count(r"\p{Han}", texts)
     return in_unspaced_script(texts) and han > 0.9 * _count(f"[{UNSPACED_LETTERS}]", texts)
 
@@ -35,11 +38,17 @@ def lacks_word_breaks(texts: Collection[str]) -> bool:
 
 
 def in_capitals(texts: Collection[str]) -> bool:
-    """As many recognisers write everything. Tags such as <unk> may still be in lower case."""
+    """Returns whether most texts are in capitals, as many recognisers write everything.
+
+    Tags such as <unk> may still be in lower case.
+    """
     return sum(map(str.isupper, texts)) > sum(text != text.upper() for text in texts)
 
 
 def knows_lower_case(tokens: Collection[str]) -> bool:
-    """Of a vocabulary. A token's first character may only mark a word's start."""
+    """Returns whether a vocabulary has a fair number of tokens in lower case.
+
+    It goes by their last characters, since a first one may only mark a word's start.
+    """
     ends = [token[-1:] for token in tokens]
     return 2 * sum(map(str.islower, ends)) > sum(map(str.isupper, ends))
