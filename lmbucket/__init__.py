@@ -3,14 +3,11 @@
 The public names stand in __init__.pyi. They load on first use, so text tools start without MXNet.
 """
 
-import sys
-
 import lazy_loader
 
-from lmbucket import compatibility, extras
+from lmbucket import compatibility
 
 __version__ = "0.1.0"
 
 compatibility.install()
-sys.meta_path.append(extras.MissingMxnetFinder())
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -27,15 +27,6 @@ def missing_mxnet() -> str:
     return f"MXNet is not installed. This adds it and leaves NumPy as it is: {command}"
 
 
-class MissingMxnetFinder:
-    """As the last finder, it gives a user's own `import mxnet` the command too."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        # Code that only asks, through importlib.util.find_spec, must go on getting None.
-        if name == "mxnet" and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
-            raise ModuleNotFoundError(missing_mxnet(), name=name)
-
-
 def require_extra(module: str, job: str, *others: str) -> ModuleType:
     """Imports `module`, or says that `job` needs it and how to install it with `others`."""
     try:

@@ -65,8 +65,8 @@ importlib.machinery.PathFinder.find_spec = lambda name, *rest: (
 import lmbucket
 assert importlib.util.find_spec("mxnet") is None
 try:
-    import mxnet
-except ModuleNotFoundError as error:
+    import lmbucket.backend
+except lmbucket.LmbucketError as error:
     sys.exit("install" not in str(error) or not str(error).endswith("--no-deps mxnet==1.9.1"))
 sys.exit(1)
 """
