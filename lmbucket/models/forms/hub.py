@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,10 +12,17 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 from lmbucket.files.tensors import StoredArray
-from lmbucket.models.hub.delimiters import StatedIds
 
 T = TypeVar("T")
 CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class StatedIds:
+    """The ids that a config.json gives for the start and the end of a text."""
+
+    start: int | None
+    ends: tuple[int, ...]
 
 
 class HubForm(ABC):

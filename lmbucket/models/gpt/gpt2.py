@@ -9,9 +9,9 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.files.tensors import StoredArray
-from lmbucket.models.forms.hub import CONFIG, HubForm, both_differ, read_json
+from lmbucket.models.forms.hub import CONFIG, HubForm, StatedIds, both_differ, read_json
 from lmbucket.models.gpt.config import GptConfig
-from lmbucket.models.hub.delimiters import END_OF_TEXT_ID, StatedIds
+from lmbucket.models.hub.delimiters import END_OF_TEXT_ID
 from lmbucket.models.transformer.activations import activation_from_hub
 from lmbucket.models.transformer.checkpoint import (
     require_no_more_layers,

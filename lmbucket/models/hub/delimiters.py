@@ -10,16 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from lmbucket.errors import LmbucketError
+from lmbucket.models.forms.hub import StatedIds
 
-END_OF_TEXT, END_OF_TEXT_ID = "<|endoftext|>", 50256  # GPT-2's, and transformers' default for both
-
-
-@dataclass(frozen=True)
-class StatedIds:
-    """The ids that a config.json gives for the start and the end of a text."""
-
-    start: int | None
-    ends: tuple[int, ...]
+END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT_ID = 50256  # GPT-2's, and transformers' default for both ends
 
 
 @dataclass(frozen=True)

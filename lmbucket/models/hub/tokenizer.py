@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lmbucket.errors import LmbucketError, require_choice
-from lmbucket.models.forms.hub import CONFIG, read_json, require_settings
-from lmbucket.models.hub.delimiters import END_OF_TEXT, StatedIds, TokenTable, end_id, start_id
+from lmbucket.models.forms.hub import CONFIG, StatedIds, read_json, require_settings
+from lmbucket.models.hub.delimiters import END_OF_TEXT, TokenTable, end_id, start_id
 from lmbucket.models.hub.files import Checkpoint
 from lmbucket.text.json_lines import decode_json
 from lmbucket.text.lines import read_text
