@@ -6,7 +6,8 @@ PYTHON ?=
 OLDEST ?= python3.10
 NEWEST ?= python3.14
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard requirements/* lmbucket/kernels/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py lmbucket/kernels/build_interface.py \
+	$(wildcard requirements/* lmbucket/kernels/csrc/*)
 
 .PHONY: demo test test-slow test-pythons lint test-install test-hub gpu install clean
 
@@ -79,4 +80,5 @@ $(VENV)/numpy2: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-warn-conflicts --only-binary numpy --target $@ 'numpy>=2'
 
 clean:
-	rm -rf $(VENV) $(GPU_VENV) .venv-oldest .venv-newest build dist *.egg-info lmbucket/kernels/*.so
+	rm -rf $(VENV) $(GPU_VENV) .venv-oldest .venv-newest build dist *.egg-info
+	rm -f lmbucket/kernels/*.so lmbucket/kernels/_interface.py

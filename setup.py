@@ -18,6 +18,7 @@ FLAGS = [
     "-pthread",
     "-fno-math-errno",
     "-fvisibility=hidden",
+    "-Werror=switch",  # such as an activation in interface.h that activations.c lacks
     "-fno-wrapv",
     "-g0",
 ]
@@ -31,9 +32,10 @@ setup(
             extra_compile_args=[*FLAGS, *flags],
             extra_link_args=["-pthread"],
             libraries=["m"],
-            py_limited_api=True,  # loaded with ctypes, so one build serves every Python
+            py_limited_api=True,  # opened as a plain library, so one build serves every Python
         )
         for variant, flags in VARIANTS.items()
     ],
+    cffi_modules=["lmbucket/kernels/build_interface.py:ffi"],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

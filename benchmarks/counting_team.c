@@ -4,9 +4,10 @@
 
 #include "../lmbucket/kernels/csrc/team.h"
 
-#define MOST_TASKS 64
+#define MAX_TASKS 64
 
-EXPORT double seconds_by_tasks[MOST_TASKS + 1]; /* the last is for that many or more */
+/* The last is for that many or more. */
+__attribute__((visibility("default"))) double seconds_by_tasks[MAX_TASKS + 1];
 
 static double now(void) {
     struct timespec time;
@@ -19,6 +20,6 @@ void run_tasks(count_t threads, count_t tasks, task_function *function, const vo
     _mm_setcsr(float_mode | 0x8040); /* denormals are flushed, as in the pool */
     double began = now();
     for (count_t task = 0; task < tasks; task++) function(job, task);
-    if (threads > 1 && tasks > 1) seconds_by_tasks[least(tasks, MOST_TASKS)] += now() - began;
+    if (threads > 1 && tasks > 1) seconds_by_tasks[min(tasks, MAX_TASKS)] += now() - began;
     _mm_setcsr(float_mode);
 }

@@ -22,13 +22,17 @@ THREADS, ENOUGH_TASKS = 64, 32
 WORKS = ("lstm-200", "lstm-650", "gpt", "own-block")
 
 
-def counting_kernels(folder: str) -> ctypes.CDLL:
+def counting_kernels(folder: str) -> tuple[native.Library, np.ndarray]:
+    """Returns a build with that stand-in, and a view of its seconds by the number of tasks."""
     sources = (Path(native.__file__).parent / "csrc").glob("*.c")
     sources = [path for path in sources if path.name != "team.c"]
     sources.append(Path(__file__).with_name("counting_team.c"))
     flags = ["-O3", "-march=native", "-fno-math-errno", "-shared", "-fPIC", "-fvisibility=hidden"]
-    subprocess.run(["cc", *flags, *sources, "-lm", "-o", f"{folder}/kernels.so"], check=True)
-    return native.load_library(f"{folder}/kernels.so")
+    built = f"{folder}/kernels.so"
+    subprocess.run(["cc", *flags, *sources, "-lm", "-o", built], check=True)
+    # The counters are no part of the kernels' interface.
+    by_tasks = (ctypes.c_double * (THREADS + 1)).in_dll(ctypes.CDLL(built), "seconds_by_tasks")
+    return native.load_library(built), np.ctypeslib.as_array(by_tasks)
 
 
 def steps_of(work: str, corpora: str, precision: str) -> Iterator[int]:
@@ -39,9 +43,8 @@ def steps_of(work: str, corpora: str, precision: str) -> Iterator[int]:
     return training.ours(corpora, **training.MODELS[work], precision=precision)
 
 
-def measure(steps: Iterator[int], kernels: ctypes.CDLL, rounds: int) -> list[str]:
+def measure(steps: Iterator[int], by_tasks: np.ndarray, rounds: int) -> list[str]:
     """Steps that are cut for one thread and for many take turns, since a finer cut costs time."""
-    by_tasks = np.ctypeslib.as_array((ctypes.c_double * 65).in_dll(kernels, "seconds_by_tasks"))
     for _ in range(rounds):  # to meet most shapes
         next(steps)
     by_tasks[:] = 0
@@ -60,14 +63,15 @@ def main() -> None:
     parser = harness.parser(__doc__, rounds=30)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--precision", default="float32")
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    rows = []
     os.environ["OMP_NUM_THREADS"] = "1"  # for MXNet
     with tempfile.TemporaryDirectory() as folder:
-        kernels = counting_kernels(folder)
+        kernels, by_tasks = counting_kernels(folder)
     with patch.object(native, "_build", lambda _: kernels):
         for work in arguments.works:
             steps = steps_of(work, arguments.corpora, arguments.precision)
-            rows.append([work, *measure(steps, kernels, arguments.rounds)])
+            rows.append([work, *measure(steps, by_tasks, arguments.rounds)])
     header = ["Work", "On one thread", f"In under {ENOUGH_TASKS} tasks", "Work of the finer cut"]
     harness.print_table(header, rows)
 

@@ -1,42 +1,17 @@
 """Attention within packed sequences. Its twin is GluonNLP's DotProductSelfAttentionCell."""
 
-import ctypes
-
 import numpy as np
 
-from lmbucket.kernels.native import (
-    COUNT,
-    FLOAT,
-    POINTER,
-    Workspace,
-    address,
-    fields,
-    library,
-    strided_rows,
-)
+from lmbucket.kernels.native import Pointer, Workspace, address, library, new_struct, strided_rows
 from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
 
-_TASKS_A_THREAD = 4
+_TASKS_PER_THREAD = 4
 Triple = tuple[np.ndarray, np.ndarray, np.ndarray]  # queries, keys and values
 
 
-class _Attention(ctypes.Structure):
-    _fields_ = (
-        *fields(COUNT, "sequences", "heads", "head_width", "longest"),
-        *fields(POINTER, "query_starts", "key_starts", "key_rows", "visible"),
-        *fields(POINTER, "queries", "keys", "values"),
-        *fields(COUNT, "query_stride", "key_stride"),
-        *fields(POINTER, "mixed", "d_queries", "d_keys", "d_values"),
-        ("tasks", COUNT),
-        ("scratch", POINTER),
-        ("seed", COUNT),
-        ("rate", FLOAT),
-    )
-
-
 def starts_of(counts: np.ndarray) -> np.ndarray:
-    """Where each of some runs begins, and where the last ends."""
+    """Returns where each of some runs of these lengths begins, and then where the last ends."""
     starts = np.zeros(len(counts) + 1, np.int32)
     np.cumsum(counts, out=starts[1:])
     return starts
@@ -55,34 +30,42 @@ class AttentionLayout:
         visible: np.ndarray | None = None,
         key_rows: np.ndarray | None = None,
     ) -> None:
-        offered = np.repeat(key_counts, query_counts)
-        seen = offered if visible is None else visible
-        if seen.shape != offered.shape or ((seen < 1) | (seen > offered)).any():
+        available = np.repeat(key_counts, query_counts)
+        seen = available if visible is None else visible
+        if seen.shape != available.shape or ((seen < 1) | (seen > available)).any():
             raise ValueError("each query must see at least one key, and only its own sequence's")
-        self.queries, self.keys = len(offered), int(key_counts.sum())
-        self.sequences, self.longest = len(key_counts), int(key_counts.max())
+        self.queries = len(available)
+        self.keys = int(key_counts.sum())  # the rows that the keys' array must have
+        self.sequences = len(key_counts)
+        self.longest = int(key_counts.max())
         self.is_in_turn = key_rows is None
         if key_rows is not None:
             if len(key_rows) != self.keys or key_rows.min() < 0:
                 raise ValueError("each key needs its row")
             self.keys = int(key_rows.max()) + 1
-        self._query_starts, self._key_starts = starts_of(query_counts), starts_of(key_counts)
+        self._query_starts = starts_of(query_counts)
+        self._key_starts = starts_of(key_counts)
         self._key_rows = None if key_rows is None else key_rows.astype(np.int32)
         self._visible = None if visible is None else visible.astype(np.int32)
 
     @property
-    def addresses(self) -> list[int | None]:
-        lists = self._query_starts, self._key_starts, self._key_rows, self._visible
-        return [address(numbers, np.int32) for numbers in lists]
+    def addresses(self) -> dict[str, Pointer]:
+        """Its arrays, as fields of the C struct `attention`."""
+        return {
+            "query_starts": address(self._query_starts),
+            "key_starts": address(self._key_starts),
+            "key_rows": address(self._key_rows),
+            "visible": address(self._visible),
+        }
 
     def reserve(self, more_keys: int) -> None:
-        """Make room for each sequence to gain so many keys, through `take_keys`."""
+        """Makes room for each sequence to gain so many keys, through `take_keys`."""
         assert self._key_rows is not None
         self.longest += more_keys
         self._key_rows = np.resize(self._key_rows, self.sequences * self.longest)
 
     def take_keys(self, other: "AttentionLayout") -> None:
-        """Copy its keys into this one's arrays, which recorded calls go on reading."""
+        """Copies the other layout's keys into this one's arrays, which recorded calls read."""
         assert self._key_rows is not None and other._key_rows is not None
         self._key_starts[:] = other._key_starts
         self._key_rows[: len(other._key_rows)] = other._key_rows
@@ -92,7 +75,8 @@ class Attention:
     """A row of any array holds all heads. `space` may be shared with other layers."""
 
     def __init__(self, heads: int, space: Workspace) -> None:
-        self._heads, self._space = heads, space
+        self._heads = heads
+        self._space = space
 
     def forward(
         self,
@@ -102,35 +86,60 @@ class Attention:
         rate: float = 0.0,
         seed: int = 0,
     ) -> np.ndarray:
+        """Returns `out`: for each query, the weighted sum of the values that it sees. The weights
+        are dropped out at `rate`."""
         queries, keys, values = inputs
-        width, spare = divmod(queries.shape[1], self._heads)
-        fits = keys.shape == values.shape and keys.strides == values.strides and not spare
-        fits &= len(keys) >= reach.keys and out.shape == (reach.queries, keys.shape[1])
-        if not fits or out.shape != queries.shape:
-            raise ValueError(f"attention cannot use {[own.shape for own in (*inputs, out)]}")
-        self._inputs, self._reach = inputs, reach
-        starts, strides = zip(*map(strided_rows, inputs), strict=True)
-        sizes = reach.sequences, self._heads, width, reach.longest
-        self._call = _Attention(*sizes, *reach.addresses, *starts, *strides[:2])
-        self._call.rate, self._call.seed = rate, seed
-        self._run(out)
+        if (
+            (keys.shape, keys.strides) != (values.shape, values.strides)
+            or len(keys) < reach.keys
+            or keys.shape[1] % self._heads
+            or not queries.shape == out.shape == (reach.queries, keys.shape[1])
+        ):
+            raise ValueError(f"attention cannot use {[array.shape for array in (*inputs, out)]}")
+        self._inputs = inputs
+        self._layout = reach
+        self._rate = rate
+        self._seed = seed
+        self._attend(out)
         return out
 
     def backward(self, d_out: np.ndarray, d_inputs: Triple) -> None:
-        """For the last `forward`. Overwrites `d_inputs`, which lie as its inputs did."""
-        layouts = [[(own.shape, own.strides) for own in each] for each in (self._inputs, d_inputs)]
-        if layouts[0] != layouts[1] or d_out.shape != d_inputs[0].shape:
+        """Writes the gradients of the last `forward`'s inputs to `d_inputs`, which must have the
+        same shapes and strides as those."""
+        if d_out.shape != d_inputs[0].shape or any(
+            (gradient.shape, gradient.strides) != (array.shape, array.strides)
+            for gradient, array in zip(d_inputs, self._inputs, strict=True)
+        ):
             raise ValueError("attention's gradients must lie as its arrays did")
-        if not self._reach.is_in_turn:
+        if not self._layout.is_in_turn:
             raise ValueError("keys that were kept from earlier calls cannot be learnt")
-        call = self._call
-        call.d_queries, call.d_keys, call.d_values = (strided_rows(own)[0] for own in d_inputs)
-        self._run(d_out)
+        d_queries, d_keys, d_values = (strided_rows(gradient)[0] for gradient in d_inputs)
+        self._attend(d_out, d_queries=d_queries, d_keys=d_keys, d_values=d_values)
 
-    def _run(self, mixed: np.ndarray) -> None:
-        call, kernels, threads = self._call, library(), thread_count()
-        call.mixed = address(mixed)
-        call.tasks = min(call.sequences * call.heads, threads * _TASKS_A_THREAD)
-        self._scratch = self._space("attention", kernels.attention_scratch_size(ctypes.byref(call)))
-        call.scratch = address(self._scratch)
-        launch(kernels.attend, call)
+    def _attend(self, out: np.ndarray, **gradients: Pointer) -> None:
+        """Runs the kernel, which goes backward if it is given `gradients`."""
+        kernels, layout = library(), self._layout
+        (queries, query_stride), (keys, key_stride), (values, _) = map(strided_rows, self._inputs)
+        head_width = out.shape[1] // self._heads
+        tasks = min(layout.sequences * self._heads, thread_count() * _TASKS_PER_THREAD)
+        task_size = kernels.attention_task_size(layout.longest, head_width)
+        job = new_struct(
+            "attention",
+            sequences=layout.sequences,
+            heads=self._heads,
+            head_width=head_width,
+            longest=layout.longest,
+            queries=queries,
+            keys=keys,
+            values=values,
+            query_stride=query_stride,
+            key_stride=key_stride,
+            out=address(out),
+            tasks=tasks,
+            scratch=address(self._space("attention", tasks, task_size)),
+            seed=self._seed,
+            rate=self._rate,
+            **layout.addresses,
+            **gradients,
+        )
+        launch(kernels.attend, job)

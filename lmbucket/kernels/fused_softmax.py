@@ -1,20 +1,19 @@
 """The output layer and its loss in C, on NumPy arrays. Its twin is in output_layer.py."""
 
-import ctypes
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.native import (
-    COUNT,
-    FLOAT,
-    POINTER,
+    LINE_FLOATS,
+    PRECISIONS,
     Pair,
     Precision,
     Workspace,
     address,
-    fields,
+    new_struct,
 )
 from lmbucket.kernels.product import Linear
 from lmbucket.kernels.rows import add_rows, dot_rows, log_softmax, take_rows
@@ -23,17 +22,6 @@ from lmbucket.threads import thread_count
 BLOCK_TOKENS = 1536
 BLOCK_LOGITS = 16 << 20
 FEWEST_TOKENS = 256  # below this, each block's pass over the weights' gradient costs too much
-
-
-class _Block(ctypes.Structure):
-    _fields_ = (
-        ("tokens", COUNT),
-        *fields(POINTER, "features", "labels", "label_logits", "to_words", "bias"),
-        *fields(POINTER, "losses", "hits", "scratch", "exponentials", "factors"),
-        ("label_gradients", POINTER),
-        ("stride", COUNT),
-        ("scale", FLOAT),
-    )
 
 
 class _LogitGradient(NamedTuple):
@@ -45,14 +33,14 @@ class _LogitGradient(NamedTuple):
 
 
 def _columns_of(layer: Linear, labels: np.ndarray) -> np.ndarray:
-    """Where the labels stand among a layer's words, which may be a sample."""
+    """Returns where the labels stand among a layer's words, which may be a sample."""
     return labels if layer.ids is None else np.searchsorted(layer.ids, labels).astype(np.int32)
 
 
 def token_blocks(tokens: int, words: int) -> list[slice]:
-    """Even blocks, few enough tokens in each that their logits take bounded memory."""
-    most = min(BLOCK_TOKENS, max(FEWEST_TOKENS, BLOCK_LOGITS // words))
-    count = -(-tokens // most)
+    """Returns even blocks, with few enough tokens in each that their logits take bounded memory."""
+    max_tokens = min(BLOCK_TOKENS, max(FEWEST_TOKENS, BLOCK_LOGITS // words))
+    count = math.ceil(tokens / max_tokens)
     return [slice(tokens * n // count, tokens * (n + 1) // count) for n in range(count)]
 
 
@@ -60,8 +48,10 @@ class FusedSoftmax:
     """Call `use` first, and again whenever the weights have changed."""
 
     def __init__(self, precision: Precision = "float32") -> None:
-        self._full, self._drawn, self._space = Linear(precision), Linear(precision), Workspace()
-        self._precision = precision
+        self._traits = PRECISIONS[precision]
+        self._full = Linear(precision)
+        self._sampled = Linear(precision)
+        self._space = Workspace()
 
     def use(self, weight: np.ndarray, bias: np.ndarray) -> "FusedSoftmax":
         self._bias = bias
@@ -69,26 +59,28 @@ class FusedSoftmax:
         return self
 
     def drop_unpacked(self) -> None:
-        """For scoring. bf16 keeps the plain weight too, and takes its embeddings from that."""
-        if self._precision == "bf16":
-            self._full.packed(transposed=True)
-        else:
+        """Packs the weight for scoring. The plain one is kept only in a precision whose packed
+        form cannot give the embeddings."""
+        if self._traits.can_unpack:
             self._full.drop_unpacked()
+        else:
+            self._full.packed(transposed=True)
 
     def embeddings(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """The weight's rows, for a model that ties the two."""
+        """Returns the weight's rows in `out`, for a model that ties the two."""
         return self._full.rows(ids, out)
 
     def log_probabilities(self, features: np.ndarray) -> np.ndarray:
-        """A new (rows, words) array."""
+        """Returns a new (rows, words) array."""
         logits = np.empty((len(features), self._full.shape[0]), np.float32)
         return log_softmax(self._full.forward(features, logits))
 
     def score(self, features: np.ndarray, labels: np.ndarray) -> Pair:
-        """Each token's loss, and whether its label had the top logit."""
-        losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
-        for part in token_blocks(len(labels), self._full.shape[0]):
-            losses[part], hits[part] = self._forward(self._full, features[part], labels[part])
+        """Returns each token's loss, and whether its label had the top logit."""
+        losses = np.empty(len(labels), np.float32)
+        hits = np.empty(len(labels), np.bool_)
+        for block in token_blocks(len(labels), self._full.shape[0]):
+            losses[block], hits[block] = self._forward(self._full, features[block], labels[block])
         return losses, hits
 
     def learn(
@@ -101,35 +93,58 @@ class FusedSoftmax:
         *,
         add: bool = True,
     ) -> Pair:
-        """Add to the weight's and the bias's `gradients`; return each token's loss, and the
+        """Adds to the weight's and the bias's `gradients`. Returns each token's loss, and the
         features' gradient (a buffer). Without `add`, the weight's gradient is overwritten."""
-        layer, space, (d_weight, d_bias) = self._full, self._space, gradients
-        if candidates is not None:
-            ids = candidates.ids
-            layer = self._drawn.use(layer.weight, self._bias[ids] + candidates.corrections, ids)
-            d_weight, d_bias = space("d_weight", *layer.shape), np.zeros(len(ids), np.float32)
-        words = layer.shape[0]
-        stride = (-(-words // 16) | 1) * 16  # odd cache lines, so that rows fall in different sets
-        losses, d_features = np.empty(len(labels), np.float32), space("d_features", *features.shape)
-        for part in token_blocks(len(labels), words):
-            inputs, tokens = features[part], part.stop - part.start
-            kept = _LogitGradient(
-                space("exponentials", tokens, stride),
-                space("factors", tokens),
-                space("at labels", tokens) if self._precision == "int16" else None,
-            )
-            losses[part], _ = self._forward(layer, inputs, labels[part], kept, scale)
-            d_logits, factors = kept.exponentials[:, :words], kept.factors
-            adds = (add and candidates is None) or part.start > 0
-            layer.weight_gradient(inputs, d_logits, d_weight, d_bias, scales=factors, add=adds)
-            layer.input_gradient(d_logits, d_features[part])[:] *= factors[:, None]
-            if kept.at_labels is not None:
-                gradients_to = d_features[part], d_weight, d_bias
-                self._add_label_terms(layer, inputs, labels[part], kept.at_labels, *gradients_to)
-        if candidates is not None:
-            add_rows(gradients[0], candidates.ids, d_weight)
-            gradients[1][candidates.ids] += d_bias
+        if candidates is None:
+            return self._learn(self._full, features, labels, gradients, scale, add=add)
+        ids = candidates.ids
+        layer = self._sampled.use(self._full.weight, self._bias[ids] + candidates.corrections, ids)
+        d_weight = self._space("d_weight", *layer.shape)
+        d_bias = np.zeros(len(ids), np.float32)
+        losses, d_features = self._learn(
+            layer, features, labels, (d_weight, d_bias), scale, add=False
+        )
+        add_rows(gradients[0], ids, d_weight)
+        gradients[1][ids] += d_bias
         return losses, d_features
+
+    def _learn(
+        self,
+        layer: Linear,
+        features: np.ndarray,
+        labels: np.ndarray,
+        gradients: Pair,
+        scale: float,
+        *,
+        add: bool,
+    ) -> Pair:
+        """Does what `learn` does, where `gradients` have a row for each of the layer's words."""
+        words = layer.shape[0]
+        d_weight, d_bias = gradients
+        losses = np.empty(len(labels), np.float32)
+        d_features = self._space("d_features", *features.shape)
+        for block in token_blocks(len(labels), words):
+            inputs, d_inputs = features[block], d_features[block]
+            gradient = self._logit_gradient_buffers(len(inputs), words)
+            losses[block], _ = self._forward(layer, inputs, labels[block], gradient, scale)
+            d_logits, factors = gradient.exponentials[:, :words], gradient.factors
+            adds = add or block.start > 0
+            layer.weight_gradient(inputs, d_logits, d_weight, d_bias, scales=factors, add=adds)
+            layer.input_gradient(d_logits, d_inputs)
+            d_inputs *= factors[:, None]
+            if gradient.at_labels is not None:
+                self._add_label_terms(
+                    layer, inputs, labels[block], gradient.at_labels, d_inputs, gradients
+                )
+        return losses, d_features
+
+    def _logit_gradient_buffers(self, tokens: int, words: int) -> _LogitGradient:
+        lines = math.ceil(words / LINE_FLOATS) | 1  # odd, so that rows fall in different cache sets
+        return _LogitGradient(
+            exponentials=self._space("exponentials", tokens, lines * LINE_FLOATS),
+            factors=self._space("factors", tokens),
+            at_labels=self._space("at labels", tokens) if self._traits.is_quantized else None,
+        )
 
     def _add_label_terms(
         self,
@@ -138,45 +153,68 @@ class FusedSoftmax:
         labels: np.ndarray,
         d_label_logits: np.ndarray,
         d_features: np.ndarray,
-        d_weight: np.ndarray,
-        d_bias: np.ndarray,
+        gradients: Pair,
     ) -> None:
-        """The part of the three gradients that comes through the labels' own logits, in float32."""
+        """Adds the part of the three gradients that comes through the labels' logits, in
+        float32."""
+        d_weight, d_bias = gradients
         labels = np.ascontiguousarray(labels, np.int32)
-        columns, factors = _columns_of(layer, labels), d_label_logits[:, None]
+        columns = _columns_of(layer, labels)
+        factors = d_label_logits[:, None]
         terms = take_rows(layer.weight, labels, self._space("label rows", *features.shape))
         d_features += np.multiply(terms, factors, out=terms)
         add_rows(d_weight, columns, np.multiply(features, factors, out=terms))
         add_rows(d_bias[:, None], columns, factors)
+
+    def _label_products(
+        self, layer: Linear, features: np.ndarray, labels: np.ndarray
+    ) -> np.ndarray:
+        """Returns each token's logit for its label, without the bias."""
+        if layer.weight.size:
+            return dot_rows(layer.weight, labels, features)
+        unpacked = layer.rows(labels, self._space("label rows", *features.shape))
+        return dot_rows(unpacked, np.arange(len(labels), dtype=np.int32), features)
 
     def _forward(
         self,
         layer: Linear,
         features: np.ndarray,
         labels: np.ndarray,
-        kept: _LogitGradient | None = None,
+        gradient: _LogitGradient | None = None,
         scale: float = 0.0,
     ) -> Pair:
+        """Returns one block's losses and hits, and fills in any `gradient`."""
         assert layer.bias is not None
+        tokens = len(labels)
         labels = np.ascontiguousarray(labels, np.int32)
-        table, rows = layer.weight, labels
-        if not table.size:
-            table = layer.rows(labels, self._space("label rows", *features.shape))
-            rows = np.arange(len(labels), dtype=np.int32)
-        label_logits = dot_rows(table, rows, features)
-        labels = _columns_of(layer, labels)
-        label_logits += layer.bias.take(labels)
-        losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
-        to_words = layer.packed(transposed=True)
-        size = to_words.kernels.output_scratch_size(to_words.address, len(labels))
-        scratch = self._space("scratch", size)
-        block = _Block(
-            *(len(labels), address(features), address(labels, np.int32), address(label_logits)),
-            *(to_words.address, address(layer.bias), address(losses), address(hits, np.bool_)),
-            address(scratch),
+        label_logits = self._label_products(layer, features, labels)
+        columns = _columns_of(layer, labels)
+        label_logits += layer.bias.take(columns)
+        losses = np.empty(tokens, np.float32)
+        hits = np.empty(tokens, np.bool_)
+        weight = layer.packed(transposed=True)
+        scratch = self._space("scratch", weight.kernels.output_scratch_size(weight.address, tokens))
+        learning_fields = {}
+        if gradient is not None:
+            learning_fields = {
+                "exponentials": address(gradient.exponentials),
+                "factors": address(gradient.factors),
+                "label_gradients": address(gradient.at_labels),
+                "stride": gradient.exponentials.shape[1],
+                "scale": scale,
+            }
+        job = new_struct(
+            "output_block",
+            tokens=tokens,
+            features=address(features),
+            labels=address(columns),
+            label_logits=address(label_logits),
+            weight=weight.address,
+            bias=address(layer.bias),
+            losses=address(losses),
+            hits=address(hits),
+            scratch=address(scratch),
+            **learning_fields,
         )
-        if kept is not None:
-            block.exponentials, block.factors, block.label_gradients = map(address, kept)
-            block.stride, block.scale = kept.exponentials.shape[1], scale
-        to_words.kernels.output_layer(thread_count(), ctypes.byref(block))
+        weight.kernels.output_layer(thread_count(), job)
         return losses, hits

@@ -1,40 +1,24 @@
 """Dropout, a residual sum and layer normalisation in one pass. Its twin is nn.LayerNorm."""
 
-import ctypes
-
 import numpy as np
 
-from lmbucket.kernels.native import COUNT, FLOAT, POINTER, Pair, Workspace, address, fields, library
+from lmbucket.kernels.native import Pair, Workspace, address, library, new_struct
 from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
 
 
-class _Normalisation(ctypes.Structure):
-    _fields_ = (
-        *fields(COUNT, "rows", "width"),
-        *fields(POINTER, "branch", "residual", "gamma", "beta", "out", "means", "factors"),
-        ("seed", COUNT),
-        *fields(FLOAT, "rate", "epsilon"),
-    )
-
-
-class _Gradients(ctypes.Structure):
-    _fields_ = fields(
-        POINTER, "d_out", "d_carried", "d_sum", "d_branch", "d_gamma", "d_beta", "scratch"
-    )
-
-
-def _addresses(shape: tuple[int, ...], *arrays: np.ndarray | None) -> list[int | None]:
-    if any(array is not None and array.shape != shape for array in arrays):
-        raise ValueError(f"layer normalisation needs arrays of shape {shape}")
-    return [address(array) for array in arrays]
+def _require_shape(shape: tuple[int, ...], *arrays: np.ndarray | None) -> None:
+    for array in arrays:
+        if array is not None and array.shape != shape:
+            raise ValueError(f"layer normalisation needs arrays of shape {shape}")
 
 
 class LayerNorm:
     """`backward` reads the sum that the last `forward` left in its `branch`."""
 
     def __init__(self, epsilon: float) -> None:
-        self._epsilon, self._space = epsilon, Workspace()
+        self._epsilon = epsilon
+        self._space = Workspace()
 
     def forward(
         self,
@@ -45,16 +29,28 @@ class LayerNorm:
         rate: float = 0.0,
         seed: int = 0,
     ) -> np.ndarray:
-        """`branch` becomes `residual + dropout(branch)`, and `out` its normalised form."""
+        """Turns `branch` into `residual + dropout(branch)`, and returns its normalised form in
+        `out`."""
         rows, width = branch.shape
-        moments = self._space("moments", 2, rows)
-        self._held = branch, gamma_and_beta, moments  # the call has only their addresses
-        self._call = _Normalisation(
-            *(rows, width, *_addresses(branch.shape, branch, residual)),
-            *(*_addresses((width,), *gamma_and_beta), *_addresses(branch.shape, out)),
-            *(*map(address, moments), seed, rate, self._epsilon),
+        gamma, beta = gamma_and_beta
+        _require_shape((rows, width), residual, out)
+        _require_shape((width,), gamma, beta)
+        self._forward_job = new_struct(
+            "layer_norm",
+            rows=rows,
+            width=width,
+            branch=address(branch),
+            residual=address(residual),
+            gamma=address(gamma),
+            beta=address(beta),
+            out=address(out),
+            means=address(self._space("means", rows)),
+            inverse_stds=address(self._space("inverse_stds", rows)),
+            seed=seed,
+            rate=rate,
+            epsilon=self._epsilon,
         )
-        launch(library().layer_norm_forward, self._call)
+        launch(library().layer_norm_forward, self._forward_job)
         return out
 
     def backward(
@@ -65,15 +61,24 @@ class LayerNorm:
         d_branch: np.ndarray,
         gradients: Pair,
     ) -> None:
-        """Fill in the third and fourth, either of which may be `d_out`, and add to `gradients`.
+        """Writes `d_residual` and `d_branch`, either of which may be `d_out`, and adds to the
+        `gradients` of gamma and beta.
 
-        `d_carried` is what reached the sum by another way, and may be `d_residual`.
+        `d_carried` is the gradient that reached the sum by another way, and may be `d_residual`.
         """
-        shape, kernels = self._held[0].shape, library()
-        scratch = self._space("scratch", kernels.layer_norm_scratch_size(shape[1]))
-        back = _Gradients(
-            *_addresses(shape, d_out, d_carried, d_residual, d_branch),
-            *_addresses(shape[1:], *gradients),
-            address(scratch),
+        kernels, forward_job = library(), self._forward_job
+        rows, width = forward_job.rows, forward_job.width
+        d_gamma, d_beta = gradients
+        _require_shape((rows, width), d_out, d_carried, d_residual, d_branch)
+        _require_shape((width,), d_gamma, d_beta)
+        backward_job = new_struct(
+            "layer_norm_gradients",
+            d_out=address(d_out),
+            d_carried=address(d_carried),
+            d_sum=address(d_residual),
+            d_branch=address(d_branch),
+            d_gamma=address(d_gamma),
+            d_beta=address(d_beta),
+            scratch=address(self._space("scratch", kernels.layer_norm_scratch_size(width))),
         )
-        kernels.layer_norm_backward(thread_count(), ctypes.byref(self._call), ctypes.byref(back))
+        kernels.layer_norm_backward(thread_count(), forward_job, backward_job)

@@ -1,77 +1,80 @@
-"""Loads the build of the C kernels that suits this CPU, and hands it NumPy arrays."""
+"""Loads the build of the C kernels that suits this CPU, and hands it NumPy arrays.
 
-import ctypes
+The structs, enums and functions are those of csrc/interface.h, as cffi reads it.
+"""
+
 import importlib.util
 import math
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from lmbucket.errors import LmbucketError, require_choice
 
-COUNT, FLOAT, POINTER = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
 VARIANTS = ("portable", "avx2", "avx512")  # slowest first
+LINE_FLOATS = 16  # in a cache line
 Precision = Literal["float32", "bf16", "int16", "int8"]
 Pair = tuple[np.ndarray, np.ndarray]
-BYTES_PER_WEIGHT = {"float32": 4, "bf16": 2, "int16": 2, "int8": 1}
-_ALIGNMENT = 16  # floats in a cache line
+# cffi's objects, for which Python has no static types
+Library: TypeAlias = Any
+Pointer: TypeAlias = Any
 
-# The result, then the arguments.
-_SIGNATURES: dict[str, list[Any]] = {
-    **{f"runs_{name}": [COUNT] for name in (*VARIANTS, "bf16")},
-    "cpu_has_bf16": [COUNT],
-    "use_vnni": [COUNT, COUNT],
-    "compiler": [ctypes.c_char_p],
-    "packed_size": [COUNT, POINTER],
-    "pack": [None, COUNT, POINTER, POINTER, COUNT, POINTER],
-    "smallest_exact_format": [COUNT, POINTER, COUNT],
-    "unpack_columns": [None, POINTER, COUNT, POINTER, POINTER],
-    "multiply": [None, COUNT, POINTER],
-    "recurrent_forward": [None, COUNT, POINTER],
-    "recurrent_backward": [None, COUNT, POINTER],
-    "attention_scratch_size": [COUNT, POINTER],
-    "attend": [None, COUNT, POINTER],
-    "layer_norm_scratch_size": [COUNT, COUNT],
-    "layer_norm_forward": [None, COUNT, POINTER],
-    "layer_norm_backward": [None, COUNT, POINTER, POINTER],
-    "output_scratch_size": [COUNT, POINTER, COUNT],
-    "output_layer": [None, COUNT, POINTER],
-    "cache_chances": [None, COUNT, POINTER],
-    "log_softmax": [None, *[COUNT] * 3, POINTER],
-    "draw_words": [None, *[COUNT] * 3, POINTER, FLOAT, POINTER, POINTER],
-    "dropout": [None, *[COUNT] * 3, *[POINTER] * 3, FLOAT, COUNT, COUNT],
-    "dot_rows": [None, *[COUNT] * 3, *[POINTER] * 4],
-    "add_rows": [None, *[COUNT] * 2, *[POINTER] * 3],
-    "put_rows": [None, COUNT, POINTER],
-    "replay": [None, COUNT, COUNT, POINTER],
-    "word_choice_scratch_bytes": [COUNT, COUNT],
-    "choose_words": [None, POINTER],
-    "sum_of_squares": [ctypes.c_double, COUNT, POINTER],
-    "sgd_update": [None, COUNT, POINTER, POINTER],
-    "adam_update": [None, COUNT, POINTER, POINTER],
+_C_ARRAY_TYPES = {
+    np.dtype(np.float32): "float[]",
+    np.dtype(np.float64): "double[]",
+    np.dtype(np.int32): "int32_t[]",
+    np.dtype(np.int64): "int64_t[]",
+    np.dtype(np.uint8): "uint8_t[]",
+    np.dtype(np.bool_): "uint8_t[]",
 }
 
 
-def load_library(path: str) -> ctypes.CDLL:
-    loaded = ctypes.CDLL(path)
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(loaded, name)
-        function.restype, function.argtypes = result, arguments
-    return loaded
+class PrecisionTraits(NamedTuple):
+    bytes_per_weight: int  # in a packed matrix, apart from its scales
+    is_quantized: bool  # whether a block of values shares one scale
+    can_train: bool
+    can_unpack: bool  # whether a packed matrix can give its columns back
 
 
-@cache
-def _build(name: str) -> ctypes.CDLL:
+PRECISIONS: dict[Precision, PrecisionTraits] = {
+    "float32": PrecisionTraits(4, is_quantized=False, can_train=True, can_unpack=True),
+    "bf16": PrecisionTraits(2, is_quantized=False, can_train=True, can_unpack=False),
+    "int16": PrecisionTraits(2, is_quantized=True, can_train=True, can_unpack=True),
+    "int8": PrecisionTraits(1, is_quantized=True, can_train=False, can_unpack=True),
+}
+BYTES_PER_WEIGHT = {name: traits.bytes_per_weight for name, traits in PRECISIONS.items()}
+
+
+def _built_file(name: str) -> str:
+    """Returns the path of a module that setup.py makes."""
     spec = importlib.util.find_spec(f"lmbucket.kernels._{name}")
     if spec is None or spec.origin is None:
         raise LmbucketError(
-            f"the {name} kernels are missing. If {Path(__file__).parents[2]} is a checkout, which "
-            "hides an installed lmbucket, run `pip install -e .` there; otherwise install it again"
+            f"the kernels' module _{name} is missing. If {Path(__file__).parents[2]} is a "
+            "checkout, which hides an installed lmbucket, run `pip install -e .` there; otherwise "
+            "install it again"
         )
-    return load_library(spec.origin)
+    return spec.origin
+
+
+@cache
+def interface() -> Any:
+    """Returns cffi's `FFI` object for csrc/interface.h."""
+    _built_file("interface")
+    return importlib.import_module("lmbucket.kernels._interface").ffi
+
+
+def load_library(path: str) -> Library:
+    # cffi closes a library as Python exits, while its threads may still be spinning in it.
+    return interface().dlopen(path, os.RTLD_NOW | os.RTLD_NODELETE)
+
+
+@cache
+def _build(name: str) -> Library:
+    return load_library(_built_file(name))
 
 
 @cache
@@ -80,19 +83,26 @@ def supported_variants() -> tuple[str, ...]:
 
 
 def variant() -> str:
-    """The fastest build that this CPU runs, unless LMBUCKET_KERNELS names another."""
+    """Returns the fastest build that this CPU runs, unless LMBUCKET_KERNELS names another."""
     name = os.environ.get("LMBUCKET_KERNELS") or supported_variants()[-1]
     require_choice("LMBUCKET_KERNELS value", name, supported_variants())
     return name
 
 
-def library() -> ctypes.CDLL:
+def library() -> Library:
+    """Returns the functions of the chosen build. They release the GIL while they run."""
     return _build(variant())
 
 
+def compiler() -> str:
+    """Returns the name and version of the compiler that made the chosen build."""
+    return interface().string(library().compiler()).decode().strip()
+
+
 def usable_precision(wanted: Precision) -> Precision:
-    """`wanted`, or an error that says whether the CPU, the build or a setting lacks it."""
-    require_choice("precision", wanted, get_args(Precision))
+    """Returns `wanted`, or raises an error that says whether the CPU, the build or a setting
+    lacks it."""
+    require_choice("precision", wanted, PRECISIONS)
     if wanted != "bf16" or library().runs_bf16():
         return wanted
     if not library().cpu_has_bf16():
@@ -101,48 +111,68 @@ def usable_precision(wanted: Precision) -> Precision:
         problem = f"LMBUCKET_KERNELS={variant()} chooses kernels without it; unset that"
     else:
         problem = (
-            f"the kernels were built by {library().compiler().decode().strip()}, which leaves it "
-            "out; install lmbucket again with CC set to gcc 10 or later"
+            f"the kernels were built by {compiler()}, which leaves it out; install lmbucket "
+            "again with CC set to gcc 10 or later"
         )
     raise LmbucketError(f"cannot run in precision bf16: {problem}")
 
 
 def require_trainable(precision: Precision) -> None:
-    if precision == "int8":
+    require_choice("precision", precision, PRECISIONS)
+    if not PRECISIONS[precision].can_train:
         raise LmbucketError(
-            "precision int8 is for scoring and generating, and too coarse for gradients; train in "
-            "int16 or float32"
+            f"precision {precision} is for scoring and generating, and too coarse for gradients; "
+            "train in int16 or float32"
         )
 
 
-def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
-    """Part of a ctypes structure's `_fields_`."""
-    return [(name, kind) for name in names]
+@cache
+def enum_value(enum: str, name: str) -> int:
+    """Returns a constant of the header: ("activation", "gelu") is ACTIVATION_GELU."""
+    values = {
+        constant.lower().removeprefix(f"{enum}_"): value
+        for constant, value in interface().typeof(f"enum {enum}").relements.items()
+    }
+    require_choice(enum, name, sorted(values))
+    return values[name]
 
 
-def start_of(array: np.ndarray) -> int:
-    # The field after the object's header. `array.ctypes.data` runs Python code, which on the cold
-    # caches that a kernel leaves behind added up to 2% of a step.
-    return POINTER.from_address(id(array) + object.__basicsize__).value or 0
+def new_struct(type_name: str, /, **fields: Any) -> Pointer:
+    """Returns a pointer to a new struct of the header, whose other fields are 0 or NULL.
+
+    It keeps alive the arrays and structs that `fields` point to, but none that is set later.
+    """
+    ffi = interface()
+    # The destructor does nothing but hold the fields. A lambda could swallow a KeyboardInterrupt.
+    return ffi.gc(ffi.new(f"{type_name} *", fields), fields.get)
 
 
-def address(array: np.ndarray | None, dtype: type = np.float32) -> int | None:
+def address(array: np.ndarray | None) -> Pointer:
+    """Returns a pointer that keeps a dense array alive, or NULL for None.
+
+    It has the array's type, so cffi refuses it wherever the header asks for another. Pointers to
+    the same memory compare equal.
+    """
     if array is None:
-        return None
-    if array.dtype != dtype or not array.flags.c_contiguous:
-        raise TypeError(f"a kernel needs a dense {np.dtype(dtype)} array, not this {array.dtype}")
-    return start_of(array)
+        return interface().NULL
+    c_type = _C_ARRAY_TYPES.get(array.dtype)
+    if c_type is None:
+        raise TypeError(f"no kernel takes a {array.dtype} array")
+    if not array.flags.c_contiguous:
+        raise TypeError(f"a kernel needs a dense array, not one with strides {array.strides}")
+    return interface().from_buffer(c_type, array)
 
 
-def strided_rows(array: np.ndarray) -> tuple[int, int]:
-    """The address and stride of dense rows, which may have gaps between them."""
-    if array.dtype != np.float32 or (array.strides[1] != 4 and array.shape[1] > 1):
+def strided_rows(array: np.ndarray) -> tuple[Pointer, int]:
+    """Returns the address and stride of dense float32 rows, which may have gaps between them."""
+    first_row = array[:1]
+    if array.dtype != np.float32 or not first_row.flags.c_contiguous:
         raise TypeError(f"a kernel needs dense float32 rows, not this {array.dtype} array")
-    return start_of(array), array.strides[0] // 4
+    return interface().from_buffer("float[]", first_row), array.strides[0] // 4
 
 
 def check_ids(ids: np.ndarray, size: int) -> None:
-    """MXNet would clip a stray id in silence, and a kernel would read out of bounds."""
+    """Refuses a stray id, which MXNet would clip in silence and a kernel read out of bounds."""
     if ids.size and not 0 <= ids.min() <= ids.max() < size:
         stray = ids[(ids < 0) | (ids >= size)].flat[0]
         raise LmbucketError(
@@ -158,14 +188,16 @@ class Workspace:
         self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # the memory, and its last use
 
     def __call__(self, name: str, *shape: int) -> np.ndarray:
+        """Returns a float32 array that begins on a cache line, and is not cleared."""
         memory, last = self._arrays.get(name, (None, None))
         if last is not None and last.shape == shape:
             return last
         size = math.prod(shape)
         if memory is None or memory.size < size:
             # Room to spare costs nothing until it is touched.
-            raw = np.empty(size + size // 2 + _ALIGNMENT, np.float32)
-            memory = raw[-raw.ctypes.data // 4 % _ALIGNMENT :]
+            unaligned = np.empty(size + size // 2 + LINE_FLOATS, np.float32)
+            to_next_line = -(unaligned.ctypes.data // 4) % LINE_FLOATS
+            memory = unaligned[to_next_line:]
         array = memory[:size].reshape(shape)
         self._arrays[name] = memory, array
         return array

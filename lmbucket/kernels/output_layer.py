@@ -22,7 +22,7 @@ class _PerThread(threading.local):
         return FusedSoftmax()
 
 
-_own = _PerThread()
+_per_thread = _PerThread()
 
 
 def runs_kernels(ctx: mx.Context, use_kernels: bool) -> bool:
@@ -36,15 +36,17 @@ def _stock_losses(logits: NDArray, labels: np.ndarray) -> NDArray:
 def score_output(
     features: NDArray, decoder: Dense, labels: np.ndarray, *, use_kernels: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For (tokens, width) features: each token's loss, and whether its label came top."""
+    """Returns each token's loss and whether its label came top, for (tokens, width) features."""
     ctx, words = features.context, decoder.weight.shape[0]
-    layer = decoder.weight.data(ctx), decoder.bias.data(ctx)
+    weight, bias = decoder.weight.data(ctx), decoder.bias.data(ctx)
     if runs_kernels(ctx, use_kernels):
-        return _own.softmax.use(*map(numpy_view, layer)).score(numpy_view(features), labels)
+        softmax = _per_thread.softmax.use(numpy_view(weight), numpy_view(bias))
+        return softmax.score(numpy_view(features), labels)
     check_ids(labels, words)
-    losses, hits = np.empty(len(labels), np.float32), np.empty(len(labels), np.bool_)
+    losses = np.empty(len(labels), np.float32)
+    hits = np.empty(len(labels), np.bool_)
     for part in token_blocks(len(labels), words):
-        logits = nd.FullyConnected(features[part], *layer, num_hidden=words)
+        logits = nd.FullyConnected(features[part], weight, bias, num_hidden=words)
         losses[part] = _stock_losses(logits, labels[part]).asnumpy()
         hits[part] = logits.argmax(axis=1).asnumpy() == labels[part]
     return losses, hits
@@ -58,36 +60,38 @@ def learn_output(
     use_kernels: bool,
     candidates: Candidates | None = None,
 ) -> tuple["float | NDArray", NDArray]:
-    """Add the gradient of `scale` times the summed loss to the weight's and the bias's.
+    """Adds the gradient of `scale` times the summed loss to the weight's and the bias's.
 
     Returns that sum, unscaled, and the gradient for the (tokens, width) features. Call it outside
     `autograd.record`, with grad_req "add" on both parameters.
     """
     ctx, weight, bias = features.context, decoder.weight, decoder.bias
     if runs_kernels(ctx, use_kernels):
-        layer = numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx))
+        softmax = _per_thread.softmax.use(numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx)))
         gradients = numpy_view(weight.grad(ctx)), numpy_view(bias.grad(ctx))
-        losses, d_features = _own.softmax.use(*layer).learn(
+        losses, d_features = softmax.learn(
             numpy_view(features), labels, gradients, scale, candidates
         )
         return total(losses), nd.array(d_features, ctx, "float32")
     check_ids(labels, weight.shape[0])
     if candidates is not None:
         labels = np.searchsorted(candidates.ids, labels)
-    parts = []
+    block_losses, block_gradients = [], []
     for part in token_blocks(len(labels), weight.shape[0]):
         block = features.detach()[part].copy()
         block.attach_grad()
         with mx.autograd.record():
-            rows, offsets = weight.data(ctx), bias.data(ctx)
+            word_weights, word_biases = weight.data(ctx), bias.data(ctx)
             if candidates is not None:
                 ids = upload(candidates.ids, ctx, "int32")
-                rows = rows.take(ids)
-                offsets = offsets.take(ids) + upload(candidates.corrections, ctx)
-            logits = nd.FullyConnected(block, rows, offsets, num_hidden=rows.shape[0])
-            block_losses = _stock_losses(logits, labels[part])
-            scaled = block_losses.sum() * scale
+                word_weights = word_weights.take(ids)
+                word_biases = word_biases.take(ids) + upload(candidates.corrections, ctx)
+            logits = nd.FullyConnected(
+                block, word_weights, word_biases, num_hidden=word_weights.shape[0]
+            )
+            token_losses = _stock_losses(logits, labels[part])
+            scaled = token_losses.sum() * scale
         scaled.backward()
-        parts.append((block_losses.detach(), block.grad))
-    all_losses, gradient = (nd.concat(*own, dim=0) for own in zip(*parts, strict=True))
-    return total(all_losses), gradient
+        block_losses.append(token_losses.detach())
+        block_gradients.append(block.grad)
+    return total(nd.concat(*block_losses, dim=0)), nd.concat(*block_gradients, dim=0)

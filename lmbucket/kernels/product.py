@@ -1,55 +1,44 @@
 """The matrix product, and a linear layer on it. Their twins are nd.dot and nn.Dense."""
 
-import ctypes
 from collections.abc import Sequence
-from typing import Literal
+from typing import TypeAlias
 
 import numpy as np
 
-from lmbucket.kernels import native
 from lmbucket.kernels.native import (
-    COUNT,
-    POINTER,
+    PRECISIONS,
+    Pair,
+    Pointer,
     Precision,
     Workspace,
     address,
-    fields,
+    check_ids,
+    enum_value,
+    library,
+    new_struct,
     strided_rows,
 )
 from lmbucket.kernels.recording import launch
 from lmbucket.kernels.rows import take_rows
 from lmbucket.threads import thread_count
 
-Activation = Literal["identity", "tanh", "gelu", "approx_gelu", "relu", "by_slopes"]
-_ACTIVATIONS = {"identity": 0, "tanh": 1, "gelu": 3, "approx_gelu": 4, "relu": 5, "by_slopes": 6}
-_FORMATS = {"float32": 0, "bf16": 1, "int16": 2, "int8": 3}
+Activation: TypeAlias = str  # a name in interface.h's `enum activation`, such as "approx_gelu"
 _NO_WEIGHT = np.zeros((0, 0), np.float32)
 
 
-class _Matrix(ctypes.Structure):
-    _fields_ = (*fields(COUNT, "depth", "columns", "format"), ("cells", POINTER))
-
-
-class _Product(ctypes.Structure):
-    _fields_ = (
-        ("rows", COUNT),
-        ("left", POINTER),
-        *fields(COUNT, "left_stride", "left_transposed"),
-        *fields(POINTER, "right", "out"),
-        *fields(COUNT, "out_stride", "add"),
-        ("bias", POINTER),
-        ("activation", COUNT),
-        *fields(POINTER, "left_sums", "depth_scales", "softmax", "slopes"),
-    )
-
-
 class PackedMatrix:
-    """A product's right factor, in the layout of the build that packed it, which is `kernels`."""
+    """A product's right factor, in the layout of the build that packed it, which is `kernels`.
+
+    After `pack`, `address` points to its C struct.
+    """
+
+    address: Pointer
 
     def __init__(self, precision: Precision = "float32") -> None:
-        self.kernels, self.shape = native.library(), (0, 0)
-        self.precision, self._matrix, self._space = precision, _Matrix(), Workspace()
-        self.address = ctypes.addressof(self._matrix)
+        self.precision = precision
+        self.kernels = library()
+        self.shape = 0, 0
+        self._space = Workspace()
 
     def pack(
         self,
@@ -59,54 +48,60 @@ class PackedMatrix:
         ids: np.ndarray | None = None,
         compact: bool = False,
     ) -> "PackedMatrix":
-        """Become `source[ids]`, or its transpose. The memory of an earlier packing is reused.
+        """Packs `source[ids]`, or its transpose, into the memory of any earlier packing.
 
         If `compact`, a float32 matrix whose values all fit bfloat16 or float16 is kept in that.
         Its products are the same, bit for bit.
         """
         if ids is not None:
-            native.check_ids(ids, len(source))
+            check_ids(ids, len(source))
         elif not source.flags.c_contiguous and source.flags.f_contiguous:
-            source, transposed = source.T, not transposed
-        self._matrix.format = _FORMATS[self.precision]
+            source = source.T
+            transposed = not transposed
+        rows, width = len(source if ids is None else ids), source.shape[1]
+        depth, columns = (width, rows) if transposed else (rows, width)
+        if not depth:
+            raise ValueError("a product needs a depth of at least 1")
+        values = address(source)
         if compact and self.precision == "float32":
-            self._matrix.format = self.kernels.smallest_exact_format(address(source), source.size)
-        shape = len(source if ids is None else ids), source.shape[1]
-        self.shape = self._matrix.depth, self._matrix.columns = shape[::-1] if transposed else shape
-        self._cells = self._space("cells", self.kernels.packed_size(self.address))
-        self._matrix.cells = address(self._cells)
-        self.kernels.pack(
-            thread_count(), self.address, address(source), transposed, address(ids, np.int32)
-        )
+            storage = self.kernels.smallest_exact_format(values, source.size)
+        else:
+            storage = enum_value("format", self.precision)
+        layout = {"depth": depth, "columns": columns, "format": storage}
+        size = self.kernels.packed_size(new_struct("packed_matrix", **layout))
+        cells = address(self._space("cells", size))
+        self.address = new_struct("packed_matrix", **layout, cells=cells)
+        self.shape = depth, columns
+        self.kernels.pack(thread_count(), self.address, values, transposed, address(ids))
         return self
 
-    @property
-    def nbytes(self) -> int:
-        return self._cells.nbytes
-
     def take_columns(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """As rows, with the values that products use. A bf16 matrix cannot give them."""
-        native.check_ids(ids, self.shape[1])
-        if self.precision == "bf16" or out.shape != (len(ids), self.shape[0]):
+        """Writes these columns to the rows of `out`, with the values that products use."""
+        check_ids(ids, self.shape[1])
+        if not PRECISIONS[self.precision].can_unpack or out.shape != (len(ids), self.shape[0]):
             raise ValueError(f"cannot take {out.shape} from this matrix of {self.shape}")
-        self.kernels.unpack_columns(self.address, len(ids), address(ids, np.int32), address(out))
+        self.kernels.unpack_columns(self.address, len(ids), address(ids), address(out))
         return out
 
 
-def _vector(array: np.ndarray | None, size: int) -> int | None:
-    if array is not None and array.shape != (size,):
-        raise ValueError(f"a product needs {size} values here, not {array.shape}")
-    return address(array)
+def _require_length(vector: np.ndarray | None, size: int) -> None:
+    if vector is not None and vector.shape != (size,):
+        raise ValueError(f"a product needs {size} values here, not {vector.shape}")
 
 
-def _multiply(
-    work: _Product, left_shape: tuple[int, ...], right: PackedMatrix, out: np.ndarray
-) -> np.ndarray:
+def _require_product(left_shape: tuple[int, ...], right: PackedMatrix, out: np.ndarray) -> None:
     if left_shape[1] != right.shape[0] or out.shape != (left_shape[0], right.shape[1]):
         raise ValueError(f"cannot multiply {left_shape} by {right.shape} into {out.shape}")
-    work.rows, work.right, (work.out, work.out_stride) = len(out), right.address, strided_rows(out)
-    launch(right.kernels.multiply, work)
-    return out
+
+
+def _slopes_address(slopes: np.ndarray | None, activation: Activation, out: np.ndarray) -> Pointer:
+    if slopes is None and activation != "by_slopes":
+        return address(None)
+    if activation in ("identity", "tanh"):
+        raise ValueError(f"the activation {activation} gives no slopes")
+    if slopes is None or (slopes.shape, slopes.strides) != (out.shape, out.strides):
+        raise ValueError("a product's slopes must lie as its result does")
+    return strided_rows(slopes)[0]
 
 
 def multiply(
@@ -119,17 +114,30 @@ def multiply(
     activation: Activation = "identity",
     slopes: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`out = activation(left @ right + bias)`, with what `out` held added in first if `add`.
+    """Returns `out = activation(left @ right + bias)`. If `add`, what `out` held joins that sum.
 
-    Either GELU and "relu" write their derivative to `slopes`, and "by_slopes" multiplies by it.
+    The activation writes its derivative to `slopes`, which "identity" and "tanh" cannot do.
+    "by_slopes" multiplies by them instead, and so is the others' backward pass.
     """
-    work = _Product(0, *strided_rows(left), add=add, activation=_ACTIVATIONS[activation])
-    work.bias = _vector(bias, right.shape[1])
-    if slopes is not None or activation == "by_slopes":
-        if slopes is None or (slopes.shape, slopes.strides) != (out.shape, out.strides):
-            raise ValueError("a product's slopes must lie as its result does")
-        work.slopes = strided_rows(slopes)[0]
-    return _multiply(work, left.shape, right, out)
+    _require_product(left.shape, right, out)
+    _require_length(bias, right.shape[1])
+    left_start, left_stride = strided_rows(left)
+    out_start, out_stride = strided_rows(out)
+    job = new_struct(
+        "product",
+        rows=len(out),
+        left=left_start,
+        left_stride=left_stride,
+        right=right.address,
+        out=out_start,
+        out_stride=out_stride,
+        add=add,
+        bias=address(bias),
+        activation=enum_value("activation", activation),
+        slopes=_slopes_address(slopes, activation, out),
+    )
+    launch(right.kernels.multiply, job)
+    return out
 
 
 def multiply_transposed(
@@ -141,10 +149,27 @@ def multiply_transposed(
     scales: np.ndarray | None = None,
     sums: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`out = (scales[:, None] * left).T @ right`. That factor's row sums are added to `sums`."""
-    work = _Product(0, *strided_rows(left), left_transposed=True, add=add)
-    work.depth_scales, work.left_sums = _vector(scales, len(left)), _vector(sums, left.shape[1])
-    return _multiply(work, left.shape[::-1], right, out)
+    """Returns `out = (scales[:, None] * left).T @ right`. Adds that factor's row sums to `sums`."""
+    _require_product(left.shape[::-1], right, out)
+    _require_length(scales, len(left))
+    _require_length(sums, left.shape[1])
+    left_start, left_stride = strided_rows(left)
+    out_start, out_stride = strided_rows(out)
+    job = new_struct(
+        "product",
+        rows=len(out),
+        left=left_start,
+        left_stride=left_stride,
+        left_transposed=True,
+        right=right.address,
+        out=out_start,
+        out_stride=out_stride,
+        add=add,
+        depth_scales=address(scales),
+        left_sums=address(sums),
+    )
+    launch(right.kernels.multiply, job)
+    return out
 
 
 class Linear:
@@ -157,37 +182,42 @@ class Linear:
     def __init__(
         self, precision: Precision = "float32", scratch: PackedMatrix | None = None
     ) -> None:
-        self._forms = {form: scratch or PackedMatrix(precision) for form in (False, True)}
-        self._inputs, self._packed = scratch or PackedMatrix(precision), set[bool]()
-        self._keeps = scratch is None
+        self._keeps_forms = scratch is None
+        self._plain = scratch or PackedMatrix(precision)
+        self._transposed = scratch or PackedMatrix(precision)
+        self._current_forms: set[PackedMatrix] = set()  # packed since `use`
+        self._packed_inputs = scratch or PackedMatrix(precision)
 
     def use(
         self, weight: np.ndarray, bias: np.ndarray | None = None, ids: np.ndarray | None = None
     ) -> "Linear":
-        self.weight, self.bias, self.ids = weight, bias, ids
+        self.weight = weight
+        self.bias = bias
+        self.ids = ids
         self.shape = len(weight if ids is None else ids), weight.shape[1]
-        _vector(bias, self.shape[0])
-        self._packed.clear()
+        _require_length(bias, self.shape[0])
+        self._current_forms.clear()
         return self
 
     def packed(self, *, transposed: bool) -> PackedMatrix:
-        """The transposed weight serves going forward, and the plain one going backward."""
-        if not (self._keeps and transposed in self._packed):
-            self._forms[transposed].pack(self._whole(), transposed=transposed, ids=self.ids)
-            self._packed.add(transposed)
-        return self._forms[transposed]
+        """Returns the packed weight: transposed for going forward, and plain for going backward."""
+        form = self._transposed if transposed else self._plain
+        if not (self._keeps_forms and form in self._current_forms):
+            form.pack(self._whole_weight(), transposed=transposed, ids=self.ids)
+            self._current_forms.add(form)
+        return form
 
-    def _whole(self) -> np.ndarray:
+    def _whole_weight(self) -> np.ndarray:
         return self.weight
 
     def drop_unpacked(self) -> None:
-        """Pack the weight for going forward, and let go of it. `weight` is then empty."""
-        self._forms[True].pack(self._whole(), transposed=True, ids=self.ids, compact=True)
-        self._packed.add(True)
+        """Packs the weight for going forward, and lets go of it. `weight` is then empty."""
+        self._transposed.pack(self._whole_weight(), transposed=True, ids=self.ids, compact=True)
+        self._current_forms.add(self._transposed)
         self.weight = _NO_WEIGHT
 
     def rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """`weight[ids]`"""
+        """Returns `out = weight[ids]`, also after `drop_unpacked`."""
         if self.weight is _NO_WEIGHT:
             return self.packed(transposed=True).take_columns(ids, out)
         return take_rows(self.weight, ids, out)
@@ -199,6 +229,7 @@ class Linear:
         activation: Activation = "identity",
         slopes: np.ndarray | None = None,
     ) -> np.ndarray:
+        """Returns `out`, activated. The activation's derivative is written to `slopes`."""
         weight = self.packed(transposed=True)
         return multiply(inputs, weight, out, bias=self.bias, activation=activation, slopes=slopes)
 
@@ -210,9 +241,10 @@ class Linear:
         add: bool = False,
         slopes: np.ndarray | None = None,
     ) -> np.ndarray:
-        """With the `slopes` of the activation that made the inputs, it goes back through that."""
+        """Returns the inputs' gradient in `out`. Given the `slopes` of the activation that made
+        the inputs, it goes back through that too."""
         weight = self.packed(transposed=False)
-        activation: Activation = "identity" if slopes is None else "by_slopes"
+        activation = "identity" if slopes is None else "by_slopes"
         return multiply(d_outputs, weight, out, add=add, activation=activation, slopes=slopes)
 
     def weight_gradient(
@@ -226,35 +258,37 @@ class Linear:
         scales: np.ndarray | None = None,
         add: bool = True,
     ) -> None:
-        """For `inputs[input_ids]`, and `d_outputs` times each row's scale. `d_bias` is added to."""
-        packed = self._inputs.pack(inputs, ids=input_ids)
+        """Adds to `d_weight` and `d_bias`, for `inputs[input_ids]` and for `d_outputs` times each
+        row's scale. Without `add`, `d_weight` alone is overwritten."""
+        packed = self._packed_inputs.pack(inputs, ids=input_ids)
         multiply_transposed(d_outputs, packed, d_weight, add=add, scales=scales, sums=d_bias)
 
 
 class JointLinear(Linear):
-    """Several layers of one size over the same inputs, as one product."""
+    """Several layers over the same inputs, as one product. Their outputs lie side by side, and
+    may differ in width."""
 
-    def use_all(self, layers: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        self._weights, biases = zip(*layers, strict=True)
+    def use_all(self, layers: Sequence[Pair]) -> None:
+        """Takes each layer's weight and bias."""
+        self._weights = [weight for weight, _ in layers]
         self.use(self._weights[0])
-        self.bias = np.concatenate(biases)
+        self.bias = np.concatenate([bias for _, bias in layers])
         self.shape = len(self.bias), self.shape[1]
 
-    def _whole(self) -> np.ndarray:
+    def _whole_weight(self) -> np.ndarray:
         return np.concatenate(self._weights)
 
     def drop_unpacked(self) -> None:
         super().drop_unpacked()
-        self._weights = ()
+        self._weights = []
 
     def weight_gradients(
-        self,
-        inputs: np.ndarray,
-        d_outputs: np.ndarray,
-        gradients: Sequence[tuple[np.ndarray, np.ndarray]],
+        self, inputs: np.ndarray, d_outputs: np.ndarray, gradients: Sequence[Pair]
     ) -> None:
-        """Add to each layer's weight's and bias's."""
-        packed, each = self._inputs.pack(inputs), len(self.weight)
-        for number, (d_weight, d_bias) in enumerate(gradients):
-            own = d_outputs[:, number * each : (number + 1) * each]
-            multiply_transposed(own, packed, d_weight, add=True, sums=d_bias)
+        """Adds to the gradients of each layer's weight and bias."""
+        packed = self._packed_inputs.pack(inputs)
+        start = 0
+        for weight, (d_weight, d_bias) in zip(self._weights, gradients, strict=True):
+            stop = start + len(weight)
+            multiply_transposed(d_outputs[:, start:stop], packed, d_weight, add=True, sums=d_bias)
+            start = stop

@@ -1,29 +1,10 @@
 """Small kernels over rows. Their twins are nn.Dropout, nn.Embedding and nd.log_softmax."""
 
-import ctypes
-
 import numpy as np
 
-from lmbucket.kernels.native import (
-    COUNT,
-    POINTER,
-    address,
-    check_ids,
-    fields,
-    library,
-    strided_rows,
-)
+from lmbucket.kernels.native import address, check_ids, library, new_struct, strided_rows
 from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
-
-
-class _RowCopy(ctypes.Structure):
-    _fields_ = (
-        *fields(COUNT, "rows", "width"),
-        ("values", POINTER),
-        ("stride", COUNT),
-        *fields(POINTER, "ids", "table"),
-    )
 
 
 def drop_out(
@@ -35,7 +16,8 @@ def drop_out(
     ids: np.ndarray | None = None,
     add: bool = False,
 ) -> np.ndarray:
-    """Dropout on (rows, width) values, in place unless `out` is given. At rate 0, just `values`.
+    """Applies dropout to (rows, width) values, in place unless `out` is given, and returns the
+    result. At rate 0 and without `add`, it returns `values` and leaves `out` alone.
 
     The same seed gives the same mask, so it is its own backward pass. With `ids`, rows of the same
     id share their mask.
@@ -45,12 +27,15 @@ def drop_out(
     out = values if out is None else out
     if out.shape != values.shape or (ids is not None and len(ids) != len(values)):
         raise ValueError(f"values {values.shape} do not fit their output or their ids")
-    arrays = address(ids, np.int32), address(values), address(out)
-    library().dropout(thread_count(), *values.shape, *arrays, rate, seed, add)
+    rows, width = values.shape
+    library().dropout(
+        thread_count(), rows, width, address(ids), address(values), address(out), rate, seed, add
+    )
     return out
 
 
 def take_rows(table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Returns `out = table[ids]`."""
     check_ids(ids, len(table))
     return table.take(ids, axis=0, out=out, mode="clip")  # "raise" would go through a copy
 
@@ -62,39 +47,62 @@ def _require_fit(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None
 
 
 def dot_rows(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """`(table[ids] * values).sum(axis=1)`"""
+    """Returns `(table[ids] * values).sum(axis=1)`."""
     _require_fit(table, ids, values)
-    dots = np.empty(len(ids), np.float32)
-    arrays = address(ids, np.int32), *map(address, (values, table, dots))
-    library().dot_rows(thread_count(), *values.shape, *arrays)
+    rows, width = values.shape
+    dots = np.empty(rows, np.float32)
+    library().dot_rows(
+        thread_count(), rows, width, address(ids), address(values), address(table), address(dots)
+    )
     return dots
 
 
 def add_rows(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
-    """`table[ids] += values`, with repeated ids adding up."""
+    """Does `table[ids] += values`, with repeated ids adding up."""
     _require_fit(table, ids, values)
-    library().add_rows(*values.shape, address(ids, np.int32), address(values), address(table))
+    rows, width = values.shape
+    library().add_rows(rows, width, address(ids), address(values), address(table))
 
 
 def put_rows(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
-    """`table[ids] = values`"""
+    """Does `table[ids] = values`, as a call that can be recorded."""
     _require_fit(table, ids, values)
-    job = _RowCopy(*values.shape, *strided_rows(values), address(ids, np.int32), address(table))
+    rows, width = values.shape
+    start, stride = strided_rows(values)
+    job = new_struct(
+        "row_copy",
+        rows=rows,
+        width=width,
+        values=start,
+        stride=stride,
+        ids=address(ids),
+        table=address(table),
+    )
     launch(library().put_rows, job)
 
 
 def log_softmax(scores: np.ndarray) -> np.ndarray:
-    """In place."""
-    library().log_softmax(thread_count(), *scores.shape, address(scores))
+    """Turns each row into log-probabilities, in place, and returns them."""
+    rows, words = scores.shape
+    library().log_softmax(thread_count(), rows, words, address(scores))
     return scores
 
 
 def sample_categorical(scores: np.ndarray, temperature: float, shares: np.ndarray) -> np.ndarray:
-    """For each row, the word at which the running sum of the chances passes a share below 1."""
-    if shares.shape != scores.shape[:1]:
-        raise ValueError(f"{len(scores)} rows need as many shares, not {shares.shape}")
-    drawn = np.empty(len(scores), np.int32)
-    sharpness = 1 / min(max(temperature, 1e-20), 1e20)  # within float32
-    arrays = address(shares, np.float64), address(drawn, np.int32)
-    library().draw_words(thread_count(), *scores.shape, address(scores), sharpness, *arrays)
+    """Returns a word for each row: the first whose cumulative probability exceeds the row's share,
+    a number below 1. A row whose scores are no distribution gets -1."""
+    rows, words = scores.shape
+    if shares.shape != (rows,):
+        raise ValueError(f"{rows} rows need as many shares, not {shares.shape}")
+    drawn = np.empty(rows, np.int32)
+    inverse_temperature = 1 / min(max(temperature, 1e-20), 1e20)  # within float32
+    library().sample_categorical(
+        thread_count(),
+        rows,
+        words,
+        address(scores),
+        inverse_temperature,
+        address(shares),
+        address(drawn),
+    )
     return drawn

@@ -12,14 +12,17 @@ class TokenLayout:
     """
 
     def __init__(self, lengths: np.ndarray) -> None:
+        # The padded batch's rows that are kept, longest first.
         self.order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-        ordered = lengths[self.order]
-        real = np.arange(ordered[0])[:, None] < ordered  # (time, row)
-        steps, ranks = np.nonzero(real)
+        sorted_lengths = lengths[self.order]
+        is_token = np.arange(sorted_lengths[0])[:, None] < sorted_lengths  # (time, row)
+        steps, ranks = np.nonzero(is_token)
         self.places = self.order[ranks], steps  # each token's (row, time) in the padded batch
         self.ranks = ranks.astype(np.int32)  # each token's row among the kept ones
-        self.starts = np.concatenate([[0], np.cumsum(real.sum(axis=1))])
-        self.last_tokens = self.starts[ordered - 1] + np.arange(len(ordered))
+        # Each step's first token, and then the number of tokens.
+        self.starts = np.concatenate([[0], np.cumsum(is_token.sum(axis=1))])
+        # Each kept row's last token.
+        self.last_tokens = self.starts[sorted_lengths - 1] + np.arange(len(sorted_lengths))
 
     @cached_property
     def before(self) -> np.ndarray:

@@ -1,13 +1,12 @@
 """One parameter's share of an optimizer step: in C on a CPU, else in stock operators."""
 
-import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lmbucket.backend import NDArray, mx, numpy_view
-from lmbucket.kernels.native import COUNT, FLOAT, POINTER, address, fields, library
+from lmbucket.kernels.native import Pointer, address, library, new_struct
 from lmbucket.threads import thread_count
 
 
@@ -25,10 +24,12 @@ class Rule(NamedTuple):
     keeps_gradient: bool = False
 
     def unbiased(self, step: int, *, with_epsilon: bool) -> "Rule":
-        """With Adam's bias corrections folded in. MXNet's own Adam leaves epsilon alone."""
-        root = (1 - self.beta2**step) ** 0.5
-        rate = self.rate * root / (1 - self.beta1**step)
-        return self._replace(rate=rate, epsilon=self.epsilon * (root if with_epsilon else 1))
+        """Returns the rule with Adam's bias corrections folded in. MXNet's own Adam leaves epsilon
+        alone."""
+        variance_correction = (1 - self.beta2**step) ** 0.5
+        rate = self.rate * variance_correction / (1 - self.beta1**step)
+        epsilon = self.epsilon * variance_correction if with_epsilon else self.epsilon
+        return self._replace(rate=rate, epsilon=epsilon)
 
 
 class StockUpdate:
@@ -38,34 +39,29 @@ class StockUpdate:
     """
 
     def __init__(self, weight: NDArray, gradient: NDArray, moments: Sequence[NDArray] = ()) -> None:
-        self.weight, self.gradient, self.moments = weight, gradient, moments
+        self.weight = weight
+        self.gradient = gradient
+        self.moments = moments
 
     def sum_of_squares(self, rows: np.ndarray | None = None) -> "float | NDArray":
+        """Returns the square of the gradient's norm."""
         return mx.nd.multi_sum_sq(self.gradient, num_arrays=1)
 
     def apply(self, rule: Rule, rows: np.ndarray | None = None) -> None:
-        operator, settings = [
-            (mx.nd.sgd_update, {}),
-            (mx.nd.sgd_mom_update, {"momentum": rule.beta1}),
-            (mx.nd.adam_update, {n: getattr(rule, n) for n in ("beta1", "beta2", "epsilon")}),
-        ][len(self.moments)]
         if rule.shrink != 1:
             self.weight *= rule.shrink
-        settings |= {"lr": rule.rate, "wd": rule.decay, "rescale_grad": rule.clip}
+        settings = {"lr": rule.rate, "wd": rule.decay, "rescale_grad": rule.clip}
+        if len(self.moments) == 2:
+            operator = mx.nd.adam_update
+            settings.update(beta1=rule.beta1, beta2=rule.beta2, epsilon=rule.epsilon)
+        elif self.moments:
+            operator = mx.nd.sgd_mom_update
+            settings.update(momentum=rule.beta1)
+        else:
+            operator = mx.nd.sgd_update
         operator(self.weight, self.gradient, *self.moments, out=self.weight, **settings)
         if not rule.keeps_gradient:
             self.gradient[:] = 0
-
-
-class _Parameter(ctypes.Structure):
-    _fields_ = (
-        *fields(COUNT, "size", "width"),
-        *fields(POINTER, "ids", "weight", "gradient", "mean", "variance"),
-    )
-
-
-class _Rule(ctypes.Structure):
-    _fields_ = (*fields(FLOAT, *Rule._fields[:-1]), ("keeps_gradient", COUNT))
 
 
 class FusedUpdate(StockUpdate):
@@ -75,22 +71,27 @@ class FusedUpdate(StockUpdate):
     def __init__(self, weight: NDArray, gradient: NDArray, moments: Sequence[NDArray] = ()) -> None:
         super().__init__(weight, gradient, moments)
         views = [numpy_view(array, awaits_readers=False) for array in (weight, gradient, *moments)]
-        self._width, self._addresses = views[0][0].size, [address(view) for view in views]
-        self._whole = _Parameter(views[0].size, self._width, None, *self._addresses)
+        self._width = views[0][0].size
+        names = "weight", "gradient", "mean", "variance"
+        self._addresses = {name: address(view) for name, view in zip(names, views, strict=False)}
+        self._whole = new_struct("parameter", size=views[0].size, **self._addresses)
 
-    def _extent(self, rows: np.ndarray | None) -> Any:
+    def _parameter(self, rows: np.ndarray | None) -> Pointer:
+        """Returns the C struct for these rows, or for all."""
         if rows is None:
-            return ctypes.byref(self._whole)
-        sizes = len(rows) * self._width, self._width
-        return ctypes.byref(_Parameter(*sizes, address(rows, np.int32), *self._addresses))
+            return self._whole
+        size = len(rows) * self._width
+        return new_struct(
+            "parameter", size=size, width=self._width, ids=address(rows), **self._addresses
+        )
 
     def sum_of_squares(self, rows: np.ndarray | None = None) -> float:
         self.gradient.wait_to_read()
-        return library().sum_of_squares(thread_count(), self._extent(rows))
+        return library().sum_of_squares(thread_count(), self._parameter(rows))
 
     def apply(self, rule: Rule, rows: np.ndarray | None = None) -> None:
         mx.nd.waitall()  # also for readers; waiting on each array would wake MXNet's threads
-        moves_all = self.moments or rule.shrink != 1 or rule.decay
+        moves_all_rows = self.moments or rule.shrink != 1 or rule.decay
         kernel = library().adam_update if len(self.moments) == 2 else library().sgd_update
-        extent = self._extent(None if moves_all else rows)
-        kernel(thread_count(), extent, ctypes.byref(_Rule(*rule)))
+        parameter = self._parameter(None if moves_all_rows else rows)
+        kernel(thread_count(), parameter, new_struct("update_rule", **rule._asdict()))

@@ -22,35 +22,35 @@ def _sigmoid(values):
     return 0.5 + np.tanh(values / 2) / 2
 
 
-def _cell(cell, own, echo, h, c=None):
+def _cell(cell, i2h, h2h, h, c=None):
     if cell == "rnn":
-        return [np.tanh(own + echo)]
+        return [np.tanh(i2h + h2h)]
     if cell == "rnn_relu":
-        return [np.maximum(own + echo, 0)]
+        return [np.maximum(i2h + h2h, 0)]
     if cell == "gru":
-        (reset, update, _), new = np.split(_sigmoid(own + echo), 3, 1), np.s_[:, -h.shape[1] :]
-        return [(1 - update) * np.tanh(own[new] + reset * echo[new]) + update * h]
-    i, f, g, o = np.split(own + echo, 4, 1)
+        (reset, update, _), new = np.split(_sigmoid(i2h + h2h), 3, 1), np.s_[:, -h.shape[1] :]
+        return [(1 - update) * np.tanh(i2h[new] + reset * h2h[new]) + update * h]
+    i, f, g, o = np.split(i2h + h2h, 4, 1)
     c = _sigmoid(f) * c + _sigmoid(i) * np.tanh(g)
     return [_sigmoid(o) * np.tanh(c), c]
 
 
 def recurrent(cell, inputs, places, weights, first):
     """Each token's h (and c). `places` are the tokens' rows and times."""
-    weights = {name: np.asarray(each, float) for name, each in weights.items()}
-    state = [np.array(each, float) for each in first]
-    found = [np.zeros((len(inputs), each.shape[1])) for each in state]
+    weights = {name: np.asarray(array, float) for name, array in weights.items()}
+    state = [np.array(array, float) for array in first]
+    outputs = [np.zeros((len(inputs), array.shape[1])) for array in state]
     for time in range(places[1].max() + 1):
         tokens = places[1] == time
         rows = places[0][tokens]
-        own = inputs[tokens] @ weights["i2h_weight"].T + weights["i2h_bias"]
-        echo = state[0][rows] @ weights["h2h_weight"].T + weights["h2h_bias"]
-        after = _cell(cell, own, echo, *(each[rows] for each in state))
+        i2h = inputs[tokens] @ weights["i2h_weight"].T + weights["i2h_bias"]
+        h2h = state[0][rows] @ weights["h2h_weight"].T + weights["h2h_bias"]
+        after = _cell(cell, i2h, h2h, *(array[rows] for array in state))
         if "h2r_weight" in weights:
             after[0] = after[0] @ weights["h2r_weight"].T
-        for kept, listed, values in zip(state, found, after, strict=True):
+        for kept, listed, values in zip(state, outputs, after, strict=True):
             kept[rows] = listed[tokens] = values
-    return found
+    return outputs
 
 
 def assert_gradients(function, arrays, gradients, rng, floor=1e-6):

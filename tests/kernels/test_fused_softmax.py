@@ -81,7 +81,7 @@ def test_the_true_distribution_is_where_the_sampled_gradient_vanishes():
     truth /= truth.sum(axis=1, keepdims=True)
     layer = np.log(truth).T.astype(np.float32, order="C"), np.zeros(words, np.float32)
     sampler = CandidateSampler(1e6 * truth.mean(axis=0), 20)
-    assert sampler.chances.sum() == pytest.approx(20) and sampler.chances[0] == 1
+    assert sampler.probabilities.sum() == pytest.approx(20) and sampler.probabilities[0] == 1
 
     def pull_on_the_rare_words(correct_labels):
         gradients = np.zeros_like(layer[0]), np.zeros_like(layer[1])
@@ -108,7 +108,7 @@ def test_losses_and_log_probabilities_are_those_of_the_rounded_factors(float_pre
     precision = float_precision
     _, features, weight, bias, labels = problem(21, 35, 700, spread)
     softmax = FusedSoftmax(precision).use(weight, bias)
-    factors = (reference.rounded(each, precision) for each in (features, weight))
+    factors = (reference.rounded(array, precision) for array in (features, weight))
     expected = reference.losses(*factors, bias, labels)
     assert -softmax.log_probabilities(features)[np.arange(21), labels] == pytest.approx(
         expected, 1e-5
@@ -157,12 +157,12 @@ def test_int16_gradients_are_near_float32s(variant, tokens, spread, samples):
         gradients_in(precision, features, weight, bias, labels, drawn)
         for precision in ("float32", "int16")
     )
-    for found, expected in zip(rounded, exact, strict=True):
-        assert 0 < np.linalg.norm(found - expected) < 5e-4 * np.linalg.norm(expected)
+    for actual, expected in zip(rounded, exact, strict=True):
+        assert 0 < np.linalg.norm(actual - expected) < 5e-4 * np.linalg.norm(expected)
 
 
-def test_int16_keeps_small_chances_beside_the_labels_own_term(variant):
-    """The second word is the label of one token, and has a chance of 6e-6 for all the others."""
+def test_int16_keeps_small_probabilities_beside_the_labels_own_term(variant):
+    """The second word is the label of one token, and has probability 6e-6 for all the others."""
     features, labels = np.eye(2, dtype=np.float32)[[0] + [1] * 199], np.array([1] + [0] * 199)
     weight, bias = np.zeros((2, 2), np.float32), np.array([0, -12], np.float32)
     d_weight = gradients_in("int16", features, weight, bias, labels)[2]
@@ -174,5 +174,5 @@ def test_int16_survives_many_words_far_ahead_of_the_label(variant):
     _, features, weight, bias, _ = problem(3, 4, 700, 1e-3)
     bias[:], bias[0], labels = 39, 0, np.zeros(3, int)
     exact, rounded = (gradients_in(p, features, weight, bias, labels) for p in ("float32", "int16"))
-    for found, expected in zip(rounded, exact, strict=True):
-        assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+    for actual, expected in zip(rounded, exact, strict=True):
+        assert np.linalg.norm(actual - expected) < 1e-3 * np.linalg.norm(expected)

@@ -5,7 +5,7 @@ import pytest
 
 from lmbucket.kernels import native
 from lmbucket.kernels.product import Linear, PackedMatrix, multiply, multiply_transposed
-from tests.kernels.test_product import SHAPES, draw, product_of
+from tests.kernels.test_product import SHAPES, draw, packed_bytes, product_of
 
 
 def by_block(rows, size, measure):
@@ -28,13 +28,13 @@ def right_steps(right, precision):
     return np.maximum(peaks / largest, by_block(right.T, size, norms) / 65500).T
 
 
-def assert_within_rounding(found, left, right, precision):
+def assert_within_rounding(actual, left, right, precision):
     """Each value is off by an even share of half a step, so a sum has a known deviation."""
     left, right = left.astype(float), right.astype(float)
     variance = (
         left_steps(left) ** 2 @ right**2 + left**2 @ right_steps(right, precision) ** 2
     ) / 12
-    assert (np.abs(found - left @ right) <= 6 * np.sqrt(variance)).all()
+    assert (np.abs(actual - left @ right) <= 6 * np.sqrt(variance)).all()
 
 
 def uneven(rows, depth):
@@ -62,9 +62,9 @@ def test_every_form_matches_float64(integer_precision, rows, depth, columns):
 def test_the_bias_and_what_was_there_are_added_once(integer_precision, rows):
     left, right, start, bias = draw(rows, 700), draw(700, 401), draw(rows, 401), draw(401)
     packed = PackedMatrix(integer_precision).pack(right)
-    found = multiply(left, packed, start.copy(), add=True, bias=bias, activation="relu")
+    actual = multiply(left, packed, start.copy(), add=True, bias=bias, activation="relu")
     expected = np.maximum(product_of(left, right, integer_precision) + start + bias, 0)
-    np.testing.assert_allclose(found, expected, atol=5e-5)
+    np.testing.assert_allclose(actual, expected, atol=5e-5)
 
 
 def test_rows_may_have_gaps_and_be_picked_by_id(integer_precision):
@@ -72,8 +72,8 @@ def test_rows_may_have_gaps_and_be_picked_by_id(integer_precision):
     for transposed, right in ((False, table[ids]), (True, table[ids].T)):
         left, out = wide[:, : len(right)], np.zeros((9, 30), np.float32)
         packed = PackedMatrix(integer_precision).pack(table, transposed=transposed, ids=ids)
-        found = multiply(left, packed, out[:, : right.shape[1]])
-        assert_within_rounding(found, left, right, integer_precision)
+        actual = multiply(left, packed, out[:, : right.shape[1]])
+        assert_within_rounding(actual, left, right, integer_precision)
         assert not out[:, right.shape[1] :].any()
 
 
@@ -95,8 +95,8 @@ def test_no_sum_overflows_where_the_factors_are_parallel(integer_precision, size
 def test_values_whose_squares_underflow_are_not_blown_up(integer_precision, size):
     tiny, ones = np.full((5, 256), size, np.float32), np.ones((256, 5), np.float32)
     for left, right in ((tiny, ones), (ones.T.copy(), tiny.T)):
-        found = product_of(left, right, integer_precision)
-        np.testing.assert_allclose(found, 256 * size, rtol=5e-3, atol=1e-22)
+        actual = product_of(left, right, integer_precision)
+        np.testing.assert_allclose(actual, 256 * size, rtol=5e-3, atol=1e-22)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e20])
@@ -148,4 +148,4 @@ def test_a_weight_kept_packed_alone_gives_the_rows_that_it_multiplies_by(
 def test_weights_take_a_half_or_about_a_quarter_of_the_memory(variant):
     weight = draw(768, 96)
     for precision, share in (("int16", 0.504), ("int8", 0.266)):
-        assert PackedMatrix(precision).pack(weight).nbytes <= share * weight.nbytes
+        assert packed_bytes(PackedMatrix(precision).pack(weight)) <= share * weight.nbytes

@@ -1,6 +1,10 @@
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
+import numpy as np
 import pytest
 
 from lmbucket import LmbucketError
@@ -16,9 +20,8 @@ from lmbucket.kernels import native
     ],
 )
 def test_bf16_is_refused_with_what_lacks_it(cpu_has_it, variant, cause, monkeypatch):
-    build = SimpleNamespace(
-        runs_bf16=lambda: False, cpu_has_bf16=lambda: cpu_has_it, compiler=lambda: b"clang 17.0.6"
-    )
+    build = SimpleNamespace(runs_bf16=lambda: False, cpu_has_bf16=lambda: cpu_has_it)
+    monkeypatch.setattr(native, "compiler", lambda: "clang 17.0.6")
     monkeypatch.setattr(native, "library", lambda: build)
     monkeypatch.setattr(native, "variant", lambda: variant)
     assert native.usable_precision("float32") == "float32"
@@ -27,7 +30,45 @@ def test_bf16_is_refused_with_what_lacks_it(cpu_has_it, variant, cause, monkeypa
 
 
 def test_a_build_knows_its_compiler_and_the_cpu():
-    assert native.library().compiler().split()[0] in (b"gcc", b"clang")
+    assert native.compiler().split()[0] in ("gcc", "clang")
     features = Path("/proc/cpuinfo").read_text()
     assert native.library().cpu_has_bf16() == ("avx512_bf16" in features)
     assert native.library().use_vnni(True) == ("avx512_vnni" in features)
+
+
+def test_every_build_defines_all_that_the_header_declares(variant):
+    kernels = native.library()
+    assert "multiply" in dir(kernels)
+    assert [name for name in dir(kernels) if not hasattr(kernels, name)] == []
+
+
+def test_every_precision_has_its_traits_and_its_format():
+    assert tuple(native.PRECISIONS) == get_args(native.Precision)
+    assert len({native.enum_value("format", name) for name in native.PRECISIONS}) == 4
+
+
+def test_addresses_are_equal_for_the_same_memory():
+    table = np.zeros((4, 5), np.float32)
+    assert native.address(table) == native.address(table[:2]) != native.address(table[2:])
+    assert native.strided_rows(table[2:, 1:]) == (native.address(table[2, 1:]), 5)
+
+
+@pytest.mark.parametrize(
+    "ids", [np.zeros(4, np.int64), np.zeros(4, np.uint32), np.zeros(8, np.int32)[::2]], ids=repr
+)
+def test_a_field_takes_only_a_dense_array_of_its_type(ids):
+    with pytest.raises(TypeError):
+        native.new_struct("row_copy", ids=native.address(ids))
+
+
+def test_a_field_that_the_header_lacks_is_refused():
+    with pytest.raises(KeyError, match="height"):
+        native.new_struct("row_copy", height=1)
+
+
+def test_the_kernels_load_without_a_c_parser():
+    script = (
+        "import sys; from lmbucket.kernels import native; native.library()\n"
+        "assert 'pycparser' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,4 +1,5 @@
 import multiprocessing
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -7,7 +8,14 @@ import pytest
 
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels import native
-from lmbucket.kernels.product import Linear, PackedMatrix, multiply, multiply_transposed
+from lmbucket.kernels.product import (
+    JointLinear,
+    Linear,
+    PackedMatrix,
+    multiply,
+    multiply_transposed,
+)
+from lmbucket.kernels.recording import Recording
 from tests.kernels.reference import rounded
 
 # Rows, depth and columns: every ragged edge, several blocks each way, and packing around the cache.
@@ -19,8 +27,12 @@ def draw(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def assert_close(found, expected, depth):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=4e-7 * depth + 1e-6)
+def packed_bytes(matrix):
+    return 4 * matrix.kernels.packed_size(matrix.address)
+
+
+def assert_close(actual, expected, depth):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=4e-7 * depth + 1e-6)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
@@ -32,14 +44,14 @@ def test_every_form_matches_float64(float_precision, rows, depth, columns):
     packed = PackedMatrix(precision).pack(right)
     assert_close(multiply(left, packed, np.full_like(start, np.nan)), exact, depth)
     packed.pack(right.T.copy(), transposed=True)
-    found = multiply(left, packed, start.copy(), add=True, bias=bias, activation="tanh")
-    assert_close(found, np.tanh(start + exact + bias), depth)
+    actual = multiply(left, packed, start.copy(), add=True, bias=bias, activation="tanh")
+    assert_close(actual, np.tanh(start + exact + bias), depth)
     sums = np.ones(rows, np.float32)
-    found = multiply_transposed(
+    actual = multiply_transposed(
         left.T.copy(), packed, start.copy(), add=True, scales=scales, sums=sums
     )
     assert_close(
-        found, start + rounded(left * scales, precision) @ rounded(right, precision), depth
+        actual, start + rounded(left * scales, precision) @ rounded(right, precision), depth
     )
     assert_close(sums, 1 + left.astype(float) @ scales, depth)
 
@@ -113,9 +125,50 @@ def test_shapes_that_do_not_fit_never_reach_the_kernel():
         multiply(draw(3, 2).T, packed, draw(2, 4))
 
 
-def test_an_arrays_start_is_where_numpy_says():
-    for array in (draw(3), draw(4, 5)[2:, 1:], np.frombuffer(b"read only!!!", np.float32)):
-        assert native.start_of(array) == array.ctypes.data
+@pytest.mark.parametrize(("shape", "transposed"), [((0, 4), False), ((4, 0), True)])
+def test_a_product_of_no_depth_is_refused(shape, transposed):
+    with pytest.raises(ValueError, match="depth of at least 1"):
+        PackedMatrix().pack(draw(*shape), transposed=transposed)
+
+
+def test_an_unknown_activation_lists_the_choices():
+    with pytest.raises(LmbucketError, match="approx_gelu"):
+        Linear().use(draw(4, 3)).forward(draw(2, 3), draw(2, 4), "gelu_new")
+
+
+@pytest.mark.parametrize("activation", ["identity", "tanh"])
+def test_slopes_are_refused_where_none_would_be_written(activation):
+    with pytest.raises(ValueError, match="gives no slopes"):
+        Linear().use(draw(4, 3)).forward(draw(2, 3), draw(2, 4), activation, draw(2, 4))
+
+
+def test_joint_layers_may_differ_in_width(variant):
+    layers = [(draw(width, 5), draw(width)) for width in (7, 2, 3)]
+    inputs, d_outputs = draw(4, 5), draw(4, 12)
+    joint = JointLinear()
+    joint.use_all(layers)
+    expected = np.hstack([inputs @ weight.T + bias for weight, bias in layers])
+    assert_close(joint.forward(inputs, np.empty_like(expected)), expected, 5)
+    gradients = [(np.zeros_like(weight), np.zeros_like(bias)) for weight, bias in layers]
+    joint.weight_gradients(inputs, d_outputs, gradients)
+    d_weights, d_biases = zip(*gradients, strict=True)
+    assert_close(np.vstack(d_weights), d_outputs.T @ inputs, 4)
+    assert_close(np.hstack(d_biases), d_outputs.sum(axis=0), 4)
+
+
+def test_a_recording_keeps_the_arrays_that_it_replays_on(variant):
+    inputs, out, bias = draw(2, 3), draw(2, 4), draw(4)
+    expected = 2 * inputs @ draw(4, 3).T + bias
+    bias_reference, recording = weakref.ref(bias), Recording()
+    with recording.capture():
+        Linear().use(draw(4, 3), bias).forward(inputs, out)
+    del bias
+    inputs *= 2
+    recording.replay()
+    assert_close(out, expected, 3)
+    assert bias_reference() is not None
+    del recording
+    assert bias_reference() is None
 
 
 def test_an_unknown_build_lists_the_choices(monkeypatch):
@@ -143,7 +196,7 @@ def test_every_16_bit_value_comes_back_from_half_the_memory(variant, dtype):
     weight = every_finite(dtype).reshape(-1, 256)
     layer, ids = Linear().use(weight), np.arange(len(weight), dtype=np.int32)
     layer.drop_unpacked()
-    assert layer.packed(transposed=True).nbytes <= 0.52 * weight.nbytes
+    assert packed_bytes(layer.packed(transposed=True)) <= 0.52 * weight.nbytes
     assert layer.rows(ids, np.empty_like(weight)).tobytes() == weight.tobytes()
 
 
@@ -155,7 +208,7 @@ def test_weights_kept_in_16_bits_give_float32s_own_bits(variant, dtype, rows, de
     for source in (right, np.asfortranarray(right)):
         packed = PackedMatrix().pack(source, compact=True)
         assert multiply(left, packed, np.empty_like(expected)).tobytes() == expected.tobytes()
-    assert depth == 1 or packed.nbytes < 0.52 * PackedMatrix().pack(right).nbytes
+    assert depth == 1 or packed_bytes(packed) < 0.52 * packed_bytes(PackedMatrix().pack(right))
 
 
 @pytest.mark.parametrize("misfit", [1 + 2**-11, 2**17 * (1 + 2**-10), 2**-25 * (1 + 2**-10)])

@@ -27,7 +27,9 @@ def problem(kind, lengths, below, hidden, carried):
     weights |= {"i2h_bias": draw(gates), "h2h_bias": draw(gates)}
     if kind == "projected":
         weights["h2r_weight"] = draw(width, hidden)
-    state = [draw(len(lengths), size) * carried for size in (width, hidden)][: 1 + (cell == "lstm")]
+    state = [draw(len(lengths), size) * carried for size in (width, hidden)]
+    if cell != "lstm":
+        del state[1]
     return cell, weights, state, draw(sum(lengths), below), draw(sum(lengths), width)
 
 
@@ -42,13 +44,13 @@ def test_matches_a_plain_layer_and_its_finite_differences(
     mask = drop_out(np.ones_like(weights["h2h_weight"]), weight_drop, 5)
 
     def plain(inputs, *arrays):
-        own = dict(zip(weights, arrays, strict=True))
-        own["h2h_weight"] = own["h2h_weight"] * mask
-        return reference.recurrent(cell, inputs, layout.places, own, state)
+        named = dict(zip(weights, arrays, strict=True))
+        named["h2h_weight"] = named["h2h_weight"] * mask
+        return reference.recurrent(cell, inputs, layout.places, named, state)
 
     layer = PackedRecurrent(cell).use(weights)
-    found = layer.forward(layout, inputs, state if carried else None, weight_drop, 5)
-    for ours, expected in zip(found, plain(inputs, *weights.values()), strict=True):
+    outputs = layer.forward(layout, inputs, state if carried else None, weight_drop, 5)
+    for ours, expected in zip(outputs, plain(inputs, *weights.values()), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
     d_inputs = layer.backward(pull.copy(), gradients)
@@ -64,20 +66,20 @@ def test_matches_a_plain_layer_and_its_finite_differences(
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients_pass_from_the_last_states_to_the_first(variant, kind, lengths, below, hidden):
     cell, weights, state, inputs, pull = problem(kind, lengths, below, hidden, True)
-    layout, d_last = TokenLayout(np.array(lengths)), [np.flip(each).copy() for each in state]
+    layout, d_last = TokenLayout(np.array(lengths)), [np.flip(array).copy() for array in state]
 
     def plain(inputs, *first):
-        found, last = reference.recurrent(cell, inputs, layout.places, weights, first), []
-        for before, values in zip(first, found, strict=True):
+        outputs, last = reference.recurrent(cell, inputs, layout.places, weights, first), []
+        for before, values in zip(first, outputs, strict=True):
             last.append(before.copy())
             last[-1][layout.order] = values[layout.last_tokens]
-        return sum((a * b).sum() for a, b in zip([found[0], *last], [pull, *d_last], strict=True))
+        return sum((a * b).sum() for a, b in zip([outputs[0], *last], [pull, *d_last], strict=True))
 
-    layer, d_states = PackedRecurrent(cell).use(weights), [each.copy() for each in d_last]
+    layer, d_states = PackedRecurrent(cell).use(weights), [array.copy() for array in d_last]
     layer.forward(layout, inputs, state)
     gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
-    found = [layer.backward(pull.copy(), gradients, d_states), *d_states]
-    reference.assert_gradients(plain, [inputs, *state], found, np.random.default_rng(0))
+    d_arrays = [layer.backward(pull.copy(), gradients, d_states), *d_states]
+    reference.assert_gradients(plain, [inputs, *state], d_arrays, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -98,14 +100,14 @@ def test_threads_change_no_bit_and_rounding_changes_little(precision, kind, monk
         share = {"bf16": 0.03, "int16": 1e-3}[precision]
         if kind == "rnn_relu":  # rounding may turn a unit on or off
             share = 0.1
-        for found, exact in zip(alone, results("float32", 1), strict=True):
-            assert 0 < np.linalg.norm(found - exact) < share * np.linalg.norm(exact)
+        for rounded, exact in zip(alone, results("float32", 1), strict=True):
+            assert 0 < np.linalg.norm(rounded - exact) < share * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
 def test_saturated_gates_stay_finite(variant, cell):
     _, weights, state, _, _ = problem(cell, [3], 1, 2, False)
     inputs, layout = np.array([[1e6], [-1e6], [1e30]], np.float32), TokenLayout(np.array([3]))
-    found = PackedRecurrent(cell).use(weights).forward(layout, inputs)
+    outputs = PackedRecurrent(cell).use(weights).forward(layout, inputs)
     expected = reference.recurrent(cell, inputs, layout.places, weights, state)
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+    np.testing.assert_allclose(outputs, expected, atol=1e-6)

@@ -15,9 +15,9 @@ def test_dropout_keeps_the_mean_and_repeats_only_for_its_seed(variant):
 
 def test_rows_of_one_id_share_a_mask_which_can_be_added_elsewhere(variant):
     ones, ids = np.ones((3, 70), np.float32), np.array([4, 1, 4], np.int32)
-    found = drop_out(ones, 0.5, 3, ones.copy(), ids=ids, add=True)
-    assert np.array_equal(found, 1 + drop_out(np.ones((5, 70), np.float32), 0.5, 3)[ids])
-    assert ones.all() and (found[0] != found[1]).any()
+    dropped = drop_out(ones, 0.5, 3, ones.copy(), ids=ids, add=True)
+    assert np.array_equal(dropped, 1 + drop_out(np.ones((5, 70), np.float32), 0.5, 3)[ids])
+    assert ones.all() and (dropped[0] != dropped[1]).any()
 
 
 def test_repeated_rows_add_up(variant):

@@ -20,9 +20,10 @@ TESTS += ("cache", "integer_product")
 BUILDS = {"portable": [], "avx2": ["-DLANES=8"], "avx512": ["-DLANES=16"]}
 # Scratch arrays get exactly their size, so that an overrun meets a red zone, not spare room.
 DRIVER = """
-import sys, numpy, pytest
+import sys, types, numpy, pytest
 from lmbucket.kernels import native
-name, built = sys.argv[1], native.load_library(sys.argv[2])
+name, library = sys.argv[1], native.load_library(sys.argv[2])
+built = types.SimpleNamespace(**{symbol: getattr(library, symbol) for symbol in dir(library)})
 built.runs_bf16 = lambda: name == "avx512"
 native._build, native.supported_variants = lambda _: built, lambda: (name,)
 native.Workspace.__call__ = lambda self, name, *shape: numpy.full(shape, numpy.nan, "float32")
@@ -45,7 +46,7 @@ def test_the_kernels_stay_inside_their_arrays(tmp_path, name):
     flags += ["-Wall", "-Werror", "-Wno-psabi", *BUILDS[name]]
     subprocess.run(["gcc", *flags, *SOURCES, "-lm", "-o", tmp_path / "built.so"], check=True)
     environment = {**os.environ, "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = [HERE / f"test_{each}.py" for each in TESTS]
+    tests = [HERE / f"test_{topic}.py" for topic in TESTS]
     command = [sys.executable, "-c", DRIVER, name, tmp_path / "built.so", *tests]
     outcome = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stdout[-2000:] + outcome.stderr[:4000]

@@ -15,10 +15,14 @@ def plain(ordinary, continues, wanted, cap, mean_span, generator):
         words[-1][1].append(row * ordinary.shape[1] + at)
     keys, chosen = generator.random(sum(cuts) + 1)[np.cumsum(cuts, dtype=int)], []
     for row, count in enumerate(wanted):
-        own, taken = [words[n][1] for n in keys.argsort(kind="stable") if words[n][0] == row], []
-        for places in own:
-            taken += places * int(len(taken) + len(places) <= count)
-        chosen += taken or (own[0][:cap] if own else [])
+        row_words = [words[n][1] for n in keys.argsort(kind="stable") if words[n][0] == row]
+        taken = []
+        for places in row_words:
+            if len(taken) + len(places) <= count:
+                taken += places
+        if row_words and not taken:
+            taken = row_words[0][:cap]
+        chosen += taken
     return sorted(chosen)
 
 

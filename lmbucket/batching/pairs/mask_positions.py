@@ -4,22 +4,22 @@ import ctypes
 
 import numpy as np
 
-from lmbucket.kernels.native import COUNT, POINTER, address, fields, library
+from lmbucket.kernels.native import address, interface, library, new_struct
 
 
 def choose_tokens(
     counts: np.ndarray, wanted: np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
-    """Indices into the ordinary places: for each row, `wanted` of its `counts`, uniformly.
+    """Returns indices into the ordinary places: for each row, `wanted` of its `counts`, uniformly.
 
-    Floyd's algorithm on all rows at once: its cost follows the targets, where a shuffle's would
-    follow the whole batch.
+    This is Floyd's algorithm on all rows at once: its cost follows the targets, where a shuffle's
+    would follow the whole batch.
     """
     starts = counts.cumsum() - counts
     remaining = np.arange(wanted.max(initial=0), 0, -1)[:, None]  # (turns, 1)
-    reach = counts + 1 - remaining  # (turns, rows)
-    drawn = starts + (generator.random(reach.shape) * reach).astype(np.intp)
-    last = starts - 1 + reach
+    pool_sizes = counts + 1 - remaining  # (turns, rows)
+    drawn = starts + (generator.random(pool_sizes.shape) * pool_sizes).astype(np.intp)
+    last = starts - 1 + pool_sizes
     taken = np.zeros(counts.sum() + 1, bool)  # rows that need fewer turns use the spare place
     idle = remaining > wanted
     drawn[idle] = last[idle] = -1
@@ -27,16 +27,6 @@ def choose_tokens(
         np.copyto(choice, fallback, where=taken[choice])
         taken[choice] = True
     return taken[:-1].nonzero()[0]
-
-
-class _WordChoice(ctypes.Structure):
-    _fields_ = (
-        *fields(COUNT, "rows", "width"),
-        *fields(POINTER, "places", "wanted"),
-        ("cap", COUNT),
-        ("mean_span", ctypes.c_double),
-        *fields(POINTER, "draw", "state", "words"),
-    )
 
 
 def choose_words(
@@ -47,17 +37,28 @@ def choose_words(
     mean_span: float,
     generator: np.random.Generator,
 ) -> np.ndarray:
-    """Places in the flattened batch: whole words, in runs of `mean_span` words on average.
+    """Returns places in the flattened batch: whole words, in runs of `mean_span` words on average.
 
     Each row takes its words in random order, and passes over those that would exceed `wanted`. A
     row where none fits takes one all the same, cut to `cap`.
     """
     places = np.add(ordinary, ordinary & continues, dtype=np.uint8, order="C")
-    kernels, source = library(), generator.bit_generator.ctypes
-    scratch = np.empty(kernels.word_choice_scratch_bytes(places.shape[1]), np.uint8)
-    choice = _WordChoice(
-        *(*places.shape, address(places, np.uint8), address(wanted, np.int64), cap, mean_span),
-        *(ctypes.cast(source.next_double, POINTER), source.state, address(scratch, np.uint8)),
+    rows, width = places.shape
+    kernels, ffi = library(), interface()
+    # The generator's cffi view would load a C parser.
+    bit_generator = generator.bit_generator.ctypes
+    next_double = ctypes.cast(bit_generator.next_double, ctypes.c_void_p).value
+    job = new_struct(
+        "word_choice",
+        rows=rows,
+        width=width,
+        places=address(places),
+        wanted=address(wanted),
+        cap=cap,
+        mean_span=mean_span,
+        draw=ffi.cast("random_function", next_double),
+        state=ffi.cast("void *", bit_generator.state_address),
+        scratch=address(np.empty(kernels.word_choice_scratch_bytes(width), np.uint8)),
     )
-    kernels.choose_words(ctypes.byref(choice))
+    kernels.choose_words(job)
     return np.flatnonzero(places.view(bool))

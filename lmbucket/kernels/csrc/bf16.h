@@ -20,7 +20,7 @@ INLINE vec pair_along(vec first, vec second) {
 #define SAME_LANE_OF_BOTH(lane) ((lane) + (((lane) + LANES) << 16))
 /* Each lane of `first` with the same lane of `second`. */
 INLINE vec pair_across(vec first, vec second) {
-    __m512i sources = (__m512i)(ivec){EACH_LANE(SAME_LANE_OF_BOTH)};
+    __m512i sources = (__m512i)(ivec){MAP_LANES(SAME_LANE_OF_BOTH)};
     return (vec)_mm512_permutexvar_epi16(sources, (__m512i)pair_along(first, second));
 }
 

@@ -1,4 +1,4 @@
-/* What this CPU can run. Ask the portable build, which is safe to load anywhere. */
+/* What this CPU can run. */
 #include "bf16.h"
 
 #ifdef __x86_64__
@@ -18,11 +18,11 @@ static int cpu_has_f16c(void) {
 #endif
 }
 
-EXPORT count_t runs_portable(void) { return 1; }
-EXPORT count_t runs_avx2(void) { return HAS("avx2") && HAS("fma") && cpu_has_f16c(); }
-EXPORT count_t runs_avx512(void) { return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq"); }
+count_t runs_portable(void) { return 1; }
+count_t runs_avx2(void) { return HAS("avx2") && HAS("fma") && cpu_has_f16c(); }
+count_t runs_avx512(void) { return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq"); }
 
-EXPORT count_t cpu_has_bf16(void) {
+count_t cpu_has_bf16(void) {
 #ifdef __x86_64__
     unsigned eax, ebx, ecx, edx;
     return runs_avx512() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
@@ -31,7 +31,7 @@ EXPORT count_t cpu_has_bf16(void) {
 #endif
 }
 
-EXPORT const char *compiler(void) {
+const char *compiler(void) {
 #ifdef __clang__
     return "clang " __clang_version__;
 #else
@@ -39,8 +39,7 @@ EXPORT const char *compiler(void) {
 #endif
 }
 
-/* Whether this build multiplies bfloat16 in hardware here. */
-EXPORT count_t runs_bf16(void) {
+count_t runs_bf16(void) {
 #ifdef NATIVE_BF16
     return cpu_has_bf16();
 #else

@@ -22,8 +22,8 @@ INLINE void finish_as(const tile *work, int activation, const vec sums[][TILE_VE
 
 void finish_tile(const tile *work, const vec sums[][TILE_VECTORS]) {
     switch (work->activation) {
-    case TANH: return finish_as(work, TANH, sums);
-    case EXPONENTIAL: return finish_as(work, EXPONENTIAL, sums);
-    default: return finish_as(work, IDENTITY, sums);
+    case ACTIVATION_TANH: return finish_as(work, ACTIVATION_TANH, sums);
+    case ACTIVATION_EXPONENTIAL: return finish_as(work, ACTIVATION_EXPONENTIAL, sums);
+    default: return finish_as(work, ACTIVATION_IDENTITY, sums);
     }
 }

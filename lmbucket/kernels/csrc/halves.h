@@ -37,7 +37,7 @@ INLINE vec load_float16(const void *from) {
     uvec bits = load_halves(from);
     ivec size = (ivec)bits & 0x7fff;
     vec denormal = __builtin_convertvector(size, vec) * 0x1p-24f;
-    vec unsigned_value = choose(size < 0x400, denormal, (vec)((size << 13) + FLOAT16_REBIAS));
+    vec unsigned_value = where(size < 0x400, denormal, (vec)((size << 13) + FLOAT16_REBIAS));
     return (vec)((uvec)unsigned_value | (bits & 0x8000) << 16);
 #endif
 }
@@ -45,8 +45,8 @@ INLINE vec load_float16(const void *from) {
 INLINE void store_float16(void *to, vec values) {
     uvec size = (uvec)values & INT32_MAX;
     ivec is_denormal = (vec)size < 0x1p-14f;
-    vec steps = choose(is_denormal, (vec)size, splat(0)) * 0x1p24f;
-    vec bits = choose(is_denormal, (vec)__builtin_convertvector(steps, ivec),
-                      (vec)((size - FLOAT16_REBIAS) >> 13));
+    vec steps = where(is_denormal, (vec)size, splat(0)) * 0x1p24f;
+    vec bits = where(is_denormal, (vec)__builtin_convertvector(steps, ivec),
+                     (vec)((size - FLOAT16_REBIAS) >> 13));
     store_halves(to, ((uvec)bits & 0x7fff) | ((uvec)values >> 16 & 0x8000));
 }

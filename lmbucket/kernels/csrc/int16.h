@@ -20,7 +20,7 @@ typedef int8_t byte_vec __attribute__((vector_size(LANES * 2)));
 
 INLINE vec scale_for_norm(vec sum_of_squares, float norm) {
     const float underflowed = 1e-35f; /* more than the squares that were too small to count */
-    return root(sum_of_squares + underflowed) * (1 / norm);
+    return vec_sqrt(sum_of_squares + underflowed) * (1 / norm);
 }
 
 /* The nearest integer to value * factor, in the low half of each lane. */
@@ -71,16 +71,17 @@ INLINE void store_bytes(void *to, vec pairs) {
 #define WITH_VNNI 0
 #endif
 
-/* `sum` holds 32-bit integers. VNNI gives the same ones in one instruction, which is assembly because
-   that build also runs on CPUs without it. The others are assembly because the compiler would regroup
-   a tile's sums, and run out of registers. */
+/* `sum` holds 32-bit integers. VNNI gives the same ones in one instruction, which is assembly
+   because that build also runs on CPUs without it. The others are assembly because the compiler
+   would regroup a tile's sums, and run out of registers. */
 INLINE vec add_integer_products(int vnni, vec sum, vec a, vec b) {
 #ifdef NATIVE
     vec products;
     if (vnni)
         __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     else
-        __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+        __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a),
+                "v"(b));
     return sum;
 #elif defined(__SSE2__) && LANES == 4
     __asm__("pmaddwd %2, %1; paddd %1, %0" : "+x"(sum), "+x"(a) : "x"(b));

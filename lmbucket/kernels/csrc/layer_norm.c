@@ -1,109 +1,99 @@
 /* Dropout, the residual sum and layer normalisation, in one visit to each row. */
 #include <math.h>
 
-#include "noise.h"
+#include "dropout.h"
 #include "team.h"
 
 #define ROW_GROUPS 16 /* each sums its own rows for the gradients of gamma and beta */
-#define WORTH_THREADS 16384 /* values */
+#define MIN_PARALLEL_WORK 16384 /* values */
 
-typedef struct {
-    count_t rows, width;
-    float *branch;         /* comes in, and leaves as the sum: residual + dropout(branch) */
-    const float *residual; /* or NULL */
-    const float *gamma, *beta;
-    float *out;
-    float *means, *factors; /* (rows): the sum's mean, and one over its deviation */
-    count_t seed;
-    float rate, epsilon;
-} normalisation;
-
-typedef struct {
-    const float *d_out;
-    const float *d_carried; /* what reached the sum past the normalisation, or NULL */
-    float *d_sum;           /* may be either of those */
-    float *d_branch;
-    float *d_gamma, *d_beta; /* added to */
-    float *scratch;          /* layer_norm_scratch_size */
-} normalisation_gradients;
-
-#define EACH_VECTOR for (count_t at = 0, left = of.width; left > 0; at += LANES, left -= LANES)
-#define GET(array) load_some((array) + at, left)
-#define PUT(array, value) store_some((array) + at, value, left)
+#define FOR_EACH_VECTOR \
+    for (count_t at = 0, remaining = norm.width; remaining > 0; at += LANES, remaining -= LANES)
+#define GET(array) load_up_to((array) + at, remaining)
+#define PUT(array, value) store_up_to((array) + at, value, remaining)
 
 static void normalise_span(const void *shared, span rows) {
-    normalisation of = *(const normalisation *)shared;
-    noise mask = noise_of(of.rate, of.seed);
+    layer_norm norm = *(const layer_norm *)shared;
+    dropout_mask mask = make_dropout_mask(norm.rate, norm.seed);
     for (count_t row = rows.begin; row < rows.end; row++) {
-        count_t start = row * of.width;
-        float *sum = of.branch + start;
+        count_t start = row * norm.width;
+        float *sum = norm.branch + start;
         vec total = {0}, squares = {0};
-        EACH_VECTOR {
-            vec value = GET(sum) * noise_at(mask, start + at);
-            if (of.residual) value += GET(of.residual + start);
-            PUT(sum, value), total += value;
+        FOR_EACH_VECTOR {
+            vec value = GET(sum) * mask_at(mask, start + at);
+            if (norm.residual) value += GET(norm.residual + start);
+            PUT(sum, value);
+            total += value;
         }
-        float mean = of.means[row] = lane_sum(total) / of.width;
-        EACH_VECTOR {
-            vec centred = choose(first_lanes(left), GET(sum) - mean, splat(0));
+        float mean = lane_sum(total) / norm.width;
+        norm.means[row] = mean;
+        FOR_EACH_VECTOR {
+            vec centred = where(first_lanes(remaining), GET(sum) - mean, splat(0));
             squares += centred * centred;
         }
-        float factor = of.factors[row] = 1 / sqrtf(lane_sum(squares) / of.width + of.epsilon);
-        EACH_VECTOR PUT(of.out + start, (GET(sum) - mean) * factor * GET(of.gamma) + GET(of.beta));
+        float inverse_std = 1 / sqrtf(lane_sum(squares) / norm.width + norm.epsilon);
+        norm.inverse_stds[row] = inverse_std;
+        FOR_EACH_VECTOR
+            PUT(norm.out + start,
+                (GET(sum) - mean) * inverse_std * GET(norm.gamma) + GET(norm.beta));
     }
 }
 
-EXPORT void layer_norm_forward(count_t threads, const normalisation *of) {
-    run_spans(threads, of->rows, of->width, normalise_span, of);
+void layer_norm_forward(count_t threads, const layer_norm *norm) {
+    run_spans(threads, norm->rows, norm->width, normalise_span, norm);
 }
 
-EXPORT count_t layer_norm_scratch_size(count_t width) {
+count_t layer_norm_scratch_size(count_t width) {
     return ROW_GROUPS * 2 * round_up(width, LANES);
 }
 
 typedef struct {
-    normalisation of;
-    normalisation_gradients back;
+    layer_norm norm;
+    layer_norm_gradients back;
 } backward_job;
 
 static void group_backward(const void *shared, count_t group) {
-    normalisation of = ((const backward_job *)shared)->of;
-    normalisation_gradients back = ((const backward_job *)shared)->back;
-    count_t padded = round_up(of.width, LANES);
+    layer_norm norm = ((const backward_job *)shared)->norm;
+    layer_norm_gradients back = ((const backward_job *)shared)->back;
+    count_t padded = round_up(norm.width, LANES);
     float *d_gamma = back.scratch + group * 2 * padded, *d_beta = d_gamma + padded;
     memset(d_gamma, 0, 2 * padded * sizeof(float));
-    noise mask = noise_of(of.rate, of.seed);
-    span rows = part_of(of.rows, 1, group, ROW_GROUPS);
+    dropout_mask mask = make_dropout_mask(norm.rate, norm.seed);
+    span rows = part_of(norm.rows, 1, group, ROW_GROUPS);
     for (count_t row = rows.begin; row < rows.end; row++) {
-        count_t start = row * of.width;
-        float mean = of.means[row], factor = of.factors[row];
-        vec total = {0}, along = {0};
-        EACH_VECTOR {
-            vec d_out = GET(back.d_out + start), unit = (GET(of.branch + start) - mean) * factor;
-            store(d_gamma + at, load(d_gamma + at) + d_out * unit);
+        count_t start = row * norm.width;
+        float mean = norm.means[row], inverse_std = norm.inverse_stds[row];
+        vec total = {0}, dot = {0};
+        FOR_EACH_VECTOR {
+            vec d_out = GET(back.d_out + start);
+            vec normalised = (GET(norm.branch + start) - mean) * inverse_std;
+            store(d_gamma + at, load(d_gamma + at) + d_out * normalised);
             store(d_beta + at, load(d_beta + at) + d_out);
-            total += d_out * GET(of.gamma), along += d_out * GET(of.gamma) * unit;
+            total += d_out * GET(norm.gamma);
+            dot += d_out * GET(norm.gamma) * normalised;
         }
-        float shift = lane_sum(total) / of.width, stretch = lane_sum(along) / of.width * factor;
-        EACH_VECTOR {
-            vec d_sum = GET(back.d_out + start) * GET(of.gamma) - shift;
-            d_sum = (d_sum - (GET(of.branch + start) - mean) * stretch) * factor;
+        float shift = lane_sum(total) / norm.width;
+        float scale = lane_sum(dot) / norm.width * inverse_std;
+        FOR_EACH_VECTOR {
+            vec d_sum = GET(back.d_out + start) * GET(norm.gamma) - shift;
+            d_sum = (d_sum - (GET(norm.branch + start) - mean) * scale) * inverse_std;
             if (back.d_carried) d_sum += GET(back.d_carried + start);
             PUT(back.d_sum + start, d_sum);
-            PUT(back.d_branch + start, d_sum * noise_at(mask, start + at));
+            PUT(back.d_branch + start, d_sum * mask_at(mask, start + at));
         }
     }
 }
 
-EXPORT void layer_norm_backward(count_t threads, const normalisation *forward,
-                                const normalisation_gradients *back) {
-    normalisation of = *forward;
-    if (of.rows * of.width < WORTH_THREADS) threads = 1;
-    run_tasks(threads, ROW_GROUPS, group_backward, &(backward_job){of, *back});
-    count_t padded = round_up(of.width, LANES);
-    for (const float *own = back->scratch; own < back->scratch + ROW_GROUPS * 2 * padded; own += 2 * padded)
-        EACH_VECTOR {
-            add_some(back->d_gamma + at, load(own + at), left);
-            add_some(back->d_beta + at, load(own + padded + at), left);
+void layer_norm_backward(count_t threads, const layer_norm *forward,
+                         const layer_norm_gradients *back) {
+    layer_norm norm = *forward;
+    if (norm.rows * norm.width < MIN_PARALLEL_WORK) threads = 1;
+    run_tasks(threads, ROW_GROUPS, group_backward, &(backward_job){norm, *back});
+    count_t padded = round_up(norm.width, LANES);
+    const float *end = back->scratch + ROW_GROUPS * 2 * padded;
+    for (const float *group_sums = back->scratch; group_sums < end; group_sums += 2 * padded)
+        FOR_EACH_VECTOR {
+            add_up_to(back->d_gamma + at, load(group_sums + at), remaining);
+            add_up_to(back->d_beta + at, load(group_sums + padded + at), remaining);
         }
 }

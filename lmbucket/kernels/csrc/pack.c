@@ -11,16 +11,16 @@ typedef struct {
     const int32_t *ids;
     int transposed;
     int is_large; /* so that it would leave the cache before it is read */
-} packing;
+} pack_job;
 
 INLINE void put(int is_large, float *to, vec cells) {
     if (is_large)
-        store_far(to, cells);
+        store_streaming(to, cells);
     else
         store(to, cells);
 }
 
-INLINE const float *source_row(const packing *job, count_t row) {
+INLINE const float *source_row(const pack_job *job, count_t row) {
     return job->source + (job->ids ? job->ids[row] : row) * job->stride;
 }
 
@@ -28,81 +28,84 @@ count_t packed_size(const packed_matrix *matrix) {
     return column_words(matrix->format, depth_cells(matrix)) * round_up(matrix->columns, LANES);
 }
 
-INLINE vec plain_cells(const packing *job, count_t cell, count_t column) {
+INLINE vec plain_cells(const pack_job *job, count_t cell, count_t column) {
     const packed_matrix *matrix = job->matrix;
-    count_t left = matrix->columns - column;
-    if (!(WITH_BF16 && matrix->format == BF16)) return load_some(source_row(job, cell) + column, left);
-    vec first = load_some(source_row(job, 2 * cell) + column, left), second = {0};
+    count_t remaining = matrix->columns - column;
+    if (!(WITH_BF16 && matrix->format == FORMAT_BF16))
+        return load_up_to(source_row(job, cell) + column, remaining);
+    vec first = load_up_to(source_row(job, 2 * cell) + column, remaining), second = {0};
     if (2 * cell + 1 < matrix->depth)
-        second = load_some(source_row(job, 2 * cell + 1) + column, left);
+        second = load_up_to(source_row(job, 2 * cell + 1) + column, remaining);
     return pair_across(first, second);
 }
 
 static void pack_plain(const void *shared, span cells) {
-    packed_matrix matrix = *((const packing *)shared)->matrix;
-    packing job = *(const packing *)shared; /* copies, which the stores cannot be aliases of */
+    packed_matrix matrix = *((const pack_job *)shared)->matrix;
+    pack_job job = *(const pack_job *)shared; /* copies, which the stores cannot be aliases of */
     job.matrix = &matrix;
-    count_t deep = depth_cells(&matrix), panels = panel_count(&matrix);
+    count_t cell_count = depth_cells(&matrix), panels = panel_count(&matrix);
     for (count_t first = cells.begin; first < cells.end; first += CELLS_AT_ONCE)
         for (count_t panel = 0; panel < panels; panel++) {
             count_t start = panel_start(&matrix, panel), end = panel_start(&matrix, panel + 1);
-            float *to = matrix.cells + start * deep + first * (end - start);
-            for (count_t cell = first; cell < least(first + CELLS_AT_ONCE, cells.end); cell++)
+            float *to = matrix.cells + start * cell_count + first * (end - start);
+            for (count_t cell = first; cell < min(first + CELLS_AT_ONCE, cells.end); cell++)
                 for (count_t column = start; column < end; column += LANES, to += LANES)
                     put(job.is_large, to, plain_cells(&job, cell, column));
         }
-    if (job.is_large) settle_stores();
+    if (job.is_large) store_fence();
 }
 
 /* One vector of a panel, from LANES rows of the source. Spare lanes repeat the last row. */
-INLINE void pack_columns(const packing *job, int bf16, count_t column, float *to, count_t width) {
-    count_t depth = job->matrix->depth, deep = depth_cells(job->matrix);
+INLINE void pack_columns(const pack_job *job, int bf16, count_t column, float *to, count_t width) {
+    count_t depth = job->matrix->depth, cell_count = depth_cells(job->matrix);
     int is_large = job->is_large && LANES == 16; /* part of a cache line is slow to stream */
     const float *rows[LANES];
     for (int lane = 0; lane < LANES; lane++)
-        rows[lane] = source_row(job, least(column + lane, job->matrix->columns - 1));
-    for (count_t cell = 0; cell < deep; cell += LANES) {
+        rows[lane] = source_row(job, min(column + lane, job->matrix->columns - 1));
+    for (count_t cell = 0; cell < cell_count; cell += LANES) {
         count_t at = cell << bf16;
         vec square[LANES];
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
             const float *from = rows[lane] + at;
-            square[lane] = load_some(from, depth - at);
+            square[lane] = load_up_to(from, depth - at);
             if (bf16)
-                square[lane] = pair_along(square[lane], load_some(from + LANES, depth - at - LANES));
+                square[lane] = pair_along(square[lane], load_up_to(from + LANES,
+                                                                   depth - at - LANES));
         }
         transpose(square);
         UNROLLED for (int lane = 0; lane < LANES; lane++)
-            if (cell + lane < deep) put(is_large, to + (cell + lane) * width, square[lane]);
+            if (cell + lane < cell_count) put(is_large, to + (cell + lane) * width, square[lane]);
     }
 }
 
 static void pack_transposed(const void *shared, span panels) {
-    const packing *job = shared;
+    const pack_job *job = shared;
     const packed_matrix *matrix = job->matrix;
     for (count_t panel = panels.begin; panel < panels.end; panel++) {
         count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
         float *to = matrix->cells + start * depth_cells(matrix);
         for (count_t at = 0; at < width; at += LANES)
-            if (WITH_BF16 && matrix->format == BF16)
+            if (WITH_BF16 && matrix->format == FORMAT_BF16)
                 pack_columns(job, 1, start + at, to + at, width);
             else
                 pack_columns(job, 0, start + at, to + at, width);
     }
-    if (job->is_large) settle_stores();
+    if (job->is_large) store_fence();
 }
 
-/* Rounds a block of LANES columns, as `read_columns` gives it, and stores its scales at `scales` and
-   its cells from `cells` on. `width` is the panel's. */
+/* Rounds a block of LANES columns, as `read_columns` gives it, and stores its scales at `scales`
+   and its cells from `cells` on. `width` is the panel's. */
 INLINE void put_integers(int format, const vec *values, count_t count, int is_large, float *scales,
                          float *cells, count_t width) {
     vec squares[2] = {{0}}, peaks[2] = {{0}};
     for (count_t at = 0; at < count; at += 2) UNROLLED for (int half = 0; half < 2; half++) {
         vec value = values[at + half];
         squares[half] += value * value;
-        peaks[half] = larger(peaks[half], (vec)((uvec)value & INT32_MAX));
+        peaks[half] = vec_max(peaks[half], (vec)((uvec)value & INT32_MAX));
     }
-    vec by_peak = larger(peaks[0], peaks[1]) / (float)(format == INT8 ? INT8_MAX : INT16_MAX);
-    vec scale = larger(by_peak, scale_for_norm(squares[0] + squares[1], RIGHT_NORM));
+    float largest = format == FORMAT_INT8 ? INT8_MAX : INT16_MAX;
+    vec by_peak = vec_max(peaks[0], peaks[1]) / largest;
+    vec scale = vec_max(by_peak, scale_for_norm(squares[0] + squares[1], RIGHT_NORM));
     vec factor = 1 / scale;
     put(is_large, scales, scale);
     for (count_t at = 0; at < count; at += 2, cells += width / LANES * vector_words(format)) {
@@ -116,17 +119,17 @@ INLINE void put_integers(int format, const vec *values, count_t count, int is_la
 }
 
 /* `values` become LANES columns over `count` of the depth, and then a zero. */
-static void read_columns(const packing *job, count_t column, count_t first, count_t count,
+static void read_columns(const pack_job *job, count_t column, count_t first, count_t count,
                          vec *values) {
     const packed_matrix *matrix = job->matrix;
     if (job->transposed) {
         const float *rows[LANES];
         for (int lane = 0; lane < LANES; lane++)
-            rows[lane] = source_row(job, least(column + lane, matrix->columns - 1)) + first;
+            rows[lane] = source_row(job, min(column + lane, matrix->columns - 1)) + first;
         for (count_t at = 0; at < count; at += LANES) {
             vec square[LANES];
             UNROLLED for (int lane = 0; lane < LANES; lane++) {
-                square[lane] = load_some(rows[lane] + at, count - at);
+                square[lane] = load_up_to(rows[lane] + at, count - at);
                 __builtin_prefetch(rows[lane] + at + LANES * job->stride, 0, 2);
             }
             transpose(square);
@@ -135,63 +138,62 @@ static void read_columns(const packing *job, count_t column, count_t first, coun
     } else {
         for (count_t at = 0; at < count; at++) {
             const float *from = source_row(job, first + at) + column;
-            values[at] = load_some(from, matrix->columns - column);
+            values[at] = load_up_to(from, matrix->columns - column);
             __builtin_prefetch(from + 2 * LANES, 0, 2);
         }
     }
     values[count] = splat(0);
 }
 
-static count_t block_depth(const packed_matrix *matrix) {
-    return matrix->format == INT8 ? INT8_BLOCK : INT16_BLOCK;
-}
-
 /* For the integer and narrow formats. An item is one block of the depth in one panel, and they are
    numbered in the order that the source lies in. */
 static void pack_blocks(const void *shared, span items) {
-    const packing *job = shared;
+    const pack_job *job = shared;
     const packed_matrix *matrix = job->matrix;
     const int format = matrix->format;
-    const count_t panels = panel_count(matrix), blocks = parts_of(matrix->depth, block_depth(matrix));
+    const count_t panels = panel_count(matrix);
+    const count_t blocks = ceil_div(matrix->depth, block_depth(format));
     int is_large = job->is_large && LANES == 16; /* part of a cache line is slow to stream */
     for (count_t item = items.begin; item < items.end; item++) {
         count_t panel = job->transposed ? item / blocks : item % panels;
-        count_t first = (job->transposed ? item % blocks : item / panels) * block_depth(matrix);
-        count_t count = least(block_depth(matrix), matrix->depth - first);
+        count_t first = (job->transposed ? item % blocks : item / panels) * block_depth(format);
+        count_t count = min(block_depth(format), matrix->depth - first);
         count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
         float *to = panel_at(matrix, start, width, cells_of(format, first));
         for (count_t at = 0; at < width; at += LANES) {
             vec values[INT16_BLOCK + 1];
             read_columns(job, start + at, first, count, values);
-            if (format == INT16)
-                put_integers(INT16, values, count, is_large, to + at, to + width + at, width);
-            else if (format == INT8)
-                put_integers(INT8, values, count, 0, to + at, to + width + at / 2, width);
+            if (format == FORMAT_INT16)
+                put_integers(FORMAT_INT16, values, count, is_large, to + at, to + width + at,
+                             width);
+            else if (format == FORMAT_INT8)
+                put_integers(FORMAT_INT8, values, count, 0, to + at, to + width + at / 2, width);
             else
                 for (count_t cell = 0; cell < count; cell++)
                     store_narrow_cells(format, to + (cell * width + at) / 2, values[cell]);
         }
     }
-    if (is_large) settle_stores();
+    if (is_large) store_fence();
 }
 
 void pack(count_t threads, const packed_matrix *matrix, const float *source, count_t transposed,
           const int32_t *ids) {
-    packing job = {matrix, source, transposed ? matrix->depth : matrix->columns, ids, transposed};
+    pack_job job = {matrix, source, transposed ? matrix->depth : matrix->columns, ids, transposed};
     job.is_large = packed_size(matrix) > LARGE_CELLS;
-    count_t deep = depth_cells(matrix), block = least(matrix->depth, block_depth(matrix));
-    if (matrix->format != FLOAT32 && matrix->format != BF16)
-        run_spans(threads, panel_count(matrix) * parts_of(matrix->depth, block_depth(matrix)),
-                  block * TILE_COLUMNS, pack_blocks, &job);
+    count_t cell_count = depth_cells(matrix);
+    count_t block = min(matrix->depth, block_depth(matrix->format));
+    count_t blocks = ceil_div(matrix->depth, block_depth(matrix->format));
+    if (matrix->format != FORMAT_FLOAT32 && matrix->format != FORMAT_BF16)
+        run_spans(threads, panel_count(matrix) * blocks, block * TILE_COLUMNS, pack_blocks, &job);
     else if (transposed)
-        run_spans(threads, panel_count(matrix), deep * TILE_COLUMNS, pack_transposed, &job);
+        run_spans(threads, panel_count(matrix), cell_count * TILE_COLUMNS, pack_transposed, &job);
     else
-        run_spans(threads, deep, matrix->columns, pack_plain, &job);
+        run_spans(threads, cell_count, matrix->columns, pack_plain, &job);
 }
 
-void pack_alone(const packed_matrix *matrix, const float *source, count_t stride, count_t transposed,
-                const int32_t *ids) {
-    packing job = {matrix, source, stride, ids};
+void pack_serial(const packed_matrix *matrix, const float *source, count_t stride,
+                 count_t transposed, const int32_t *ids) {
+    pack_job job = {matrix, source, stride, ids};
     if (transposed)
         pack_transposed(&job, (span){0, panel_count(matrix)});
     else
@@ -201,15 +203,16 @@ void pack_alone(const packed_matrix *matrix, const float *source, count_t stride
 static int holds_exactly(int format, const float *values, count_t count) {
     for (count_t at = 0; at < count; at += LANES) {
         float stored[LANES / 2];
-        vec given = load_some(values + at, count - at);
-        store_narrow_cells(format, stored, given);
+        vec original = load_up_to(values + at, count - at);
+        store_narrow_cells(format, stored, original);
         vec restored = load_cells(format, stored);
-        if (memcmp(&given, &restored, sizeof given)) return 0;
+        if (memcmp(&original, &restored, sizeof original)) return 0;
     }
     return 1;
 }
 
-EXPORT count_t smallest_exact_format(const float *values, count_t count) {
-    if (holds_exactly(FLOAT32_IN_BF16, values, count)) return FLOAT32_IN_BF16;
-    return holds_exactly(FLOAT32_IN_FLOAT16, values, count) ? FLOAT32_IN_FLOAT16 : FLOAT32;
+count_t smallest_exact_format(const float *values, count_t count) {
+    if (holds_exactly(FORMAT_FLOAT32_IN_BF16, values, count)) return FORMAT_FLOAT32_IN_BF16;
+    if (holds_exactly(FORMAT_FLOAT32_IN_FLOAT16, values, count)) return FORMAT_FLOAT32_IN_FLOAT16;
+    return FORMAT_FLOAT32;
 }

@@ -5,8 +5,8 @@
 #include "tile.h"
 
 #define TASK_ROWS 96
-#define FEW_ROWS 48           /* with fewer for each thread, threads take columns instead */
-#define WORTH_THREADS 400000  /* multiply-adds */
+#define MIN_ROWS_PER_THREAD 48 /* with fewer, threads take columns instead */
+#define MIN_PARALLEL_WORK 400000  /* multiply-adds */
 
 /* How many cells of the right factor stay in the second-level cache beside what streams by. */
 static count_t block_cells = 1 << 16;
@@ -21,18 +21,20 @@ __attribute__((constructor)) static void size_blocks(void) {
 }
 
 static count_t depth_blocks(const product *work) {
-    /* Half the depth leaves room for twice the columns, so a left factor is rounded half as often. */
-    count_t most_cells = arithmetic_of(work->right->format) == INT16 ? BLOCK_DEPTH / 2 : BLOCK_DEPTH;
-    return work->left ? parts_of(depth_cells(work->right), most_cells) : 1;
+    /* Half the depth leaves room for twice the columns, so a left factor is rounded half as
+       often. */
+    count_t max_cells =
+        arithmetic_of(work->right->format) == FORMAT_INT16 ? BLOCK_DEPTH / 2 : BLOCK_DEPTH;
+    return work->left ? ceil_div(depth_cells(work->right), max_cells) : 1;
 }
 
 static count_t column_blocks(const product *work, count_t panels) {
     if (work->rows == 1) return 1; /* nothing is read twice */
-    count_t deep = parts_of(depth_cells(work->right), depth_blocks(work));
-    if (panels * TILE_COLUMNS * deep <= least(UNCUT_CELLS, 2 * block_cells)) return 1;
+    count_t depth = ceil_div(depth_cells(work->right), depth_blocks(work));
+    if (panels * TILE_COLUMNS * depth <= min(UNCUT_CELLS, 2 * block_cells)) return 1;
     /* A transposed left factor is gathered again for each block, which outweighs that. */
-    count_t cells = work->left_transposed ? block_cells : least(block_cells, SAFE_CELLS);
-    return parts_of(panels, most(1, cells / (deep * TILE_COLUMNS)));
+    count_t cells = work->left_transposed ? block_cells : min(block_cells, SAFE_CELLS);
+    return ceil_div(panels, max(1, cells / (depth * TILE_COLUMNS)));
 }
 
 /* Some panels, over some of the depth. */
@@ -61,7 +63,7 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
     next->out = part->out + (row - part->first_row) * work->out_stride;
     next->out_stride = work->out_stride;
     next->add = work->add || part->cells.begin;
-    next->activation = part->is_last ? work->activation : IDENTITY;
+    next->activation = part->is_last ? work->activation : ACTIVATION_IDENTITY;
     if (work->softmax) {
         const softmax_rows *all = work->softmax;
         next->softmax = (softmax_rows){all->shifts + row, all->peaks + row, all->sums + row};
@@ -74,25 +76,27 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
         count_t width = panel < full ? TILE_COLUMNS : panel_start(right, panel + 1) - start;
         next->in.panel = right->cells + start * words + width * words_before;
         next->in.vectors = width / LANES;
-        next->columns = least(width, right->columns - start);
+        next->columns = min(width, right->columns - start);
         next->bias = part->is_last && work->bias ? work->bias + start : NULL;
-        int abreast = next->in.rows == 1 && are_whole(part, panel, SIDE_PANELS);
-        if (abreast)
+        int is_multi_panel = next->in.rows == 1 && are_whole(part, panel, ROW_PANELS);
+        if (is_multi_panel)
             run_row_tiles(next, width * words);
         else
             run_tile(next);
-        for (count_t end = panel + (abreast ? SIDE_PANELS : 1); panel < end; panel++) {
-            if (next->activation >= GELU)
+        for (count_t end = panel + (is_multi_panel ? ROW_PANELS : 1); panel < end; panel++) {
+            if (!is_applied_in_registers(next->activation))
                 activate(next, work->slopes ? work->slopes + (next->out - work->out) : NULL);
-            next->out += width, start += width;
+            next->out += width;
+            start += width;
         }
     }
 }
 
 /* How often an integer tile's prefetcher gets a turn, in a sweep of the block's panels. */
 static count_t prefetch_turns(const block *part) {
-    count_t cells = part->cells.end - part->cells.begin, panels = part->panels.end - part->panels.begin;
-    return most(1, panels * parts_of(cells, scaled_cells(part->work->right->format)));
+    count_t cells = part->cells.end - part->cells.begin;
+    count_t panels = part->panels.end - part->panels.begin;
+    return max(1, panels * ceil_div(cells, scaled_cells(part->work->right->format)));
 }
 
 static void sweep_rows(const block *part, span rows) {
@@ -104,17 +108,19 @@ static void sweep_rows(const block *part, span rows) {
     tile next = {.in = {.row_stride = stride, .depth_stride = 1}, .next_left = &next_left};
     for (count_t row = rows.begin; row < rows.end; row += next.in.rows) {
         /* Even tiles, since a last one of a row or two would wait on its own sums. */
-        count_t left = rows.end - row;
-        next.in.rows = left > 4 * TILE_ROWS ? TILE_ROWS : parts_of(left, parts_of(left, TILE_ROWS));
+        count_t remaining = rows.end - row;
+        count_t tiles = ceil_div(remaining, TILE_ROWS);
+        next.in.rows = remaining > 4 * TILE_ROWS ? TILE_ROWS : ceil_div(remaining, tiles);
         count_t end = row + next.in.rows;
-        if (work->left && arithmetic == FLOAT32) {
+        if (work->left && arithmetic == FORMAT_FLOAT32) {
             next.in.left = work->left + row * stride + part->cells.begin;
         } else if (work->left) {
             pair_rows(work, (span){row, end}, part->cells, &paired);
-            next.in.left = paired.cells[0], next.left_scales = (float *)paired.scales;
+            next.in.left = paired.cells[0];
+            next.left_scales = (float *)paired.scales;
             next.in.row_stride = sizeof paired.cells[0] / sizeof(float);
             next_left = prefetcher_of(work->left + end * stride + 2 * part->cells.begin,
-                                      least(TILE_ROWS, rows.end - end), stride, 2 * cells,
+                                      min(TILE_ROWS, rows.end - end), stride, 2 * cells,
                                       prefetch_turns(part));
         }
         sweep_panels(part, &next, row);
@@ -125,12 +131,12 @@ static void sweep_transposed_rows(const block *part, span rows) {
     const product *work = part->work;
     strip strips[STRIPS];
     for (count_t row = rows.begin; row < rows.end; row += STRIPS * STRIP_ROWS) {
-        count_t taken = least(STRIPS * STRIP_ROWS, rows.end - row);
+        count_t taken = min(STRIPS * STRIP_ROWS, rows.end - row);
         float *sums = work->left_sums && !part->panels.begin ? work->left_sums + row : NULL;
         gather_strips(work, (span){row, row + taken}, part->cells, sums, strips);
         tile next = {.in = {.row_stride = 1, .depth_stride = LANES}};
         for (count_t at = 0; at < taken; at += TILE_ROWS) {
-            next.in.rows = least(TILE_ROWS, taken - at);
+            next.in.rows = min(TILE_ROWS, taken - at);
             next.in.left = (float *)strips[at / STRIP_ROWS].cells + at % STRIP_ROWS;
             next.left_scales = (float *)strips[at / STRIP_ROWS].scales + at % STRIP_ROWS;
             sweep_panels(part, &next, row + at);
@@ -141,17 +147,23 @@ static void sweep_transposed_rows(const block *part, span rows) {
 void multiply_part(const product *work, span rows, span panels, float *out) {
     const packed_matrix *right = work->right;
     count_t count = panels.end - panels.begin, cells = depth_cells(right);
-    count_t wide = column_blocks(work, count), deep = depth_blocks(work);
-    count_t grain = arithmetic_of(right->format) == INT16 ? scaled_cells(INT16) : LANES;
-    for (count_t across = 0; across < wide; across++)
-        for (count_t down = 0; down < deep; down++) {
-            span own = part_of(count, 1, across, wide);
-            block part = {work, {panels.begin + own.begin, panels.begin + own.end}};
-            part.cells = part_of(work->left ? cells : 0, grain, down, deep);
-            part.is_last = down == deep - 1;
+    count_t column_parts = column_blocks(work, count), depth_parts = depth_blocks(work);
+    count_t grain =
+        arithmetic_of(right->format) == FORMAT_INT16 ? scaled_cells(FORMAT_INT16) : LANES;
+    for (count_t column_part = 0; column_part < column_parts; column_part++)
+        for (count_t depth_part = 0; depth_part < depth_parts; depth_part++) {
+            span block_panels = part_of(count, 1, column_part, column_parts);
+            block part = {work, {panels.begin + block_panels.begin,
+                                 panels.begin + block_panels.end}};
+            part.cells = part_of(work->left ? cells : 0, grain, depth_part, depth_parts);
+            part.is_last = depth_part == depth_parts - 1;
             part.first_row = rows.begin;
-            part.out = out + panel_start(right, part.panels.begin) - panel_start(right, panels.begin);
-            (work->left_transposed ? sweep_transposed_rows : sweep_rows)(&part, rows);
+            part.out = out + panel_start(right, part.panels.begin) - panel_start(right,
+                                                                                 panels.begin);
+            if (work->left_transposed)
+                sweep_transposed_rows(&part, rows);
+            else
+                sweep_rows(&part, rows);
         }
 }
 
@@ -177,15 +189,15 @@ void multiply(count_t threads, const product *work) {
     const packed_matrix *right = work->right;
     count_t panels = panel_count(right);
     /* One row takes about as long as a few, since reading the right factor is the cost. */
-    if (most(work->rows, 4) * right->depth * right->columns < WORTH_THREADS) threads = 1;
-    grid cut = {work, parts_of(work->rows, TASK_ROWS), column_blocks(work, panels)};
-    if (work->rows >= FEW_ROWS * threads)
+    if (max(work->rows, 4) * right->depth * right->columns < MIN_PARALLEL_WORK) threads = 1;
+    grid cut = {work, ceil_div(work->rows, TASK_ROWS), column_blocks(work, panels)};
+    if (work->rows >= MIN_ROWS_PER_THREAD * threads)
         cut.row_parts = round_up(cut.row_parts, threads);
     else
-        cut.column_parts = least(panels, round_up(cut.column_parts, threads));
+        cut.column_parts = min(panels, round_up(cut.column_parts, threads));
     /* Threads that are left over even then take fewer rows each. */
-    count_t most_row_parts = parts_of(work->rows, row_grain(work));
+    count_t max_row_parts = ceil_div(work->rows, row_grain(work));
     if (cut.column_parts && cut.row_parts * cut.column_parts < threads)
-        cut.row_parts = least(most_row_parts, parts_of(threads, cut.column_parts));
+        cut.row_parts = min(max_row_parts, ceil_div(threads, cut.column_parts));
     run_tasks(threads, cut.row_parts * cut.column_parts, multiply_task, &cut);
 }

@@ -1,37 +1,10 @@
 /* The time loop of a recurrent layer over packed tokens, forward and backward.
-
-   Rows are sorted longest first and tokens lie step after step: step t holds tokens
-   starts[t]..starts[t + 1], one for each row that is still going. A *history* holds each row's
-   first state and then each token's, so that every step finds the one before it in the same way.
-   Gates are in Gluon's order. The products over all tokens at once are the caller's. */
+   The products over all tokens at once are the caller's. */
 #include "product.h"
 
-#define APART_CELLS (1 << 19)
-#define APART_ROWS 8
-
-enum { LSTM, GRU, RNN, RNN_RELU };
-static const count_t GATES[] = {[LSTM] = 4, [GRU] = 3, [RNN] = 1, [RNN_RELU] = 1};
-
-typedef struct {
-    count_t cell, steps, hidden;
-    count_t width;          /* of the output, which differs from `hidden` where it is projected */
-    count_t from_zeros;     /* whether the first outputs are zeros, which saves a product */
-    const count_t *starts;  /* (steps + 1) */
-    const float *h2h_bias;
-    /* Transposed going forward, and plain going backward. */
-    const packed_matrix *h2h_weight, *projection;
-    /* (tokens, gates * hidden). They come as the inputs' share, and become the gates' values, then
-       their gradients. A GRU keeps the share of the step before apart, in `echoes`; for the other
-       cells that is `gates` again. A plain RNN's `gates` are the tokens of its `outputs`. */
-    float *gates, *echoes;
-    float *outputs, *cells; /* histories */
-    float *unprojected;     /* (tokens, hidden), with a projection */
-    /* Backward alone. */
-    float *d_outputs;       /* (tokens, width); what later steps send back is added */
-    float *d_cells;         /* (rows, hidden): the last cells' gradient, and then the first ones' */
-    float *d_unprojected;   /* (rows, hidden), scratch */
-    float *d_first;         /* (rows, width): the first outputs' gradient is added, unless NULL */
-} recurrent_layer;
+/* The limits within which each thread takes rows of its own; see run_time_loop. */
+#define MAX_WEIGHT_CELLS (1 << 19)
+#define MIN_ROWS_PER_THREAD 8
 
 /* Some of the rows at one step. */
 typedef struct {
@@ -44,7 +17,7 @@ typedef struct {
 
 static count_t rows_at(const recurrent_layer *layer, count_t step, span rows) {
     count_t all = step < layer->steps ? layer->starts[step + 1] - layer->starts[step] : 0;
-    return most(0, least(all, rows.end) - rows.begin);
+    return max(0, min(all, rows.end) - rows.begin);
 }
 
 static time_step step_at(const recurrent_layer *layer, count_t step, span rows) {
@@ -59,13 +32,14 @@ static time_step step_at(const recurrent_layer *layer, count_t step, span rows) 
     return at;
 }
 
-#define EACH_UNIT for (count_t unit = 0, left = hidden; left > 0; unit += LANES, left -= LANES)
-#define GET(row) load_some((row) + unit, left)
-#define PUT(row, value) store_some((row) + unit, value, left)
+#define FOR_EACH_UNIT \
+    for (count_t unit = 0, remaining = hidden; remaining > 0; unit += LANES, remaining -= LANES)
+#define GET(row) load_up_to((row) + unit, remaining)
+#define PUT(row, value) store_up_to((row) + unit, value, remaining)
 
 /* Short loops, so that the long chains of many units overlap. */
-INLINE void apply_sigmoid(float *values, const float *more, count_t hidden) {
-    EACH_UNIT PUT(values, sigmoid(more ? GET(values) + GET(more) : GET(values)));
+INLINE void apply_sigmoid(float *values, const float *addend, count_t hidden) {
+    FOR_EACH_UNIT PUT(values, sigmoid(addend ? GET(values) + GET(addend) : GET(values)));
 }
 
 static void lstm_forward(const void *job, span rows) {
@@ -80,12 +54,12 @@ static void lstm_forward(const void *job, span rows) {
         float *output = layer->projection ? layer->unprojected + (at->token + row) * hidden
                                           : layer->outputs + (at->now + row) * hidden;
         apply_sigmoid(in, NULL, 2 * hidden);
-        EACH_UNIT PUT(candidate, hyperbolic_tangent(GET(candidate)));
+        FOR_EACH_UNIT PUT(candidate, vec_tanh(GET(candidate)));
         apply_sigmoid(out, NULL, hidden);
-        EACH_UNIT {
+        FOR_EACH_UNIT {
             vec now = GET(forget) * GET(cell_before) + GET(in) * GET(candidate);
             PUT(cell, now);
-            PUT(output, GET(out) * hyperbolic_tangent(now));
+            PUT(output, GET(out) * vec_tanh(now));
         }
     }
 }
@@ -98,20 +72,20 @@ static void lstm_backward(const void *job, span rows) {
         float *gates = layer->gates + (at->token + row) * 4 * hidden;
         const float *cell_before = layer->cells + (at->before + row) * hidden;
         const float *cell = layer->cells + (at->now + row) * hidden;
-        count_t own = (at->first_row + row) * hidden;
-        const float *d_output = layer->projection ? layer->d_unprojected + own
+        count_t row_offset = (at->first_row + row) * hidden;
+        const float *d_output = layer->projection ? layer->d_unprojected + row_offset
                                                   : layer->d_outputs + (at->token + row) * hidden;
-        float *carried = layer->d_cells + own;
-        EACH_UNIT {
+        float *d_cell = layer->d_cells + row_offset;
+        FOR_EACH_UNIT {
             vec in = GET(gates), forget = GET(gates + hidden), candidate = GET(gates + 2 * hidden);
-            vec out = GET(gates + 3 * hidden), squashed = hyperbolic_tangent(GET(cell));
-            vec d_h = GET(d_output), d_c = d_h * out * (1.0f - squashed * squashed);
-            d_c += GET(carried);
-            PUT(carried, d_c * forget);
+            vec out = GET(gates + 3 * hidden), tanh_cell = vec_tanh(GET(cell));
+            vec d_h = GET(d_output), d_c = d_h * out * (1.0f - tanh_cell * tanh_cell);
+            d_c += GET(d_cell);
+            PUT(d_cell, d_c * forget);
             PUT(gates, d_c * candidate * in * (1.0f - in));
             PUT(gates + hidden, d_c * GET(cell_before) * forget * (1.0f - forget));
             PUT(gates + 2 * hidden, d_c * in * (1.0f - candidate * candidate));
-            PUT(gates + 3 * hidden, d_h * squashed * out * (1.0f - out));
+            PUT(gates + 3 * hidden, d_h * tanh_cell * out * (1.0f - out));
         }
     }
 }
@@ -123,14 +97,14 @@ static void gru_forward(const void *job, span rows) {
     for (count_t row = rows.begin; row < rows.end; row++) {
         float *reset = layer->gates + (at->token + row) * 3 * hidden;
         float *update = reset + hidden, *candidate = update + hidden;
-        const float *echoes = layer->echoes + (at->token + row) * 3 * hidden;
+        const float *h2h_gates = layer->h2h_gates + (at->token + row) * 3 * hidden;
         const float *before = layer->outputs + (at->before + row) * hidden;
         float *output = layer->outputs + (at->now + row) * hidden;
-        apply_sigmoid(reset, echoes, 2 * hidden);
-        EACH_UNIT {
-            vec fresh = hyperbolic_tangent(GET(candidate) + GET(reset) * GET(echoes + 2 * hidden));
-            PUT(candidate, fresh);
-            PUT(output, fresh + GET(update) * (GET(before) - fresh));
+        apply_sigmoid(reset, h2h_gates, 2 * hidden);
+        FOR_EACH_UNIT {
+            vec new_state = vec_tanh(GET(candidate) + GET(reset) * GET(h2h_gates + 2 * hidden));
+            PUT(candidate, new_state);
+            PUT(output, new_state + GET(update) * (GET(before) - new_state));
         }
     }
 }
@@ -141,18 +115,24 @@ static void gru_backward(const void *job, span rows) {
     count_t hidden = layer->hidden;
     for (count_t row = rows.begin; row < rows.end; row++) {
         float *gates = layer->gates + (at->token + row) * 3 * hidden;
-        float *echoes = layer->echoes + (at->token + row) * 3 * hidden;
+        float *h2h_gates = layer->h2h_gates + (at->token + row) * 3 * hidden;
         const float *before = layer->outputs + (at->before + row) * hidden;
         const float *d_output = layer->d_outputs + (at->token + row) * hidden;
-        EACH_UNIT {
-            vec reset = GET(gates), update = GET(gates + hidden), fresh = GET(gates + 2 * hidden);
-            vec d_h = GET(d_output), d_fresh = d_h * (1.0f - update) * (1.0f - fresh * fresh);
-            vec d_reset = d_fresh * GET(echoes + 2 * hidden) * reset * (1.0f - reset);
-            vec d_update = d_h * (GET(before) - fresh) * update * (1.0f - update);
-            PUT(gates, d_reset), PUT(echoes, d_reset);
-            PUT(gates + hidden, d_update), PUT(echoes + hidden, d_update);
-            PUT(gates + 2 * hidden, d_fresh), PUT(echoes + 2 * hidden, d_fresh * reset);
-            if (at->d_before) add_some(at->d_before + row * hidden + unit, d_h * update, left);
+        FOR_EACH_UNIT {
+            vec reset = GET(gates), update = GET(gates + hidden);
+            vec new_state = GET(gates + 2 * hidden);
+            vec d_h = GET(d_output);
+            vec d_candidate = d_h * (1.0f - update) * (1.0f - new_state * new_state);
+            vec d_reset = d_candidate * GET(h2h_gates + 2 * hidden) * reset * (1.0f - reset);
+            vec d_update = d_h * (GET(before) - new_state) * update * (1.0f - update);
+            PUT(gates, d_reset);
+            PUT(h2h_gates, d_reset);
+            PUT(gates + hidden, d_update);
+            PUT(h2h_gates + hidden, d_update);
+            PUT(gates + 2 * hidden, d_candidate);
+            PUT(h2h_gates + 2 * hidden, d_candidate * reset);
+            if (at->d_before)
+                add_up_to(at->d_before + row * hidden + unit, d_h * update, remaining);
         }
     }
 }
@@ -164,7 +144,7 @@ static void relu_forward(const void *job, span rows) {
     count_t hidden = at->layer->hidden;
     for (count_t row = rows.begin; row < rows.end; row++) {
         float *output = at->layer->outputs + (at->now + row) * hidden;
-        EACH_UNIT PUT(output, where_positive(GET(output), GET(output)));
+        FOR_EACH_UNIT PUT(output, where_positive(GET(output), GET(output)));
     }
 }
 
@@ -175,64 +155,77 @@ static void rnn_backward(const void *job, span rows) {
     for (count_t row = rows.begin; row < rows.end; row++) {
         const float *output = at->layer->outputs + (at->now + row) * hidden;
         float *d_output = at->layer->d_outputs + (at->token + row) * hidden;
-        if (at->layer->cell == RNN_RELU)
-            EACH_UNIT PUT(d_output, where_positive(GET(output), GET(d_output)));
+        if (at->layer->cell == CELL_RNN_RELU)
+            FOR_EACH_UNIT PUT(d_output, where_positive(GET(output), GET(d_output)));
         else
-            EACH_UNIT PUT(d_output, GET(d_output) * (1.0f - GET(output) * GET(output)));
+            FOR_EACH_UNIT PUT(d_output, GET(d_output) * (1.0f - GET(output) * GET(output)));
     }
 }
 
 static span_function *const FORWARD[] = {
-    [LSTM] = lstm_forward, [GRU] = gru_forward, [RNN] = NULL, [RNN_RELU] = relu_forward};
+    [CELL_LSTM] = lstm_forward,
+    [CELL_GRU] = gru_forward,
+    [CELL_RNN] = NULL, /* the product applies its tanh */
+    [CELL_RNN_RELU] = relu_forward,
+};
 static span_function *const BACKWARD[] = {
-    [LSTM] = lstm_backward, [GRU] = gru_backward, [RNN] = rnn_backward, [RNN_RELU] = rnn_backward};
+    [CELL_LSTM] = lstm_backward,
+    [CELL_GRU] = gru_backward,
+    [CELL_RNN] = rnn_backward,
+    [CELL_RNN_RELU] = rnn_backward,
+};
 
 static product dense(count_t rows, const float *left, const packed_matrix *right, float *out) {
-    return (product){rows, left, right->depth, .right = right, out, right->columns};
+    return (product){.rows = rows, .left = left, .left_stride = right->depth,
+                     .right = right, .out = out, .out_stride = right->columns};
 }
 
-static void walk_forward(count_t threads, const recurrent_layer *layer, span rows) {
-    count_t gates = GATES[layer->cell] * layer->hidden, width = layer->width;
+static void loop_forward(count_t threads, const recurrent_layer *layer, span rows) {
+    count_t gates = layer->h2h_weight->columns, width = layer->width;
     for (count_t step = 0; step < layer->steps; step++) {
         time_step at = step_at(layer, step, rows);
         if (!at.rows) continue;
-        const float *before = step || !layer->from_zeros ? layer->outputs + at.before * width : NULL;
-        product echo = dense(at.rows, before, layer->h2h_weight, layer->echoes + at.token * gates);
-        echo.add = layer->echoes == layer->gates;
-        echo.bias = layer->h2h_bias;
-        echo.activation = layer->cell == RNN ? TANH : IDENTITY;
-        multiply(threads, &echo);
+        int is_from_zeros = !step && layer->from_zeros;
+        const float *before = is_from_zeros ? NULL : layer->outputs + at.before * width;
+        product h2h =
+            dense(at.rows, before, layer->h2h_weight, layer->h2h_gates + at.token * gates);
+        h2h.add = layer->h2h_gates == layer->gates;
+        h2h.bias = layer->h2h_bias;
+        h2h.activation = layer->cell == CELL_RNN ? ACTIVATION_TANH : ACTIVATION_IDENTITY;
+        multiply(threads, &h2h);
         if (FORWARD[layer->cell]) run_spans(threads, at.rows, 2 * gates, FORWARD[layer->cell], &at);
         if (!layer->projection) continue;
-        product narrowed = dense(at.rows, layer->unprojected + at.token * layer->hidden,
-                                 layer->projection, layer->outputs + at.now * width);
-        multiply(threads, &narrowed);
+        product projected = dense(at.rows, layer->unprojected + at.token * layer->hidden,
+                                  layer->projection, layer->outputs + at.now * width);
+        multiply(threads, &projected);
     }
 }
 
-static void walk_backward(count_t threads, const recurrent_layer *layer, span rows) {
-    count_t gates = GATES[layer->cell] * layer->hidden;
+static void loop_backward(count_t threads, const recurrent_layer *layer, span rows) {
+    count_t gates = layer->h2h_weight->depth;
     for (count_t step = layer->steps - 1; step >= 0; step--) {
         time_step at = step_at(layer, step, rows);
         if (!at.rows) continue;
         if (layer->projection) {
-            product widened = dense(at.rows, layer->d_outputs + at.token * layer->width,
-                                    layer->projection, layer->d_unprojected + rows.begin * layer->hidden);
-            multiply(threads, &widened);
+            product to_hidden = dense(at.rows, layer->d_outputs + at.token * layer->width,
+                                      layer->projection,
+                                      layer->d_unprojected + rows.begin * layer->hidden);
+            multiply(threads, &to_hidden);
         }
         run_spans(threads, at.rows, 2 * gates, BACKWARD[layer->cell], &at);
         if (!at.d_before) break;
-        product echo = dense(at.rows, layer->echoes + at.token * gates, layer->h2h_weight, at.d_before);
-        echo.add = 1;
-        multiply(threads, &echo);
+        product h2h =
+            dense(at.rows, layer->h2h_gates + at.token * gates, layer->h2h_weight, at.d_before);
+        h2h.add = 1;
+        multiply(threads, &h2h);
     }
 }
 
-typedef void walk_function(count_t threads, const recurrent_layer *layer, span rows);
+typedef void time_loop(count_t threads, const recurrent_layer *layer, span rows);
 
 typedef struct {
     const recurrent_layer *layer;
-    walk_function *walk;
+    time_loop *loop;
     count_t groups;
 } row_groups;
 
@@ -248,25 +241,26 @@ static count_t group_start(const row_groups *job, count_t group) {
     return row;
 }
 
-static void walk_group(const void *shared, count_t group) {
+static void loop_over_group(const void *shared, count_t group) {
     const row_groups *job = shared;
-    job->walk(1, job->layer, (span){group_start(job, group), group_start(job, group + 1)});
+    job->loop(1, job->layer, (span){group_start(job, group), group_start(job, group + 1)});
 }
 
 /* Threads that take rows of their own never meet, but each must read all the weights at every
    step. So with few rows or large weights, they share each step instead. */
-static void run_walk(count_t threads, const recurrent_layer *layer, walk_function *walk) {
+static void run_time_loop(count_t threads, const recurrent_layer *layer, time_loop *loop) {
     count_t rows = layer->starts[1];
-    if (rows >= APART_ROWS * threads && packed_size(layer->h2h_weight) <= APART_CELLS)
-        run_tasks(threads, threads, walk_group, &(row_groups){layer, walk, threads});
+    if (rows >= MIN_ROWS_PER_THREAD * threads &&
+        packed_size(layer->h2h_weight) <= MAX_WEIGHT_CELLS)
+        run_tasks(threads, threads, loop_over_group, &(row_groups){layer, loop, threads});
     else
-        walk(threads, layer, (span){0, rows});
+        loop(threads, layer, (span){0, rows});
 }
 
-EXPORT void recurrent_forward(count_t threads, const recurrent_layer *layer) {
-    run_walk(threads, layer, walk_forward);
+void recurrent_forward(count_t threads, const recurrent_layer *layer) {
+    run_time_loop(threads, layer, loop_forward);
 }
 
-EXPORT void recurrent_backward(count_t threads, const recurrent_layer *layer) {
-    run_walk(threads, layer, walk_backward);
+void recurrent_backward(count_t threads, const recurrent_layer *layer) {
+    run_time_loop(threads, layer, loop_backward);
 }

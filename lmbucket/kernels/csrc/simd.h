@@ -11,6 +11,11 @@
 #include <immintrin.h>
 #endif
 
+/* Its functions are exported, and the build hides all others. */
+#pragma GCC visibility push(default)
+#include "interface.h"
+#pragma GCC visibility pop
+
 #if defined(__AVX512F__)
 #define LANES 16
 #define NATIVE(name) _mm512_##name
@@ -22,12 +27,10 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define EXPORT __attribute__((visibility("default")))
 #ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-typedef int64_t count_t;
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
@@ -35,31 +38,31 @@ typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 /* f(0), f(1), ... for each lane. */
 #define FOUR_LANES(f, first) f(first), f(first + 1), f(first + 2), f(first + 3)
 #if LANES == 16
-#define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4), FOUR_LANES(f, 8), FOUR_LANES(f, 12)
+#define MAP_LANES(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4), FOUR_LANES(f, 8), FOUR_LANES(f, 12)
 #elif LANES == 8
-#define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4)
+#define MAP_LANES(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4)
 #else
-#define EACH_LANE(f) FOUR_LANES(f, 0)
+#define MAP_LANES(f) FOUR_LANES(f, 0)
 #endif
-#define LANE_NUMBERS ((ivec){EACH_LANE()})
+#define LANE_NUMBERS ((ivec){MAP_LANES()})
 
 /* Lane n of the result is lane source(n) of a followed by b. */
 #ifdef __clang__
-#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, MAP_LANES(source))
 #else
-#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){EACH_LANE(source)})
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){MAP_LANES(source)})
 #endif
 #define EVEN_LANE(lane) (2 * (lane))
 #define ODD_LANE(lane) (2 * (lane) + 1)
 
-INLINE count_t least(count_t a, count_t b) { return a < b ? a : b; }
-INLINE count_t most(count_t a, count_t b) { return a > b ? a : b; }
-INLINE count_t parts_of(count_t total, count_t size) { return (total + size - 1) / size; }
-INLINE count_t round_up(count_t total, count_t size) { return parts_of(total, size) * size; }
+INLINE count_t min(count_t a, count_t b) { return a < b ? a : b; }
+INLINE count_t max(count_t a, count_t b) { return a > b ? a : b; }
+INLINE count_t ceil_div(count_t total, count_t size) { return (total + size - 1) / size; }
+INLINE count_t round_up(count_t total, count_t size) { return ceil_div(total, size) * size; }
 
 INLINE vec splat(float value) { return value - (vec){0}; }
-INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
-INLINE ivec first_lanes(count_t count) { return LANE_NUMBERS < (int32_t)least(count, LANES); }
+INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE ivec first_lanes(count_t count) { return LANE_NUMBERS < (int32_t)min(count, LANES); }
 
 INLINE vec load(const float *from) {
     vec value;
@@ -69,66 +72,66 @@ INLINE vec load(const float *from) {
 
 INLINE void store(float *to, vec value) { memcpy(to, &value, sizeof value); }
 
-/* To aligned memory, around the cache, which saves reading it first. End with `settle_stores`. */
+/* To aligned memory, around the cache, which saves reading it first. End with `store_fence`. */
 #ifdef NATIVE
-INLINE void store_far(float *to, vec value) { NATIVE(stream_ps)(to, value); }
-INLINE void settle_stores(void) { _mm_sfence(); }
+INLINE void store_streaming(float *to, vec value) { NATIVE(stream_ps)(to, value); }
+INLINE void store_fence(void) { _mm_sfence(); }
 #else
-INLINE void store_far(float *to, vec value) { store(to, value); }
-INLINE void settle_stores(void) {}
+INLINE void store_streaming(float *to, vec value) { store(to, value); }
+INLINE void store_fence(void) {}
 #endif
 
 #if defined(__AVX512F__)
-INLINE __mmask16 lane_mask(count_t count) { return (1u << most(count, 0)) - 1; }
-INLINE vec load_few(const float *from, count_t count) {
+INLINE __mmask16 lane_mask(count_t count) { return (1u << max(count, 0)) - 1; }
+INLINE vec load_masked(const float *from, count_t count) {
     return _mm512_maskz_loadu_ps(lane_mask(count), from);
 }
-INLINE void store_few(float *to, vec value, count_t count) {
+INLINE void store_masked(float *to, vec value, count_t count) {
     _mm512_mask_storeu_ps(to, lane_mask(count), value);
 }
 #elif defined(NATIVE)
-INLINE vec load_few(const float *from, count_t count) {
+INLINE vec load_masked(const float *from, count_t count) {
     return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
 }
-INLINE void store_few(float *to, vec value, count_t count) {
+INLINE void store_masked(float *to, vec value, count_t count) {
     _mm256_maskstore_ps(to, (__m256i)first_lanes(count), value);
 }
 #else
-INLINE vec load_few(const float *from, count_t count) {
+INLINE vec load_masked(const float *from, count_t count) {
     vec value = {0};
     if (count > 0) memcpy(&value, from, count * sizeof(float));
     return value;
 }
-INLINE void store_few(float *to, vec value, count_t count) {
+INLINE void store_masked(float *to, vec value, count_t count) {
     if (count > 0) memcpy(to, &value, count * sizeof(float));
 }
 #endif
 
 /* For the end of a row: only the first `count` lanes touch memory, and the rest load as zeros. */
-INLINE vec load_some(const float *from, count_t count) {
-    return __builtin_expect(count >= LANES, 1) ? load(from) : load_few(from, count);
+INLINE vec load_up_to(const float *from, count_t count) {
+    return __builtin_expect(count >= LANES, 1) ? load(from) : load_masked(from, count);
 }
 
-INLINE void store_some(float *to, vec value, count_t count) {
+INLINE void store_up_to(float *to, vec value, count_t count) {
     if (__builtin_expect(count >= LANES, 1))
         store(to, value);
     else
-        store_few(to, value, count);
+        store_masked(to, value, count);
 }
 
-INLINE void add_some(float *to, vec value, count_t count) {
-    store_some(to, load_some(to, count) + value, count);
+INLINE void add_up_to(float *to, vec value, count_t count) {
+    store_up_to(to, load_up_to(to, count) + value, count);
 }
 
 /* Both give `b` if it is NaN, so that a diverged model is noticed. */
 #ifdef NATIVE
-INLINE vec larger(vec a, vec b) { return NATIVE(max_ps)(a, b); }
-INLINE vec smaller(vec a, vec b) { return NATIVE(min_ps)(a, b); }
-INLINE vec root(vec a) { return NATIVE(sqrt_ps)(a); }
+INLINE vec vec_max(vec a, vec b) { return NATIVE(max_ps)(a, b); }
+INLINE vec vec_min(vec a, vec b) { return NATIVE(min_ps)(a, b); }
+INLINE vec vec_sqrt(vec a) { return NATIVE(sqrt_ps)(a); }
 #else
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
-INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
-INLINE vec root(vec a) {
+INLINE vec vec_max(vec a, vec b) { return where(a > b, a, b); }
+INLINE vec vec_min(vec a, vec b) { return where(a < b, a, b); }
+INLINE vec vec_sqrt(vec a) {
     for (int lane = 0; lane < LANES; lane++) a[lane] = __builtin_sqrtf(a[lane]);
     return a;
 }
@@ -140,33 +143,33 @@ INLINE vec interleave_low(vec a, vec b) { return SHUFFLE(a, b, FROM_LOW_HALVES);
 INLINE vec interleave_high(vec a, vec b) { return SHUFFLE(a, b, FROM_HIGH_HALVES); }
 
 INLINE float lane_sum(vec value) {
-    UNROLLED for (int left = LANES; left > 1; left /= 2)
+    UNROLLED for (int lanes = LANES; lanes > 1; lanes /= 2)
         value = interleave_low(value, value) + interleave_high(value, value);
     return value[0];
 }
 
 INLINE float lane_max(vec value) {
-    UNROLLED for (int left = LANES; left > 1; left /= 2)
-        value = larger(interleave_low(value, value), interleave_high(value, value));
+    UNROLLED for (int lanes = LANES; lanes > 1; lanes /= 2)
+        value = vec_max(interleave_low(value, value), interleave_high(value, value));
     return value[0];
 }
 
-/* Shuffling the rows as a pack of cards, once for each bit of a lane's number, turns the square. */
+/* A perfect shuffle of the rows, once for each bit of a lane's number, transposes the square. */
 INLINE void transpose(vec rows[LANES]) {
-    UNROLLED for (int left = LANES; left > 1; left /= 2) {
-        vec mixed[LANES];
+    UNROLLED for (int lanes = LANES; lanes > 1; lanes /= 2) {
+        vec interleaved[LANES];
         UNROLLED for (int row = 0; row < LANES / 2; row++) {
-            mixed[2 * row] = interleave_low(rows[row], rows[row + LANES / 2]);
-            mixed[2 * row + 1] = interleave_high(rows[row], rows[row + LANES / 2]);
+            interleaved[2 * row] = interleave_low(rows[row], rows[row + LANES / 2]);
+            interleaved[2 * row + 1] = interleave_high(rows[row], rows[row + LANES / 2]);
         }
-        UNROLLED for (int row = 0; row < LANES; row++) rows[row] = mixed[row];
+        UNROLLED for (int row = 0; row < LANES; row++) rows[row] = interleaved[row];
     }
 }
 
 /* e^x for x <= 87, as 2^n * e^r with |r| <= ln(2) / 2. Relative error is about 2e-7. */
-INLINE vec exponential(vec x) {
+INLINE vec vec_exp(vec x) {
     const float rounder = 12582912.0f + 127; /* adding it leaves n's exponent in the low bits */
-    x = larger(splat(-87.0f), x);
+    x = vec_max(splat(-87.0f), x);
     vec shifted = x * 1.44269504f + rounder;
     vec n = shifted - rounder;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2) in two parts */
@@ -179,5 +182,5 @@ INLINE vec exponential(vec x) {
     return series * (vec)((uvec)shifted << 23);
 }
 
-INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(smaller(splat(80.0f), -x))); }
-INLINE vec hyperbolic_tangent(vec x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
+INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + vec_exp(vec_min(splat(80.0f), -x))); }
+INLINE vec vec_tanh(vec x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }

@@ -9,18 +9,18 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#define MOST_THREADS 256
+#define MAX_THREADS 256
 #define SPINS_BEFORE_YIELDING 64
 #define AWAKE_NANOSECONDS 1000000 /* outlasts the Python between two kernels */
 
 typedef struct {
     _Alignas(128) _Atomic uint64_t tasks; /* the unclaimed: next in the low half, end in the high */
     atomic_int asleep;
-    sem_t alarm;
+    sem_t wakeup;
 } member;
 
 static struct {
-    member members[MOST_THREADS]; /* the first is whoever called */
+    member members[MAX_THREADS]; /* the first is whoever called */
     _Alignas(128) atomic_int in_use;
     count_t helpers;
     /* Read only by a thread that holds a task, which keeps the job from ending. */
@@ -37,17 +37,17 @@ static unsigned flush_denormals(void) {
     return before;
 }
 static void restore_denormals(unsigned before) { _mm_setcsr(before); }
-static void relax(void) { _mm_pause(); }
+static void cpu_relax(void) { _mm_pause(); }
 #else
 static unsigned flush_denormals(void) { return 0; }
 static void restore_denormals(unsigned before) {}
-static void relax(void) {}
+static void cpu_relax(void) {}
 #endif
 
 /* Yielding costs little on an idle machine, and on a busy one it gives the core away. */
-static void give_way(count_t turn) {
+static void back_off(count_t turn) {
     if (turn < SPINS_BEFORE_YIELDING)
-        relax();
+        cpu_relax();
     else
         sched_yield();
 }
@@ -64,11 +64,12 @@ static count_t claim(member *from, int is_owner) {
     return -1;
 }
 
-static void work(count_t own) {
+static void drain_tasks(count_t rank) {
     count_t done = 0, size = team.size;
     for (count_t turn = 0; turn < size; turn++) {
-        member *from = &team.members[turn ? (own + turn) % size : own];
-        for (count_t task; (task = claim(from, !turn)) >= 0; done++) team.function(team.job, task);
+        member *from = &team.members[turn ? (rank + turn) % size : rank];
+        for (count_t task; (task = claim(from, !turn)) >= 0; done++)
+            team.function(team.job, task);
     }
     if (done) team.unfinished -= done;
 }
@@ -79,44 +80,44 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
 
-static void await_tasks(member *own) {
-    int64_t bedtime = nanoseconds() + AWAKE_NANOSECONDS;
-    for (count_t turn = 0; !any_left(own->tasks); turn++) {
-        give_way(turn);
-        if (turn < SPINS_BEFORE_YIELDING || nanoseconds() < bedtime) continue;
-        own->asleep = 1;
-        /* Whoever clears the flag decides: if the caller did, its alarm is on the way. */
-        if (!any_left(own->tasks) || !atomic_exchange(&own->asleep, 0))
-            while (sem_wait(&own->alarm)) {}
+static void await_tasks(member *self) {
+    int64_t sleep_time = nanoseconds() + AWAKE_NANOSECONDS;
+    for (count_t turn = 0; !any_left(self->tasks); turn++) {
+        back_off(turn);
+        if (turn < SPINS_BEFORE_YIELDING || nanoseconds() < sleep_time) continue;
+        self->asleep = 1;
+        /* Whoever clears the flag decides: if the caller did, its wakeup is on the way. */
+        if (!any_left(self->tasks) || !atomic_exchange(&self->asleep, 0))
+            while (sem_wait(&self->wakeup)) {}
         return;
     }
 }
 
-static void *help(void *own) {
+static void *helper_main(void *self) {
     flush_denormals();
     for (;;) {
-        await_tasks(own);
-        work((member *)own - team.members);
+        await_tasks(self);
+        drain_tasks((member *)self - team.members);
     }
     return NULL;
 }
 
 /* How many threads there are, up to `wanted`; a system that refuses one just gets fewer. */
-static count_t hire(count_t wanted) {
+static count_t start_helpers(count_t wanted) {
     while (team.helpers + 1 < wanted) {
         member *next = &team.members[team.helpers + 1];
-        sem_init(&next->alarm, 0, 0);
+        sem_init(&next->wakeup, 0, 0);
         sigset_t all, before; /* signals are for Python's own threads */
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
         pthread_t thread;
-        int refused = pthread_create(&thread, NULL, help, next);
+        int refused = pthread_create(&thread, NULL, helper_main, next);
         pthread_sigmask(SIG_SETMASK, &before, NULL);
         if (refused) break;
         pthread_detach(thread);
         team.helpers++;
     }
-    return least(wanted, team.helpers + 1);
+    return min(wanted, team.helpers + 1);
 }
 
 static void forget_helpers(void) { memset(&team, 0, sizeof team); }
@@ -126,25 +127,27 @@ __attribute__((constructor)) static void watch_for_forks(void) {
     pthread_atfork(NULL, NULL, forget_helpers);
 }
 
-static void share_out(count_t size, count_t tasks, task_function *function, const void *job) {
-    team.function = function, team.job = job;
+static void run_on_team(count_t size, count_t tasks, task_function *function, const void *job) {
+    team.function = function;
+    team.job = job;
     atomic_store_explicit(&team.size, size, memory_order_relaxed);
     atomic_store_explicit(&team.unfinished, tasks, memory_order_relaxed);
     for (count_t number = size - 1; number >= 0; number--) {
-        member *each = &team.members[number];
-        span own = part_of(tasks, 1, number, size);
-        each->tasks = (uint64_t)own.end << 32 | own.begin;
-        if (each->asleep && atomic_exchange(&each->asleep, 0)) sem_post(&each->alarm);
+        member *worker = &team.members[number];
+        span share = part_of(tasks, 1, number, size);
+        worker->tasks = (uint64_t)share.end << 32 | share.begin;
+        if (worker->asleep && atomic_exchange(&worker->asleep, 0)) sem_post(&worker->wakeup);
     }
-    work(0);
-    for (count_t turn = 0; team.unfinished; turn++) give_way(turn);
+    drain_tasks(0);
+    for (count_t turn = 0; team.unfinished; turn++) back_off(turn);
 }
 
 void run_tasks(count_t threads, count_t tasks, task_function *function, const void *job) {
     unsigned float_mode = flush_denormals();
     /* A second caller works alone, to the same result. */
     if (threads > 1 && tasks > 1 && !atomic_exchange(&team.in_use, 1)) {
-        share_out(hire(least(least(threads, tasks), MOST_THREADS)), tasks, function, job);
+        count_t size = start_helpers(min(min(threads, tasks), MAX_THREADS));
+        run_on_team(size, tasks, function, job);
         team.in_use = 0;
     } else {
         for (count_t task = 0; task < tasks; task++) function(job, task);

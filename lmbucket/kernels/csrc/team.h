@@ -13,9 +13,9 @@ typedef struct {
 
 /* Part number `part` of 0..total, cut into `parts` at multiples of `grain`. */
 INLINE span part_of(count_t total, count_t grain, count_t part, count_t parts) {
-    count_t grains = parts_of(total, grain);
-    return (span){least(total, grains * part / parts * grain),
-                  least(total, grains * (part + 1) / parts * grain)};
+    count_t grains = ceil_div(total, grain);
+    return (span){min(total, grains * part / parts * grain),
+                  min(total, grains * (part + 1) / parts * grain)};
 }
 
 typedef void task_function(const void *job, count_t task);
@@ -25,6 +25,6 @@ typedef void span_function(const void *job, span items);
    A thread starts on the same share each time, and so finds its data in its cache. */
 void run_tasks(count_t threads, count_t tasks, task_function *function, const void *job);
 
-/* The same over spans of 0..items, where an item is a pass over about `values_each` numbers. */
-void run_spans(count_t threads, count_t items, count_t values_each, span_function *function,
+/* The same over spans of 0..items, where an item is a pass over about `values_per_item` numbers. */
+void run_spans(count_t threads, count_t items, count_t values_per_item, span_function *function,
                const void *job);

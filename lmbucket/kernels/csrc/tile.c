@@ -2,8 +2,8 @@
    registers. */
 #include "finish.h"
 
-#define EACH_ROW UNROLLED for (int row = 0; row < shape.rows; row++)
-#define EACH_VECTOR UNROLLED for (int vector = 0; vector < shape.vectors; vector++)
+#define FOR_TILE_ROWS UNROLLED for (int row = 0; row < shape.rows; row++)
+#define FOR_TILE_VECTORS UNROLLED for (int vector = 0; vector < shape.vectors; vector++)
 #define FETCH_AHEAD 512 /* words of the panel */
 
 /* What the compiler knows of a tile. */
@@ -23,24 +23,25 @@ INLINE void add_cell(tile_shape shape, const float *left, count_t row_stride, co
                      tile_sums sums) {
     const count_t step = vector_words(shape.format);
     vec right[TILE_VECTORS];
-    EACH_VECTOR {
+    FOR_TILE_VECTORS {
         right[vector] = load_cells(shape.format, panel + vector * step);
-        if (vector * step % LINE_WORDS == 0) __builtin_prefetch(panel + FETCH_AHEAD + vector * step);
+        if (vector * step % LINE_WORDS == 0)
+            __builtin_prefetch(panel + FETCH_AHEAD + vector * step);
     }
-    EACH_ROW {
+    FOR_TILE_ROWS {
         vec value = splat_cell(left + row * row_stride);
-        EACH_VECTOR sums[row][vector] =
+        FOR_TILE_VECTORS sums[row][vector] =
             multiply_add(shape.format, shape.vnni, sums[row][vector], value, right[vector]);
     }
 }
 
-INLINE void sum_rows(tile_shape shape, const factors *given, tile_sums out) {
+INLINE void sum_rows(tile_shape shape, const factors *in, tile_sums out) {
     const count_t step = shape.vectors * vector_words(shape.format);
-    const count_t row_stride = given->row_stride, depth_stride = given->depth_stride;
-    const float *left = given->left, *panel = given->panel, *end = panel + given->cells * step;
+    const count_t row_stride = in->row_stride, depth_stride = in->depth_stride;
+    const float *left = in->left, *panel = in->panel, *end = panel + in->cells * step;
     tile_sums sums;
-    EACH_ROW EACH_VECTOR sums[row][vector] = splat(0);
-    if (arithmetic_of(shape.format) == INT16) { /* unrolled, these would spill registers */
+    FOR_TILE_ROWS FOR_TILE_VECTORS sums[row][vector] = splat(0);
+    if (arithmetic_of(shape.format) == FORMAT_INT16) { /* unrolled, these would spill registers */
         for (; panel < end; panel += step, left += depth_stride)
             add_cell(shape, left, row_stride, panel, sums);
     } else {
@@ -48,88 +49,87 @@ INLINE void sum_rows(tile_shape shape, const factors *given, tile_sums out) {
         for (; panel < end; panel += step, left += depth_stride)
             add_cell(shape, left, row_stride, panel, sums);
     }
-    EACH_ROW EACH_VECTOR out[row][vector] = sums[row][vector];
+    FOR_TILE_ROWS FOR_TILE_VECTORS out[row][vector] = sums[row][vector];
 }
 
-INLINE void sum_panels(tile_shape shape, const factors *given, tile_sums out) {
+INLINE void sum_panels(tile_shape shape, const factors *in, tile_sums out) {
     const count_t step = vector_words(shape.format);
     tile_sums sums;
-    EACH_ROW EACH_VECTOR sums[row][vector] = splat(0);
-    for (count_t cell = 0; cell < given->cells; cell++) {
-        vec value = splat_cell(given->left + cell * given->depth_stride);
-        const float *panel = given->panel + cell * shape.vectors * step;
-        EACH_ROW EACH_VECTOR {
-            const float *from = panel + row * given->panel_stride + vector * step;
+    FOR_TILE_ROWS FOR_TILE_VECTORS sums[row][vector] = splat(0);
+    for (count_t cell = 0; cell < in->cells; cell++) {
+        vec value = splat_cell(in->left + cell * in->depth_stride);
+        const float *panel = in->panel + cell * shape.vectors * step;
+        FOR_TILE_ROWS FOR_TILE_VECTORS {
+            const float *from = panel + row * in->panel_stride + vector * step;
             if (vector * step % LINE_WORDS == 0) __builtin_prefetch(from + FETCH_AHEAD / 4);
             sums[row][vector] = multiply_add(shape.format, shape.vnni, sums[row][vector], value,
                                              load_cells(shape.format, from));
         }
     }
-    EACH_ROW EACH_VECTOR out[row][vector] = sums[row][vector];
+    FOR_TILE_ROWS FOR_TILE_VECTORS out[row][vector] = sums[row][vector];
 }
 
 /* These two turn the sizes into constants. */
-INLINE void sum_by_vectors(int format, int vnni, int rows, const factors *given, tile_sums out) {
+INLINE void sum_by_vectors(int format, int vnni, int rows, const factors *in, tile_sums out) {
     if (rows > TILE_ROWS) return;
-    if (given->vectors == TILE_VECTORS)
-        sum_rows((tile_shape){format, vnni, rows, TILE_VECTORS}, given, out);
-    else if (given->vectors == 1 || TILE_VECTORS == 2)
-        sum_rows((tile_shape){format, vnni, rows, 1}, given, out);
+    if (in->vectors == TILE_VECTORS)
+        sum_rows((tile_shape){format, vnni, rows, TILE_VECTORS}, in, out);
+    else if (in->vectors == 1 || TILE_VECTORS == 2)
+        sum_rows((tile_shape){format, vnni, rows, 1}, in, out);
     else
-        sum_rows((tile_shape){format, vnni, rows, 2}, given, out);
+        sum_rows((tile_shape){format, vnni, rows, 2}, in, out);
 }
 
-INLINE void sum_by_rows(int format, int vnni, const factors *given, tile_sums out) {
-    if (given->panel_stride)
-        return sum_panels((tile_shape){format, vnni, SIDE_PANELS, TILE_VECTORS}, given, out);
-    switch (given->rows) {
-    case 1: return sum_by_vectors(format, vnni, 1, given, out);
-    case 2: return sum_by_vectors(format, vnni, 2, given, out);
-    case 3: return sum_by_vectors(format, vnni, 3, given, out);
-    case 4: return sum_by_vectors(format, vnni, 4, given, out);
-    case 5: return sum_by_vectors(format, vnni, 5, given, out);
-    case 6: return sum_by_vectors(format, vnni, 6, given, out);
-    case 7: return sum_by_vectors(format, vnni, 7, given, out);
-    case 8: return sum_by_vectors(format, vnni, 8, given, out);
+INLINE void sum_by_rows(int format, int vnni, const factors *in, tile_sums out) {
+    if (in->panel_stride)
+        return sum_panels((tile_shape){format, vnni, ROW_PANELS, TILE_VECTORS}, in, out);
+    switch (in->rows) {
+    case 1: return sum_by_vectors(format, vnni, 1, in, out);
+    case 2: return sum_by_vectors(format, vnni, 2, in, out);
+    case 3: return sum_by_vectors(format, vnni, 3, in, out);
+    case 4: return sum_by_vectors(format, vnni, 4, in, out);
+    case 5: return sum_by_vectors(format, vnni, 5, in, out);
+    case 6: return sum_by_vectors(format, vnni, 6, in, out);
+    case 7: return sum_by_vectors(format, vnni, 7, in, out);
+    case 8: return sum_by_vectors(format, vnni, 8, in, out);
     }
 }
 
 /* `out` becomes the sums of products: floats, or for an integer format 32-bit integers. */
-typedef void sum_function(const factors *given, tile_sums out);
+typedef void sum_function(const factors *in, tile_sums out);
 #define DEFINE_SUM(name, format, vnni) \
-    static void name(const factors *given, tile_sums out) { sum_by_rows(format, vnni, given, out); }
+    static void name(const factors *in, tile_sums out) { sum_by_rows(format, vnni, in, out); }
 
-DEFINE_SUM(sum_float32, FLOAT32, 0)
-DEFINE_SUM(sum_int16, INT16, 0)
-DEFINE_SUM(sum_int8, INT8, 0)
-DEFINE_SUM(sum_from_bf16, FLOAT32_IN_BF16, 0)
-DEFINE_SUM(sum_from_float16, FLOAT32_IN_FLOAT16, 0)
+DEFINE_SUM(sum_float32, FORMAT_FLOAT32, 0)
+DEFINE_SUM(sum_int16, FORMAT_INT16, 0)
+DEFINE_SUM(sum_int8, FORMAT_INT8, 0)
+DEFINE_SUM(sum_from_bf16, FORMAT_FLOAT32_IN_BF16, 0)
+DEFINE_SUM(sum_from_float16, FORMAT_FLOAT32_IN_FLOAT16, 0)
 #if WITH_BF16
-DEFINE_SUM(sum_bf16, BF16, 0)
+DEFINE_SUM(sum_bf16, FORMAT_BF16, 0)
 #endif
 #if WITH_VNNI
-DEFINE_SUM(sum_int16_by_vnni, INT16, 1)
-DEFINE_SUM(sum_int8_by_vnni, INT8, 1)
+DEFINE_SUM(sum_int16_by_vnni, FORMAT_INT16, 1)
+DEFINE_SUM(sum_int8_by_vnni, FORMAT_INT8, 1)
 #endif
 
 static sum_function *sum_by_format[] = {
-    [FLOAT32] = sum_float32,
+    [FORMAT_FLOAT32] = sum_float32,
 #if WITH_BF16
-    [BF16] = sum_bf16,
+    [FORMAT_BF16] = sum_bf16,
 #endif
-    [INT16] = sum_int16,
-    [INT8] = sum_int8,
-    [FLOAT32_IN_BF16] = sum_from_bf16,
-    [FLOAT32_IN_FLOAT16] = sum_from_float16,
+    [FORMAT_INT16] = sum_int16,
+    [FORMAT_INT8] = sum_int8,
+    [FORMAT_FLOAT32_IN_BF16] = sum_from_bf16,
+    [FORMAT_FLOAT32_IN_FLOAT16] = sum_from_float16,
 };
 
-/* Returns whether it is now in use. Tests turn it off, to run what other CPUs would. */
-EXPORT count_t use_vnni(count_t wanted) {
+count_t use_vnni(count_t wanted) {
 #if WITH_VNNI
     __builtin_cpu_init(); /* a constructor may come here first */
     int used = wanted && __builtin_cpu_supports("avx512vnni");
-    sum_by_format[INT16] = used ? sum_int16_by_vnni : sum_int16;
-    sum_by_format[INT8] = used ? sum_int8_by_vnni : sum_int8;
+    sum_by_format[FORMAT_INT16] = used ? sum_int16_by_vnni : sum_int16;
+    sum_by_format[FORMAT_INT8] = used ? sum_int8_by_vnni : sum_int8;
     return used;
 #else
     return 0;
@@ -159,11 +159,11 @@ static void sum_blocks(const tile *work, tile_sums out) {
     const count_t block_cells = scaled_cells(work->format);
     for (count_t first = 0; first < work->in.cells; first += block_cells) {
         tile_sums sums;
-        block.cells = least(block_cells, work->in.cells - first);
+        block.cells = min(block_cells, work->in.cells - first);
         block.panel += block.vectors * LANES; /* past the scales */
         if (work->next_left) prefetch_some(work->next_left);
         sum_by_format[work->format](&block, sums);
-        const float *left_scales = work->left_scales + first / scaled_cells(INT16) * LANES;
+        const float *left_scales = work->left_scales + first / scaled_cells(FORMAT_INT16) * LANES;
         if (block.vectors == TILE_VECTORS)
             add_scaled(TILE_VECTORS, &block, left_scales, !first, sums, out);
         else
@@ -174,7 +174,7 @@ static void sum_blocks(const tile *work, tile_sums out) {
 }
 
 INLINE void sum_tile(const tile *work, tile_sums out) {
-    if (arithmetic_of(work->format) == INT16 && work->in.cells)
+    if (arithmetic_of(work->format) == FORMAT_INT16 && work->in.cells)
         sum_blocks(work, out);
     else
         sum_by_format[work->format](&work->in, out);
@@ -189,18 +189,21 @@ INLINE void prefetch_results(const tile *work, count_t rows) {
 
 /* The commonest tile is finished in its registers, which gains a few percent at small depths. */
 INLINE void run_full_float32_tile(const tile *work, int activation) {
-    const tile_shape shape = {FLOAT32, 0, TILE_ROWS, TILE_VECTORS};
+    const tile_shape shape = {FORMAT_FLOAT32, 0, TILE_ROWS, TILE_VECTORS};
     tile_sums sums;
     prefetch_results(work, TILE_ROWS);
     sum_rows(shape, &work->in, sums);
     const tile copy = *work;
-    EACH_ROW finish_row(&copy, activation, TILE_VECTORS, LANES, row, sums[row]);
+    FOR_TILE_ROWS finish_row(&copy, activation, TILE_VECTORS, LANES, row, sums[row]);
 }
 
 void run_tile(const tile *work) {
-    if (work->format == FLOAT32 && work->in.rows == TILE_ROWS && work->columns == TILE_COLUMNS) {
-        if (work->activation == EXPONENTIAL) return run_full_float32_tile(work, EXPONENTIAL);
-        if (work->activation != TANH) return run_full_float32_tile(work, IDENTITY);
+    if (work->format == FORMAT_FLOAT32 && work->in.rows == TILE_ROWS &&
+        work->columns == TILE_COLUMNS) {
+        if (work->activation == ACTIVATION_EXPONENTIAL)
+            return run_full_float32_tile(work, ACTIVATION_EXPONENTIAL);
+        if (work->activation != ACTIVATION_TANH)
+            return run_full_float32_tile(work, ACTIVATION_IDENTITY);
     }
     tile_sums sums;
     prefetch_results(work, work->in.rows);
@@ -211,10 +214,11 @@ void run_tile(const tile *work) {
 void run_row_tiles(const tile *first, count_t panel_stride) {
     tile_sums sums;
     tile work = *first;
-    work.in.rows = SIDE_PANELS, work.in.panel_stride = panel_stride;
+    work.in.rows = ROW_PANELS;
+    work.in.panel_stride = panel_stride;
     sum_tile(&work, sums);
     work.in.rows = 1;
-    for (int panel = 0; panel < SIDE_PANELS; panel++) {
+    for (int panel = 0; panel < ROW_PANELS; panel++) {
         finish_tile(&work, &sums[panel]);
         work.out += TILE_COLUMNS;
         if (work.bias) work.bias += TILE_COLUMNS;

@@ -29,12 +29,17 @@ typedef vec tile_sums[TILE_ROWS][TILE_VECTORS];
 void run_tile(const tile *work);
 
 /* One row waits on memory, which gives more to several streams than to one. So this does the
-   tiles of SIDE_PANELS whole panels at once. */
-#define SIDE_PANELS TILE_ROWS
+   tiles of ROW_PANELS whole panels at once. */
+#define ROW_PANELS TILE_ROWS
 void run_row_tiles(const tile *first, count_t panel_stride);
 
-/* Writes a tile's sums out, with the bias and any activation before GELU. */
+INLINE int is_applied_in_registers(count_t activation) {
+    return activation == ACTIVATION_IDENTITY || activation == ACTIVATION_TANH ||
+           activation == ACTIVATION_EXPONENTIAL;
+}
+
+/* Writes a tile's sums out, with the bias and an activation that is applied in registers. */
 void finish_tile(const tile *work, const vec sums[][TILE_VECTORS]);
 
-/* One of the activations from GELU on, over a finished tile. */
+/* Applies any other activation, in a pass of its own over a finished tile. */
 void activate(const tile *done, float *slopes);

@@ -7,11 +7,13 @@ INLINE void unpack_column(int format, const float *panel, count_t width, count_t
     const count_t vector_at = column / LANES * vector_words(format), lane = column % LANES;
     float scale = 1;
     for (count_t cell = 0; cell < cells_of(format, depth); cell++) {
-        if (arithmetic_of(format) == INT16 && cell % scaled_cells(format) == 0)
-            scale = panel[column], panel += width;
+        if (arithmetic_of(format) == FORMAT_INT16 && cell % scaled_cells(format) == 0) {
+            scale = panel[column];
+            panel += width;
+        }
         vec cells = load_cells(format, panel + vector_at);
         panel += width / LANES * vector_words(format);
-        if (arithmetic_of(format) == FLOAT32) {
+        if (arithmetic_of(format) == FORMAT_FLOAT32) {
             out[cell] = cells[lane];
             continue;
         }
@@ -20,15 +22,14 @@ INLINE void unpack_column(int format, const float *panel, count_t width, count_t
     }
 }
 
-/* Row n of `out` becomes column ids[n] of a matrix in any format but BF16. */
-EXPORT void unpack_columns(const packed_matrix *matrix, count_t count, const int32_t *ids, float *out) {
+void unpack_columns(const packed_matrix *matrix, count_t count, const int32_t *ids, float *out) {
     for (count_t row = 0; row < count; row++, out += matrix->depth) {
         count_t panel = ids[row] / TILE_COLUMNS;
         while (panel_start(matrix, panel + 1) <= ids[row]) panel++;
         count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
         const float *from = panel_at(matrix, start, width, 0);
-        if (matrix->format == FLOAT32) /* as a constant, since it is the usual one */
-            unpack_column(FLOAT32, from, width, ids[row] - start, matrix->depth, out);
+        if (matrix->format == FORMAT_FLOAT32) /* as a constant, since it is the usual one */
+            unpack_column(FORMAT_FLOAT32, from, width, ids[row] - start, matrix->depth, out);
         else
             unpack_column(matrix->format, from, width, ids[row] - start, matrix->depth, out);
     }
