@@ -165,10 +165,10 @@ def address(array: np.ndarray | None) -> Pointer:
 
 def strided_rows(array: np.ndarray) -> tuple[Pointer, int]:
     """Returns the address and stride of dense float32 rows, which may have gaps between them."""
-    first_row = array[:1]
-    if array.dtype != np.float32 or not first_row.flags.c_contiguous:
+    dense_start = array if array.flags.c_contiguous else array[:1]
+    if array.dtype != np.float32 or not dense_start.flags.c_contiguous:
         raise TypeError(f"a kernel needs dense float32 rows, not this {array.dtype} array")
-    return interface().from_buffer("float[]", first_row), array.strides[0] // 4
+    return interface().from_buffer("float[]", dense_start), array.strides[0] // 4
 
 
 def check_ids(ids: np.ndarray, size: int) -> None:

@@ -67,10 +67,10 @@ class PackedMatrix:
             storage = self.kernels.smallest_exact_format(values, source.size)
         else:
             storage = enum_value("format", self.precision)
-        layout = {"depth": depth, "columns": columns, "format": storage}
-        size = self.kernels.packed_size(new_struct("packed_matrix", **layout))
-        cells = address(self._space("cells", size))
-        self.address = new_struct("packed_matrix", **layout, cells=cells)
+        fields = {"depth": depth, "columns": columns, "format": storage}
+        size = self.kernels.packed_size([fields])  # cffi makes a temporary struct of them
+        fields["cells"] = address(self._space("cells", size))
+        self.address = new_struct("packed_matrix", **fields)
         self.shape = depth, columns
         self.kernels.pack(thread_count(), self.address, values, transposed, address(ids))
         return self
