@@ -16,7 +16,7 @@ from lmbucket.batching.stream import FILLER, Batch
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarrays
-from lmbucket.iterators.companions import Companions
+from lmbucket.iterators.companions import Companions, largest_further_id
 from lmbucket.iterators.language_iter import LanguageIter, delimited, encoded
 from lmbucket.iterators.mxnet_example import SEPARATOR, default_read_content, default_text2id
 from lmbucket.iterators.named_batch import NamedBatch
@@ -180,7 +180,8 @@ class BucketSentenceIter(LanguageIter):
         more_data = companions.arrays(options.get("data_name", "data"), inputs)
         self._serves_labels = companions.labels is not False
         self._has_label_rows = companions.label_width is not None
-        super().__init__(stream, more_data, **options)
+        self._labels_are_ids = companions.labels is None
+        super().__init__(stream, more_data, largest_further_id(stream, inputs), **options)
         self.buckets = list(stream.buckets)
         self._in_bulk = companions.are_absent and self.world_size == 1 and not self._depth
         self._ready: dict[int, mx.io.DataBatch] = {}

@@ -93,3 +93,11 @@ class Companions:
                 ids.append((name, f"inputs/{name}"))
                 lengths.append((f"{name}_length", f"input_lengths/{name}"))
         return ids + lengths if self.with_lengths else ids
+
+
+def largest_further_id(stream: Any, inputs: Inputs) -> int:
+    """Returns the largest id in the stream's targets and further inputs, or 0 if it has none."""
+    stores = [*inputs.aligned.values(), *inputs.separate.values()]
+    if isinstance(stream, PairedStream):
+        stores.append(stream.targets)
+    return max((int(store.tokens.max(initial=0)) for store in stores), default=0)

@@ -24,16 +24,18 @@ _IDS_HELD = {"int32": 2**31, "int64": 2**31, "float32": 2**24 + 1, "float64": 2*
 
 
 class LanguageIter(StreamIter):
-    """Ids as data, and the next ids as labels.
+    """Serves ids as data, and the next ids as labels.
 
     Each batch also has `lengths`, a NumPy array with the number of real labels in each row. The
     rest of the row is `invalid_label`.
 
-    Without a `dtype`, arrays are int32 and `provide_label` asks stock modules to bind float32.
+    Without a `dtype`, the arrays are int32, and `provide_data` and `provide_label` ask stock
+    modules to bind float32. Ids that float32 would round are described as int32.
     """
 
     stream: Any  # of sentences, pairs or windows
     _serves_labels = True
+    _labels_are_ids = True
     _fixed = passed(
         "data_name", "label_name", "invalid_label", "dtype", "tokenizer", time_major="it or layout"
     )
@@ -42,6 +44,8 @@ class LanguageIter(StreamIter):
         self,
         stream: Any,
         more_data: Sequence[tuple[str, str]] = (),
+        largest_further_id: int = 0,
+        /,
         *,
         vocab_size: int | None = None,
         data_name: str = "data",
@@ -50,7 +54,8 @@ class LanguageIter(StreamIter):
         layout: str = "TN",
         **options: Any,
     ) -> None:
-        """`more_data` follows the data: served names, each with the stream's name for it."""
+        """`more_data` lists the arrays that follow the data, as (served name, name in the stream).
+        `largest_further_id` is the largest id in them."""
         label = {label_name: "labels"} if self._serves_labels else {}
         names = [data_name, *(name for name, _ in more_data), *label]
         if len(set(names)) < len(names):
@@ -59,11 +64,16 @@ class LanguageIter(StreamIter):
         self.invalid_label, self.time_major = stream.delimiters.pad, layout == "TN"
         self.tokenizer = stream.store.tokenizer
         self.vocab_size = _vocab_size(stream.store, vocab_size, self.invalid_label)
-        self._binds_float_labels = dtype is None
         name = "int32" if dtype is None else getattr(dtype, "__name__", str(dtype))
         require_choice("dtype", name, _IDS_HELD)
-        if self.vocab_size > _IDS_HELD[name]:
-            raise LmbucketError(f"{name} would round ids up to {self.vocab_size - 1:,}; use int32")
+        largest_id = max(self.vocab_size - 1, largest_further_id)
+        if largest_id >= _IDS_HELD[name]:
+            raise LmbucketError(f"{name} would round ids up to {largest_id:,}; use int32")
+        self._described_as_floats: set[str] = set()  # by served name
+        if dtype is None and largest_id < _IDS_HELD["float32"]:
+            self._described_as_floats.update(names)
+        elif dtype is None and not self._labels_are_ids:
+            self._described_as_floats.update(label)
         self.dtype = np.dtype(name)
         self._converts = name != "int32"
         data = {data_name: "inputs", **dict(more_data)}
@@ -95,11 +105,14 @@ class LanguageIter(StreamIter):
         return served
 
     def _describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> DataDesc:
-        # SoftmaxOutput refuses to bind integer labels. A module on one CPU context binds the
-        # type described here, and converts each batch as it copies it in.
-        if name == self.label_name and self._binds_float_labels:
-            dtype = np.dtype(np.float32)
-        return super()._describe(name, shape, dtype)
+        if name not in self._described_as_floats:
+            return super()._describe(name, shape, dtype)
+        # SoftmaxOutput cannot bind integer labels. And a stock module binds each new bucket for the
+        # type described here, which must be that of its default bucket: float32, if the caller bound
+        # it with shapes alone. On one CPU context it converts each batch as it copies it in.
+        description = super()._describe(name, shape, np.dtype(np.float32))
+        description.array_dtype = dtype.type  # our own module makes its example batch in this type
+        return description
 
 
 def _vocab_size(store: Store, given: int | None, pad: int) -> int:

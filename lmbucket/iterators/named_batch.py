@@ -7,25 +7,32 @@ from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 
 
-def _listed(part: str, what: str) -> Any:
-    """The names or layouts in `provide_data` or `provide_label`."""
+def _description_field(part: str, field: str) -> Any:
+    """Returns a property that lists one field of each entry of `provide_data` or `provide_label`.
+
+    `part` is "data" or "label", and `field` is "name" or "layout".
+    """
+    attribute = f"provide_{part}"
 
     def read(batch: Any) -> list[str]:
-        return [getattr(each, what) for each in getattr(batch, f"provide_{part}")]
+        return [getattr(description, field) for description in getattr(batch, attribute)]
 
     def write(batch: Any, values: Sequence[str]) -> None:
-        before = getattr(batch, f"provide_{part}")
-        if len(values) != len(before):
-            raise LmbucketError(f"{part} has {len(before)} arrays; give each one {what}")
-        after = [
-            mx.io.DataDesc(**{"name": each.name, "shape": each.shape, **vars(each), what: value})
-            for each, value in zip(before, values, strict=True)
-        ]
-        setattr(batch, f"provide_{part}", after)
+        descriptions = getattr(batch, attribute)
+        if len(values) != len(descriptions):
+            raise LmbucketError(f"{part} has {len(descriptions)} arrays; give each one {field}")
+        changed = []
+        for description, value in zip(descriptions, values, strict=True):
+            name = value if field == "name" else description.name
+            layout = value if field == "layout" else description.layout
+            changed.append(mx.io.DataDesc(name, description.shape, description.dtype, layout))
+        setattr(batch, attribute, changed)
 
     return property(read, write)
 
 
 class NamedBatch(mx.io.DataBatch):
-    data_names, data_layouts = _listed("data", "name"), _listed("data", "layout")
-    label_names, label_layouts = _listed("label", "name"), _listed("label", "layout")
+    data_names = _description_field("data", "name")
+    data_layouts = _description_field("data", "layout")
+    label_names = _description_field("label", "name")
+    label_layouts = _description_field("label", "layout")

@@ -15,14 +15,11 @@ from lmbucket.errors import LmbucketError, require_choice
 from lmbucket.iterators.arrays import held_type, one_context, require_rank, to_served
 from lmbucket.iterators.named_batch import NamedBatch
 from lmbucket.iterators.states import describe_states
-from lmbucket.iterators.stock_module import bind_buckets_alike
 from lmbucket.numpy_mode import as_classic, in_current_mode
 
 DataDesc: TypeAlias = mx.io.DataDesc
 LAYOUTS = ("TN", "NT")
 Names = Mapping[str, str] | Sequence[str]
-
-bind_buckets_alike()
 
 
 class BatchParts(mx.io.DataIter):

@@ -17,11 +17,11 @@ from lmbucket.models.weights import Arrays, get_weights, set_weights
 from lmbucket.reports.progress import Metrics, mean_loss
 from lmbucket.threads import thread_count
 from lmbucket.training.dropout import make_dropout_repeatable
+from lmbucket.training.identity import Identity, fingerprints, stated_rules
 from lmbucket.training.learner import Learner
 from lmbucket.training.loop import Loop, Observer, Turn, stream_turns
 from lmbucket.training.optimizer import LearningRateSchedule, Optimizer, RunOptimizer
 from lmbucket.training.settings import RunSettings
-from lmbucket.training.state.identity import Identity, fingerprints, stated_rules
 
 Result = dict[str, Any]
 

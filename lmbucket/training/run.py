@@ -12,13 +12,13 @@ from lmbucket.errors import LmbucketError, log
 from lmbucket.models.folder import WEIGHTS, Model, read_model
 from lmbucket.randomness import draws_checksum
 from lmbucket.reports.progress import Progress
+from lmbucket.training.identity import Identity, fingerprints, require_same
 from lmbucket.training.job import Job, Result
 from lmbucket.training.learner import Learner
 from lmbucket.training.loop import Loop
 from lmbucket.training.parallel.group import WorkerGroup
 from lmbucket.training.settings import RunSettings
 from lmbucket.training.state import run_folder
-from lmbucket.training.state.identity import Identity, fingerprints, require_same
 from lmbucket.training.state.keeper import Keeper
 from lmbucket.training.state.run_folder import PARAMETERS, RunRecord
 

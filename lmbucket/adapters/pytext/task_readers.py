@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from lmbucket.batching.cursor import EpochCursor
+from lmbucket.batching.replay import Replay, has_state, runs_only_once
 from lmbucket.batching.state import Resumable, State, counters
 from lmbucket.batching.stream import Stream
 from lmbucket.errors import LmbucketError
@@ -117,13 +117,13 @@ class _IteratorReader(TaskReader):
 
     def __init__(self, name: str, source: Any) -> None:
         super().__init__(name, source)
-        self.outlasts_pass = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self.outlasts_pass = has_state(source)
         self._begin_pass()
 
     def _begin_pass(self) -> None:
         if hasattr(self.source, "reset"):
             self.source.reset()
-        self._taken = 0
+        self._replay = Replay()
         self._open()
 
     def _open(self) -> None:
@@ -131,55 +131,58 @@ class _IteratorReader(TaskReader):
         self._ahead: list[Any] | None = None  # once looked at: the next batch, or none at the end
         self._state_behind = None
 
-    def _own_state(self) -> Any:
+    def _source_state(self) -> Any:
         return self.source.state_dict() if self.outlasts_pass else None
 
     def has_next(self) -> bool:
         if self._ahead is None:
-            self._state_behind = self._own_state()
+            self._state_behind = self._source_state()
             self._ahead = _next_if_any(self._iterator)
-        if not self._ahead and not self._taken:
+        if not self._ahead and not self._replay.taken:
             raise self._empty()
         return bool(self._ahead)
 
     def take(self) -> Any:
         (batch,) = self._ahead or []
         self._ahead = None
-        self._taken += 1
+        self._replay.record(batch)
         return batch
 
     def restart(self) -> None:
-        if not self._taken and self._ahead:
+        if not self._replay.taken and self._ahead:
             if isinstance(self.source, Iterator):
                 return
             if self.outlasts_pass:  # a look ahead must not cost it an epoch
                 self.source.load_state_dict(self._state_behind)
-        if self._taken:
+        if self._replay.taken:
             _require_restartable(self.name, self.source)
         self._begin_pass()
+
+    def twin(self) -> TaskReader:
+        twin = copy(self)
+        twin._replay = copy(self._replay)
+        return twin
 
     @property
     def fingerprint(self) -> dict[str, Any]:
         return {"has_state": self.outlasts_pass}
 
     def _place(self) -> dict[str, Any]:
-        own = self._own_state() if self._ahead is None else self._state_behind
-        return {"position": {"taken": self._taken, "own": own}}
+        source_state = self._source_state() if self._ahead is None else self._state_behind
+        return {"position": {"taken": self._replay.taken, "own": source_state}}
 
     def _go_to(self, state: State) -> None:
-        (self._taken,) = counters(state, "taken")
+        (taken,) = counters(state, "taken")
         if self.outlasts_pass:
             self.source.load_state_dict(state["position"].get("own"))
+            self._replay.taken = taken
             self._open()
-        elif sum(1 for _ in islice(self._iterator, self._taken)) < self._taken:
-            raise LmbucketError(
-                f"cannot resume: it ends before the {self._taken} batches that were already "
-                "taken. Restore the data, or start afresh"
-            )
+        else:
+            self._replay.fast_forward(self._iterator, taken)
 
 
 def _require_restartable(name: str, source: Any) -> None:
-    if isinstance(source, Iterator) and not hasattr(source, "reset"):
+    if runs_only_once(source):
         raise LmbucketError(
             f"task {name!r} has to restart, but it is an iterator that runs only once; "
             "pass a list, a loader, or an object with reset()"

@@ -193,11 +193,19 @@ class Splitter:
             return None
         data, generator = [], keyed_generator(0, "example")
         for description in descriptions:
-            values = generator.integers(len(description[1]) == 1, 2, description[1])
-            data.append(mx.nd.array(values, dtype=getattr(description, "dtype", "float32")))
+            shape = description[1]
+            holds_lengths = len(shape) == 1
+            values = generator.integers(1 if holds_lengths else 0, 2, shape)
+            data.append(mx.nd.array(values, dtype=_array_dtype(description)))
         key = getattr(iterator, "default_bucket_key", None)
         batch = mx.io.DataBatch(data, bucket_key=key, provide_data=descriptions)
         return replace(self, contexts=self.contexts[:1])(batch, task, iterator)[0]
+
+
+def _array_dtype(description: Any) -> Any:
+    """Returns the type of the served array. Our iterators describe int32 ids as float32."""
+    described = getattr(description, "dtype", "float32")  # a (name, shape) pair has none
+    return getattr(description, "array_dtype", described)
 
 
 def _label_axis(batch: Any, labels: np.ndarray, data_axes: int, data_axis: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from more_itertools import chunked, consume
 
 from lmbucket.backend import NDArray
+from lmbucket.batching.replay import Replay, has_state
 from lmbucket.batching.state import State
 from lmbucket.devices import is_host
 from lmbucket.training.module.batches import (
@@ -18,7 +19,6 @@ from lmbucket.training.module.batches import (
     require_one_label,
     tasks_of,
 )
-from lmbucket.training.module.places import Replay, has_state
 from lmbucket.training.module.task import ServedBatch
 
 
@@ -44,6 +44,10 @@ def _copies(arrays: Sequence[NDArray]) -> list[NDArray]:
     return copies
 
 
+def _host_arrays(batch: Any) -> list[np.ndarray]:
+    return [array.asnumpy() for array in (*batch.data, *(batch.label or ()))]
+
+
 class Served(NamedTuple):
     number: int  # in its epoch, from 0
     task: str
@@ -64,9 +68,14 @@ class Epochs:
         self.tasks = tasks_of(train)
         self.held_out_tasks = {} if held_out is None else tasks_of(held_out)
         self.held_out_limit = limit if is_endless(held_out) else None
-        self.served = 0  # in this epoch
         self._ran_out = False  # an iterator that has, may already stand in its next epoch
-        self._replay = Replay() if is_kept and not has_state(train) else None
+        self._replays = is_kept and not has_state(train)
+        self._replay = Replay(_host_arrays if self._replays else None)
+
+    @property
+    def served(self) -> int:
+        """The number of batches served in this epoch."""
+        return self._replay.taken
 
     def rest_of_epoch(self, accumulate: int) -> Generator[list[Served], None, None]:
         if not self._ran_out:
@@ -75,7 +84,8 @@ class Epochs:
                 self._ran_out = len(group) < accumulate
                 yield group
         self.train.reset()
-        self.served, self._ran_out = 0, False
+        self._replay.begin_pass()
+        self._ran_out = False
 
     def _serve(self, batch: Any, waits_for_others: bool) -> Served:
         require_one_label(batch)
@@ -83,9 +93,7 @@ class Epochs:
             batch = copy(batch)
             batch.data, batch.label = _copies(batch.data), _copies(batch.label)
         task = "" if "" in self.tasks else getattr(batch, "task", "")
-        self.served += 1
-        if self._replay:
-            self._replay.add(batch)
+        self._replay.record(batch)
         return Served(self.served - 1, task, batch, self._split(batch, task, self.tasks[task]))
 
     def _iterators(self) -> dict[str, Any]:
@@ -98,28 +106,28 @@ class Epochs:
             "served": self.served,
             "ran out": self._ran_out,
             "iterators": {name: data.state_dict() for name, data in self._iterators().items()},
-            "checksum": self._replay and self._replay.checksum,
+            "checksum": self._replay.checksum if self._replays else None,
         }
 
     def load_state_dict(self, state: State, epochs: int) -> None:
-        """`epochs` had ended when it was saved."""
-        self.served, self._ran_out = state["served"], state.get("ran out", False)
-        self._read_again(epochs)
-        if self._replay:
-            self._replay.require(state["checksum"])
+        """Goes back to a saved place, before which `epochs` whole epochs had ended."""
+        self._ran_out = state.get("ran out", False)
+        self._replay_epochs(epochs)
+        if self._replays:
+            self._replay.fast_forward(epoch_batches(self.train, self.limit), state["served"])
+            self._replay.require_checksum(state["checksum"])
+        else:
+            self._replay.taken = state["served"]
         for name, iterator in self._iterators().items():
             iterator.load_state_dict(state["iterators"][name])
 
-    def _read_again(self, epochs: int) -> None:
-        """Bring the iterators that have no state of their own to where they were."""
-        replay = self._replay
-        reads_held_out = replay or not all(map(has_state, self.held_out_tasks.values()))
+    def _replay_epochs(self, epochs: int) -> None:
+        """Reads whole epochs again from the iterators that cannot save their place."""
+        reads_held_out = self._replays or not all(map(has_state, self.held_out_tasks.values()))
         for _ in range(epochs):
-            if replay:
-                consume(map(replay.add, epoch_batches(self.train, self.limit)))
+            if self._replays:
+                self._replay.fast_forward(epoch_batches(self.train, self.limit))
                 self.train.reset()
             # It may shuffle with the same generator, or be the same iterator.
             if self.held_out_tasks and reads_held_out:
                 consume(whole_epochs(self.held_out, self.held_out_limit))
-        if replay and self.served:
-            consume(map(replay.add, epoch_batches(self.train, self.served)))

@@ -11,11 +11,11 @@ import numpy as np
 
 from lmbucket.adapters.modelscope.data_loader import DataLoader
 from lmbucket.backend import NDArray, mx
+from lmbucket.batching.replay import has_state, runs_only_once
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_seed
-from lmbucket.training.module.places import has_state
 from lmbucket.training.module.python_state import Generators
 
 
@@ -53,7 +53,7 @@ class IterableIter:
     def __init__(self, source: Any, seed: int) -> None:
         self.source, self._seed = source, seed
         self._has_labels = True
-        self.serves_once = isinstance(source, Iterator) and not hasattr(source, "reset")
+        self.serves_once = runs_only_once(source)
         self.init_states = getattr(source, "init_states", ())
         self.invalid_label = getattr(source, "invalid_label", None)
         self.fingerprint = getattr(source, "fingerprint", None)

@@ -16,6 +16,7 @@ from lmbucket.models.folder import MANIFEST, NO_MODEL, WEIGHTS, Model, save_mode
 from lmbucket.models.forms.gluonnlp import write_params
 from lmbucket.models.weights import Arrays, set_weights
 from lmbucket.reports.progress import Metrics
+from lmbucket.training.identity import Identity
 from lmbucket.training.job import Job, Result
 from lmbucket.training.learner import Learner, StepResult
 from lmbucket.training.loop import Loop, Turn
@@ -28,7 +29,6 @@ from lmbucket.training.module.task import ModuleTask
 from lmbucket.training.module.update import TrainerOptimizer
 from lmbucket.training.optimizer import LearningRateSchedule, Optimizer
 from lmbucket.training.settings import RunSettings
-from lmbucket.training.state.identity import Identity
 from lmbucket.training.state.run_folder import PARAMETERS
 
 

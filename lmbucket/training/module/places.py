@@ -1,13 +1,11 @@
 """Where a fit's iterators, optimizer and metrics stand, as JSON. Nothing is pickled."""
 
-import zlib
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.errors import LmbucketError
 
 _ARRAY = "array values"
 _COUNTERS = ("num_update", "m_schedule", "count", "cur_step_ind", "base_lr")
@@ -50,25 +48,3 @@ def settings_of(optimizer: Any) -> dict[str, Any]:
     if (scheduler := getattr(optimizer, "lr_scheduler", None)) is not None:
         found["lr_scheduler"] = settings_of(scheduler)
     return {"name": type(optimizer).__name__, **found}
-
-
-def has_state(iterator: Any) -> bool:
-    return hasattr(iterator, "state_dict") and hasattr(iterator, "load_state_dict")
-
-
-class Replay:
-    """An iterator without a state of its own resumes by being read again, which is checked."""
-
-    def __init__(self) -> None:
-        self.checksum = 0
-
-    def add(self, batch: Any) -> None:
-        for array in (*batch.data, *(batch.label or ())):
-            self.checksum = zlib.crc32(array.asnumpy().data, self.checksum)
-
-    def require(self, checksum: int) -> None:
-        if checksum != self.checksum:
-            raise LmbucketError(
-                "cannot resume: the iterator gives other batches than it did. Restore its data, "
-                "and seed what shuffles them; or use one of lmbucket's, which keep their place"
-            )

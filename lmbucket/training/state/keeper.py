@@ -9,13 +9,13 @@ import numpy as np
 from lmbucket.errors import Interrupted, log
 from lmbucket.models.weights import Arrays
 from lmbucket.reports.monitor import Monitor
+from lmbucket.training.identity import Identity, require_same
 from lmbucket.training.job import Job
 from lmbucket.training.learner import StepResult
 from lmbucket.training.loop import Loop, Observer, Turn
 from lmbucket.training.settings import RunSettings
 from lmbucket.training.signals import deferred_signals
 from lmbucket.training.state import run_folder
-from lmbucket.training.state.identity import Identity, require_same
 from lmbucket.training.state.run_folder import Checkpoints, Header, RunRecord
 
 
