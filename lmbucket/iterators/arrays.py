@@ -1,4 +1,4 @@
-"""Where a batch goes, and NumPy arrays as NDArrays there, far faster than by `mx.nd.array`."""
+"""Copies NumPy arrays into NDArrays on a context, far faster than `mx.nd.array` does."""
 
 import ctypes
 from copy import copy
@@ -12,7 +12,9 @@ from lmbucket.devices import is_host, upload
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.numpy_mode import in_current_mode
 
-_CREATE, _ADDRESS_OF = mx.base._LIB.MXNDArrayCreateEx, mx.base._LIB.MXNDArrayGetData
+_CPU = mx.Context.devstr2type["cpu"]
+_CREATE = mx.base._LIB.MXNDArrayCreateEx
+_ADDRESS_OF = mx.base._LIB.MXNDArrayGetData
 _SLICE = mx.base._LIB.MXNDArraySlice
 _TYPE_CODES = {
     np.dtype(name): mx.nd.ndarray._DTYPE_NP_TO_MX[np.dtype(name).type]
@@ -27,7 +29,7 @@ def _c_shape(shape: tuple[int, ...]) -> Any:
 
 
 def held_type(dtype: np.dtype) -> np.dtype:
-    """The narrowest type of MXNet's that holds every value of `dtype`."""
+    """Returns the narrowest type of MXNet's that holds every value of `dtype`."""
     if dtype in _TYPE_CODES:
         return dtype
     for held in sorted(_TYPE_CODES, key=lambda candidate: candidate.itemsize):
@@ -37,7 +39,7 @@ def held_type(dtype: np.dtype) -> np.dtype:
 
 
 def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArray:
-    """A copy of `array` on `ctx`, as a classic NDArray in either of MXNet's modes.
+    """Returns a copy of `array` on `ctx`, as a classic NDArray in either of MXNet's modes.
 
     It keeps its type, or is widened where MXNet lacks that type.
     """
@@ -49,25 +51,25 @@ def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArra
     if not is_host(ctx):
         return upload(array, ctx, array.dtype)
     shape, size = array.shape, array.nbytes
-    if ctx.device_typeid != 1 or not shape or not 0 < size <= _DIRECT_BYTES:
+    if ctx.device_typeid != _CPU or not shape or not 0 < size <= _DIRECT_BYTES:
         return mx.nd.array(array, ctx, array.dtype)
     # No operator can be using a new CPU array, so it is filled without going through the engine.
     handle, address = ctypes.c_void_p(), ctypes.c_void_p()
     mx.base.check_call(
-        _CREATE(_c_shape(shape), len(shape), 1, ctx.device_id, 0, code, ctypes.byref(handle))
-        or _ADDRESS_OF(handle, ctypes.byref(address))
+        _CREATE(_c_shape(shape), len(shape), _CPU, ctx.device_id, 0, code, ctypes.byref(handle))
     )
+    mx.base.check_call(_ADDRESS_OF(handle, ctypes.byref(address)))
     ctypes.memmove(address, np.ascontiguousarray(array).tobytes(), size)
     return mx.nd.NDArray(handle)
 
 
 def to_served(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArray:
-    """`to_ndarray` for a caller's hands: an `mx.np` array if this thread is in NumPy mode."""
+    """Returns `to_ndarray(array, ctx)`, as an `mx.np` array if this thread is in NumPy mode."""
     return in_current_mode(to_ndarray(array, ctx))
 
 
 def batch_in_current_mode(batch: mx.io.DataBatch) -> mx.io.DataBatch:
-    """A batch that was made earlier or elsewhere; a copy of it if its arrays must be converted."""
+    """Returns the batch, or a copy of it if its arrays are of the other mode's class."""
     wants_np = mx.util.is_np_array()
     arrays = [*(batch.data or ()), *(batch.label or ())]
     if all(isinstance(array, mx.np.ndarray) == wants_np for array in arrays):
@@ -78,10 +80,12 @@ def batch_in_current_mode(batch: mx.io.DataBatch) -> mx.io.DataBatch:
 
 
 def to_ndarrays(stack: np.ndarray, ctx: mx.Context | None = None) -> list[mx.nd.NDArray]:
-    """`to_served` of each `stack[n]`, as disjoint views of one allocation and one transfer."""
+    """Returns `to_served(stack[n])` for each n, as disjoint views of one allocation and
+    transfer."""
     count, step, *rest = stack.shape
     whole = to_ndarray(stack.reshape(count * step, *rest), ctx)
-    views, source = [], whole.handle
+    source = whole.handle
+    views = []
     wrap = mx.np.ndarray if mx.util.is_np_array() else mx.nd.NDArray
     for start in range(0, count * step, step):
         handle = ctypes.c_void_p()

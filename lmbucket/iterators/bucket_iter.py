@@ -17,7 +17,7 @@ from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarrays
 from lmbucket.iterators.companions import Companions, largest_further_id
-from lmbucket.iterators.language_iter import LanguageIter, delimited, encoded
+from lmbucket.iterators.language_iter import LanguageIter, store_of_corpus, store_of_ids
 from lmbucket.iterators.mxnet_example import SEPARATOR, default_read_content, default_text2id
 from lmbucket.iterators.named_batch import NamedBatch
 from lmbucket.tokenization.tokenizer import TextOptions, Tokenizer
@@ -73,11 +73,13 @@ class BucketSentenceIter(LanguageIter):
                 sentences.append(ids)
         if not sentences:
             raise LmbucketError(f"{path} holds no sentences; check the file and seperate_char")
+        store, delimiters = store_of_ids(sentences, 0)
         self._open(
-            *encoded(sentences, 0),
+            store,
+            delimiters,
             batch_size,
             buckets,
-            vocab_size=_ids_in(table),
+            vocab_size=_id_count(table),
             init_states=init_states,
             data_name=data_name,
             label_name=label_name,
@@ -100,7 +102,7 @@ class BucketSentenceIter(LanguageIter):
         aligned: Iterable[str] | None = None,
         **options: Any,
     ) -> "BucketSentenceIter":
-        """From lists of ids, as `mx.rnn.BucketSentenceIter` takes them; nothing is added to them.
+        """Serves lists of ids, as `mx.rnn.BucketSentenceIter` does; nothing is added to them.
 
         `labels` has a number for each sentence, a list with one for each of its tokens, or a list
         of `label_width` numbers. False serves no labels.
@@ -118,10 +120,20 @@ class BucketSentenceIter(LanguageIter):
         Also takes `data_name`, `label_name`, `layout`, `init_states`, and `vocab_size`, which the
         sentences' ids are checked against.
         """
+        store, delimiters = store_of_ids(sentences, invalid_label)
         iterator = cls.__new__(cls)
-        options |= {"labels": labels, "label_width": label_width, "targets": targets}
-        options |= {"inputs": inputs, "aligned": aligned}
-        iterator._open(*encoded(sentences, invalid_label), batch_size, buckets, **options)
+        iterator._open(
+            store,
+            delimiters,
+            batch_size,
+            buckets,
+            labels=labels,
+            label_width=label_width,
+            targets=targets,
+            inputs=inputs,
+            aligned=aligned,
+            **options,
+        )
         return iterator
 
     @classmethod
@@ -135,13 +147,14 @@ class BucketSentenceIter(LanguageIter):
         text_options: TextOptions | None = None,
         **options: Any,
     ) -> "BucketSentenceIter":
-        """From text or a prepared store: data is eos and the words, labels the words and eos.
+        """Serves text or a prepared store: data is eos and the words, labels the words and eos.
 
         For held-out text, pass the training iterator's `tokenizer`. Also takes `data_name`,
         `label_name`, `layout` and `init_states`.
         """
+        store, delimiters = store_of_corpus(source, tokenizer, text_options)
         iterator = cls.__new__(cls)
-        iterator._open(*delimited(source, tokenizer, text_options), batch_size, buckets, **options)
+        iterator._open(store, delimiters, batch_size, buckets, **options)
         return iterator
 
     def _open(
@@ -152,10 +165,10 @@ class BucketSentenceIter(LanguageIter):
         buckets: Iterable[Any] | None,
         **options: Any,
     ) -> None:
-        def taken(names: Iterable[str]) -> dict[str, Any]:
+        def pop_options(names: Iterable[str]) -> dict[str, Any]:
             return {name: options.pop(name) for name in names if name in options}
 
-        companions = Companions(**taken(field.name for field in fields(Companions)))
+        companions = Companions(**pop_options(field.name for field in fields(Companions)))
         if not companions.are_absent and delimiters.eos is not None:
             raise LmbucketError(
                 "labels, targets and inputs go with from_sentences; encode the text first"
@@ -168,15 +181,17 @@ class BucketSentenceIter(LanguageIter):
         bucketing = BucketOptions(
             batch_size=batch_size,
             buckets=tuple(checked_buckets(buckets if has_one_width else ())),
-            **taken(field.name for field in fields(BucketOptions)),
+            **pop_options(field.name for field in fields(BucketOptions)),
         )
         if bucketing.batch_tokens and options.get("init_states"):
             raise LmbucketError(
                 "init_states have a fixed number of rows, and under batch_tokens each bucket has "
                 "its own; leave out one of the two"
             )
-        order = taken(("seed", "shuffle", "last_batch")) | {"delimiters": delimiters}
-        stream = companions.stream(store, inputs, bucketing, buckets, **order)
+        order = pop_options(("seed", "shuffle", "last_batch"))
+        stream = companions.stream(
+            store, inputs, bucketing, buckets, delimiters=delimiters, **order
+        )
         more_data = companions.arrays(options.get("data_name", "data"), inputs)
         self._serves_labels = companions.labels is not False
         self._has_label_rows = companions.label_width is not None
@@ -185,17 +200,21 @@ class BucketSentenceIter(LanguageIter):
         self.buckets = list(stream.buckets)
         self._in_bulk = companions.are_absent and self.world_size == 1 and not self._depth
         self._ready: dict[int, mx.io.DataBatch] = {}
-        self._ready_on, self._ready_as_np = self.ctx, False
+        self._ready_on = self.ctx
+        self._ready_as_np = False
 
     def next(self) -> mx.io.DataBatch:
         return self._advance(self._from_bulk) if self._in_bulk else super().next()
 
     def _from_bulk(self, position: int) -> mx.io.DataBatch:
-        """A batch is so small that the calls cost more than the work, so make hundreds at once."""
+        """Returns the batch at `position`. Calls cost more than the work on so small a batch, so
+        hundreds are made at once."""
         wants_np = mx.util.is_np_array()
         is_stale = self._ready_on is not self.ctx or self._ready_as_np != wants_np
         if is_stale or position not in self._ready:
-            self._ready, self._ready_on, self._ready_as_np = {}, self.ctx, wants_np
+            self._ready = {}
+            self._ready_on = self.ctx
+            self._ready_as_np = wants_np
             for positions, stack in self.stream.stacked_from(position, _BULK_SLOTS):
                 self._ready.update(
                     zip(positions, self._unstack(stack, len(positions)), strict=True)
@@ -207,18 +226,23 @@ class BucketSentenceIter(LanguageIter):
         return batch
 
     def _unstack(self, stack: Batch, count: int) -> Iterator[mx.io.DataBatch]:
-        key, served = stack.bucket_key, []
+        """Yields the `count` batches whose rows lie one after another in `stack`."""
+        key = stack.bucket_key
+        served = []
         for name in ("inputs", "labels"):
             ids = stack[name].astype(self.dtype, copy=False).reshape(count, -1, key)
             served.append(to_ndarrays(ids.swapaxes(1, 2) if self.time_major else ids, self.ctx))
-        indices, lengths = stack.index.reshape(count, -1), stack["lengths"].reshape(count, -1)
+        indices = stack.index.reshape(count, -1)
+        all_lengths = stack["lengths"].reshape(count, -1)
         shape = (key, indices.shape[1]) if self.time_major else (indices.shape[1], key)
         provide_data = self._describe(self.data_name, shape, self.dtype)
         provide_label = self._describe(self.label_name, shape, self.dtype)
         pads = (indices == FILLER).sum(axis=1).tolist()
-        for data, label, pad, index, own in zip(*served, pads, indices, lengths, strict=True):
+        for data, label, pad, index, lengths in zip(
+            *served, pads, indices, all_lengths, strict=True
+        ):
             batch = NamedBatch([data], [label], pad, index, key, [provide_data], [provide_label])
-            batch.lengths = own
+            batch.lengths = lengths
             yield batch
 
     def _layout_of(self, name: str) -> str:
@@ -246,11 +270,11 @@ class BucketSentenceIter(LanguageIter):
         return self.stream.bucket_numbers()
 
     def make_data_iter_plan(self) -> list[Any]:
-        """The bucket key of each of the current epoch's batches. Iterating needs no such call."""
+        """Returns the bucket key of each of this epoch's batches. Iterating needs no such call."""
         return [self.stream.buckets[number] for number in self.bucket_plan]
 
 
-def _ids_in(vocab: Any) -> int | None:
+def _id_count(vocab: Any) -> int | None:
     if isinstance(vocab, Mapping):  # which may have no entry for padding
         return max(len(vocab), max(vocab.values(), default=0) + 1)
     return None if vocab is None else len(vocab)

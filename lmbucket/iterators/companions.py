@@ -68,7 +68,10 @@ class Companions:
         buckets: Iterable[Any],
         **order: Any,
     ) -> SentenceStream | PairedStream | MultiInputStream:
-        """Streams of several widths read `buckets`; the others have them in `bucketing`."""
+        """Returns the stream that serves these keywords.
+
+        A stream of several widths reads `buckets`; the others have theirs in `bucketing`.
+        """
         if self.are_absent:
             return SentenceStream(store, bucketing, **order)
         if self.targets is not None:
@@ -80,8 +83,9 @@ class Companions:
         return LabelledStream(store, bucketing, labels, inputs, **order)
 
     def arrays(self, data_name: str, inputs: Inputs) -> list[tuple[str, str]]:
-        """Those that follow the data, each by its served name and by the stream's."""
-        ids, lengths = [], [(f"{data_name}_length", "input_lengths")]
+        """Returns the arrays that follow the data, as (served name, name in the stream)."""
+        ids = []
+        lengths = [(f"{data_name}_length", "input_lengths")]
         if self.targets is not None:
             name = "target" if self.target_name is None else self.target_name
             ids.append((name, "targets"))

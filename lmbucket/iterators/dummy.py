@@ -25,8 +25,15 @@ class DummyIter(EpochIter):
         self.real_iter = real_iter
         self.length = None if length is None else require_integer("length", length)
         self.the_batch = _first_batch(real_iter)
-        known = {"length": self.length, "shapes": [array.shape for array in self.the_batch.data]}
-        super().__init__(StreamOf(lambda _: self.the_batch, lambda: length or _ENDLESS, **known))
+        shapes = [array.shape for array in self.the_batch.data]
+        super().__init__(
+            StreamOf(
+                lambda _: self.the_batch,
+                lambda: length or _ENDLESS,
+                length=self.length,
+                shapes=shapes,
+            )
+        )
         self.provide_data, self.provide_label = real_iter.provide_data, real_iter.provide_label
         self.batch_size = real_iter.batch_size
         self.default_bucket_key = getattr(real_iter, "default_bucket_key", None)
@@ -56,15 +63,16 @@ def _first_batch(real_iter: Any) -> mx.io.DataBatch:
     if isinstance(real_iter, StreamIter):
         return real_iter.peek()
     # MXNet's own iterators keep their place in one counter.
-    places = {n: vars(real_iter)[n] for n in ("curr_idx", "cursor") if n in vars(real_iter)}
+    attributes = vars(real_iter)
+    counters = {name: attributes[name] for name in ("curr_idx", "cursor") if name in attributes}
     state = real_iter.state_dict() if hasattr(real_iter, "state_dict") else None
     batch = next(iter(real_iter), None)
     if batch is None:
         raise LmbucketError("the real iterator has no batch left to repeat; reset() it first")
     if state is not None:
         real_iter.load_state_dict(state)
-    elif places:
-        vars(real_iter).update(places)
+    elif counters:
+        attributes.update(counters)
     else:
         real_iter.reset()
     return batch

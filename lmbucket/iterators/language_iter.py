@@ -61,7 +61,8 @@ class LanguageIter(StreamIter):
         if len(set(names)) < len(names):
             raise LmbucketError(f"two of the arrays {names} have one name; rename one")
         self.data_name, self.label_name = data_name, label_name
-        self.invalid_label, self.time_major = stream.delimiters.pad, layout == "TN"
+        self.invalid_label = stream.delimiters.pad
+        self.time_major = layout == "TN"
         self.tokenizer = stream.store.tokenizer
         self.vocab_size = _vocab_size(stream.store, vocab_size, self.invalid_label)
         name = "int32" if dtype is None else getattr(dtype, "__name__", str(dtype))
@@ -80,7 +81,7 @@ class LanguageIter(StreamIter):
         super().__init__(stream, data, label, layout=layout, **options)
 
     def summary(self) -> dict[str, Any]:
-        """Where the data goes in an epoch, over all ranks."""
+        """Returns an epoch's counts of sentences, tokens and padding, over all ranks."""
         return self.stream.summary()
 
     def _shard(self, batch: Batch) -> Batch:
@@ -107,11 +108,12 @@ class LanguageIter(StreamIter):
     def _describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> DataDesc:
         if name not in self._described_as_floats:
             return super()._describe(name, shape, dtype)
-        # SoftmaxOutput cannot bind integer labels. And a stock module binds each new bucket for the
-        # type described here, which must be that of its default bucket: float32, if the caller bound
-        # it with shapes alone. On one CPU context it converts each batch as it copies it in.
+        # SoftmaxOutput cannot bind integer labels. And a stock module binds each new bucket for
+        # the type described here, which must be that of its default bucket: float32, if that was
+        # bound with shapes alone. On one CPU context it converts each batch as it copies it in.
         description = super()._describe(name, shape, np.dtype(np.float32))
-        description.array_dtype = dtype.type  # our own module makes its example batch in this type
+        description.array_dtype = dtype.type  # for the example batch of our own module
+
         return description
 
 
@@ -128,17 +130,22 @@ def _vocab_size(store: Store, given: int | None, pad: int) -> int:
     return max(highest, pad) + 1 if given is None else given
 
 
-def encoded(sentences: Iterable[Sequence[int]], invalid_label: int) -> tuple[Store, Delimiters]:
-    """Ids that the caller encoded, and delimiters that leave them as they stand."""
+def store_of_ids(
+    sentences: Iterable[Sequence[int]], invalid_label: int
+) -> tuple[Store, Delimiters]:
+    """Returns a store of the caller's ids, and delimiters that add nothing to them."""
     if not isinstance(invalid_label, Integral) or abs(int(invalid_label)) >= 2**31:
         raise LmbucketError(f"invalid_label must be a 32-bit whole number, not {invalid_label!r}")
     return Store.from_sentences(sentences), Delimiters(None, int(invalid_label))
 
 
-def delimited(
+def store_of_corpus(
     source: Any, tokenizer: Tokenizer | None, text_options: TextOptions | None
 ) -> tuple[Store, Delimiters]:
-    """A corpus, and training's delimiters for it. Padding is -1 where the vocabulary has none."""
+    """Returns a corpus's store, and the delimiters that training uses for it.
+
+    Padding is -1 where the vocabulary has no token for it.
+    """
     store = source
     if not isinstance(source, Store):
         (store,) = load_corpora([source], text_options or TextOptions(), tokenizer)
@@ -163,7 +170,7 @@ class WindowIter(LanguageIter):
         invalid_label: int = -1,
         **options: Any,
     ) -> None:
-        store, delimiters = encoded([ids], invalid_label)
+        store, delimiters = store_of_ids([ids], invalid_label)
         super().__init__(WindowStream(store, batch_size, window, delimiters=delimiters), **options)
 
     @classmethod
@@ -177,8 +184,8 @@ class WindowIter(LanguageIter):
         text_options: TextOptions | None = None,
         **options: Any,
     ) -> "WindowIter":
-        """From text or a prepared store, with eos at the start and after each sentence."""
-        store, delimiters = delimited(source, tokenizer, text_options)
+        """Serves text or a prepared store, with eos at the start and after each sentence."""
+        store, delimiters = store_of_corpus(source, tokenizer, text_options)
         stream = WindowStream(store, batch_size, window, delimiters=delimiters)
         iterator = cls.__new__(cls)
         LanguageIter.__init__(iterator, stream, **options)

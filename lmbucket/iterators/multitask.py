@@ -18,7 +18,7 @@ from lmbucket.iterators.stream_iter import BatchParts
 
 
 class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
-    """Each batch is a task's own, with its name in `task`.
+    """Serves the batches of several tasks, each with its task's name in `task`.
 
     An epoch ends when the sampler does, or after `steps_per_epoch` batches. For a randomized
     sampler, which never ends, that defaults to the batches of all the tasks that it draws.
@@ -33,13 +33,16 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
         self.iterators = {name: iterators[name] for name in task_names(iterators)}
         if isinstance(sampler, type) or not hasattr(sampler, "batchify"):
             raise LmbucketError(f"{sampler!r} is not a sampler; pass RoundRobinBatchSampler(), say")
-        for name, each in self.iterators.items():
-            if not hasattr(each, "provide_data"):
-                raise LmbucketError(f"task {name!r} must be a DataIter, not {type(each).__name__}")
-        self.sampler, shares = sampler, getattr(sampler, "shares", None)
+        for name, iterator in self.iterators.items():
+            if not hasattr(iterator, "provide_data"):
+                raise LmbucketError(
+                    f"task {name!r} must be a DataIter, not {type(iterator).__name__}"
+                )
+        self.sampler = sampler
+        shares = getattr(sampler, "shares", None)
         if steps_per_epoch is None and shares:
-            drawn = [each for name, each in self.iterators.items() if shares.get(name, 1)]
-            if not all(isinstance(each, Sized) for each in drawn):
+            drawn = [iterator for name, iterator in self.iterators.items() if shares.get(name, 1)]
+            if not all(isinstance(iterator, Sized) for iterator in drawn):
                 raise LmbucketError(
                     "a task has no len(), so an epoch has none; give steps_per_epoch"
                 )
@@ -51,18 +54,21 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
         for name in ("provide_data", "provide_label", "batch_size", "default_bucket_key"):
             setattr(self, name, getattr(first, name, None))
         self._turns: Iterator[tuple[str, Any]] | None = None
-        self._served, self._stopped = 0, False
+        self._served = 0
+        self._stopped = False
 
     def __len__(self) -> int:
-        """For a sampler that ends, found by running one of its kind over the tasks' lengths."""
+        """Returns the number of batches in an epoch.
+
+        For a sampler that ends, a new one of its kind is run over the tasks' lengths.
+        """
         if getattr(self.sampler, "shares", None):
             return self.steps_per_epoch or 0
         if not type(self.sampler).__module__.startswith("lmbucket."):
             raise TypeError(f"the length of an epoch of {type(self.sampler).__name__} is not known")
-        numbers = {name: range(len(each)) for name, each in self.iterators.items()}
-        return ilen(
-            islice(self.sampler.from_config(self.sampler).batchify(numbers), self.steps_per_epoch)
-        )
+        numbers = {name: range(len(iterator)) for name, iterator in self.iterators.items()}
+        sampler = self.sampler.from_config(self.sampler)
+        return ilen(islice(sampler.batchify(numbers), self.steps_per_epoch))
 
     def __bool__(self) -> bool:
         return True
@@ -80,8 +86,9 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
             self._stopped = True
             raise StopIteration
         self._served += 1
-        batch = copy(batch_in_current_mode(turn[1]))
-        batch.task = turn[0]
+        task, batch = turn
+        batch = copy(batch_in_current_mode(batch))
+        batch.task = task
         return batch
 
     def reset(self) -> None:
@@ -90,11 +97,15 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
             self.sampler.batchify(self.iterators)
         if self._served:
             self._turns = iter(self.sampler.batchify(self.iterators))
-        self._served, self._stopped = 0, False
+        self._served = 0
+        self._stopped = False
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        tasks = {name: getattr(each, "fingerprint", None) for name, each in self.iterators.items()}
+        tasks = {
+            name: getattr(iterator, "fingerprint", None)
+            for name, iterator in self.iterators.items()
+        }
         sampler = getattr(self.sampler, "fingerprint", type(self.sampler).__name__)
         return {"tasks": tasks, "sampler": sampler, "steps_per_epoch": self.steps_per_epoch}
 
@@ -110,4 +121,6 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
 
     def _go_to(self, state: State) -> None:
         self.sampler.load_state_dict(state["position"]["sampler"])
-        (self._served,), self._stopped, self._turns = counters(state, "served"), False, None
+        (self._served,) = counters(state, "served")
+        self._stopped = False
+        self._turns = None

@@ -18,12 +18,12 @@ SEPARATOR = " <eos> "
 
 
 def default_read_content(path: str | Path) -> str:
-    """The file's text with " <eos> " for each line break, and then for each ". "."""
+    """Returns the file's text, with " <eos> " for each line break and then for each ". "."""
     return read_text(path).replace("\n", SEPARATOR).replace(". ", SEPARATOR)
 
 
 def default_build_vocab(path: str | Path) -> dict[str, int]:
-    """0 for " ", which is padding, then 1, 2, ... for the words by first appearance."""
+    """Returns a dict with 0 for " ", which is padding, and the words by first appearance."""
     words = dict.fromkeys([" ", *_words(default_read_content(path))])
     if Path(path).is_file():
         with xopen(path, "rb", threads=0) as file:
@@ -38,7 +38,8 @@ def default_build_vocab(path: str | Path) -> dict[str, int]:
 
 
 def default_text2id(sentence: str, the_vocab: Mapping[str, int]) -> list[int]:
-    """The ids of the space-separated words. An unknown one is "<unk>", if the vocabulary has it."""
+    """Returns the ids of the space-separated words. An unknown word is "<unk>", if the vocabulary
+    has that."""
     ids = []
     for word in _words(sentence):
         if word not in the_vocab and UNK not in the_vocab:
@@ -52,7 +53,7 @@ def default_text2id(sentence: str, the_vocab: Mapping[str, int]) -> list[int]:
 def default_gen_buckets(
     sentences: Iterable[str], batch_size: int, the_vocab: Mapping[str, int]
 ) -> list[int]:
-    """Ascending boundaries that cover every sentence with the least waste."""
+    """Returns ascending boundaries that cover every sentence with the least padding."""
     lengths = filter(None, (len(default_text2id(sentence, the_vocab)) for sentence in sentences))
     return optimal_buckets(lengths, DEFAULT_NUM_BUCKETS, batch_size=batch_size)
 

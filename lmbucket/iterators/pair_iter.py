@@ -21,11 +21,13 @@ class PairIter(StreamIter):
 
     def __init__(self, stream: PairStream, **options: Any) -> None:
         made = stream.batch_at(0).arrays
-        data, labels = ([name for name in names if name in made] for names in (_DATA, _LABELS))
+        data = [name for name in _DATA if name in made]
+        labels = [name for name in _LABELS if name in made]
         super().__init__(stream, data, labels, default_bucket_key=stream.max_length, **options)
 
     def _widest_batch(self) -> Batch:
         # The predictions do not stretch with the bucket, even where the two widths agree.
-        widest, first = super()._widest_batch(), self.stream.batch_at(0).arrays
+        widest = super()._widest_batch()
+        first = self.stream.batch_at(0).arrays
         fixed = {name: array for name, array in first.items() if name.startswith("masked_")}
         return replace(widest, arrays={**widest.arrays, **fixed})

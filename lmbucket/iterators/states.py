@@ -10,7 +10,7 @@ from lmbucket.errors import LmbucketError, require_integer
 
 
 def describe_states(states: Iterable[Any], rows: int) -> tuple[list[mx.io.DataDesc], list[Any]]:
-    """The states as a flat list, and their nest with each one's number in its place."""
+    """Returns the states as a flat list, and their nesting with each state's index in its place."""
     described: list[mx.io.DataDesc] = []
 
     def numbered(entry: Any) -> Any:
@@ -29,7 +29,7 @@ def _is_group(entry: Any) -> bool:
 
 
 def _describe_state(state: Any, rows: int) -> mx.io.DataDesc:
-    """A DataDesc whose layout says which axis is the batch, as splitting over contexts needs."""
+    """Returns a DataDesc whose layout names the batch axis, as splitting over contexts needs."""
     try:
         name, shape = state
         shape = tuple(require_integer("a size", size) for size in shape)

@@ -1,4 +1,4 @@
-"""The MXNet face of a stream."""
+"""Serves a stream's batches through MXNet's DataIter interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -120,8 +120,9 @@ class StreamIter(EpochIter):
 
     @init_state_arrays.setter
     def init_state_arrays(self, arrays: Iterable[Any]) -> None:
-        states, arrays = self.init_states, list(arrays)
-        shapes, wanted = ([getattr(n, "shape", None) for n in own] for own in (arrays, states))
+        arrays = list(arrays)
+        shapes = [getattr(array, "shape", None) for array in arrays]
+        wanted = [state.shape for state in self.init_states]
         if shapes != wanted:
             raise LmbucketError(
                 f"init_state_arrays must have the shapes of init_states, {wanted}, not {shapes}"
@@ -129,15 +130,13 @@ class StreamIter(EpochIter):
         self._state_arrays = arrays
 
     def _widest_batch(self) -> Batch:
-        """A batch with the shapes of the default bucket."""
+        """Returns a batch with the shapes of the default bucket."""
         first = self.stream.batch_at(0)
         key = self._widest_key or first.bucket_key
-        arrays = {
-            name: np.zeros((len(array), key, *array.shape[2:]), array.dtype)
-            if array.shape[1:2] == (first.bucket_key,)
-            else array
-            for name, array in first.arrays.items()
-        }
+        arrays = dict(first.arrays)
+        for name, array in first.arrays.items():
+            if array.shape[1:2] == (first.bucket_key,):
+                arrays[name] = np.zeros((len(array), key, *array.shape[2:]), array.dtype)
         return replace(first, arrays=arrays, bucket_key=key)
 
     @cached_property
@@ -164,7 +163,7 @@ class StreamIter(EpochIter):
         return self._present(self._shard(super().next()))
 
     def peek(self) -> mx.io.DataBatch:
-        """The current epoch's first batch. The iterator stays where it is."""
+        """Returns the current epoch's first batch. The iterator stays where it is."""
         start = self.stream.epoch_start(self.stream.epoch_of(self.stream.position))
         return self._present(self._shard(self.stream.batch_at(start)))
 
@@ -174,19 +173,24 @@ class StreamIter(EpochIter):
     def _present(self, batch: Batch) -> mx.io.DataBatch:
         data, provide_data = self._serve(batch, self._data)
         label, provide_label = self._serve(batch, self._label)
-        data, provide_data = data + self._first_states(), provide_data + self.init_states
+        data += self._first_states()
+        provide_data += self.init_states
         return NamedBatch(
             data, label, batch.pad, batch.index, batch.bucket_key, provide_data, provide_label
         )
 
     def _first_states(self) -> list[mx.nd.NDArray]:
         if self._state_arrays is None:
-            return [to_served(np.zeros(s.shape, s.dtype), self.ctx) for s in self.init_states]
+            return [
+                to_served(np.zeros(state.shape, state.dtype), self.ctx)
+                for state in self.init_states
+            ]
         pairs = zip(self._state_arrays, self.init_states, strict=True)
         copies = [mx.nd.array(as_classic(array), self.ctx, state.dtype) for array, state in pairs]
         return in_current_mode(copies)
 
     def _serve(self, batch: Batch, names: dict[str, str]) -> tuple[list[Any], list[DataDesc]]:
+        """Returns the named arrays of a batch as NDArrays, and their descriptions."""
         served, descriptions = [], []
         for name, source in names.items():
             array = batch.arrays[source]
@@ -197,7 +201,7 @@ class StreamIter(EpochIter):
         return served, descriptions
 
     def _layout_of(self, name: str) -> str:
-        """The first two axes of a served array."""
+        """Returns the layout of the first two axes of a served array."""
         return self.layout
 
     def _describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> DataDesc:

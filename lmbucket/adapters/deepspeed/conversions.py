@@ -14,9 +14,10 @@ def _convert(encoding: Any, dtype: str, ctx: Contexts) -> mx.nd.NDArray:
         given = np.asarray(encoding.asnumpy() if hasattr(encoding, "asnumpy") else encoding)
         with np.errstate(all="ignore"):
             array = given.astype(dtype)
-            kept = (
-                np.equal(array, given) if dtype == "int32" else np.isinf(array) == np.isinf(given)
-            )
+            if dtype == "int32":
+                kept = np.equal(array, given)
+            else:  # a float may be rounded, but may not overflow
+                kept = np.isinf(array) == np.isinf(given)
         fits = given.dtype.kind in "biuf" and np.all(kept)
     except (TypeError, ValueError, ArithmeticError):
         fits = False
@@ -29,15 +30,15 @@ def _convert(encoding: Any, dtype: str, ctx: Contexts) -> mx.nd.NDArray:
 
 
 def map_to_ndarray(encoding: Any, *, ctx: Contexts = None) -> mx.nd.NDArray:
-    """Whole numbers as int32."""
+    """Returns whole numbers as an int32 NDArray."""
     return _convert(encoding, "int32", ctx)
 
 
 def map_to_ndarray_float(encoding: Any, *, ctx: Contexts = None) -> mx.nd.NDArray:
-    """Numbers as float32."""
+    """Returns numbers as a float32 NDArray."""
     return _convert(encoding, "float32", ctx)
 
 
 def map_to_ndarray_half(encoding: Any, *, ctx: Contexts = None) -> mx.nd.NDArray:
-    """Numbers as float16."""
+    """Returns numbers as a float16 NDArray."""
     return _convert(encoding, "float16", ctx)

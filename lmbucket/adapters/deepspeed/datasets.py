@@ -51,13 +51,15 @@ class _FramedDataset(FixedAttributes, mx.gluon.data.Dataset):
     _fixed: ClassVar = passed("tokenizer")
 
     def __init__(self, tokenizer: Any, max_seq_len: int, ctx: Any) -> None:
-        self.tokenizer, self.max_seq_len, self.ctx = tokenizer, max_seq_len, parse_contexts(ctx)[0]
+        self.tokenizer = tokenizer
+        self.max_seq_len = max_seq_len
+        self.ctx = parse_contexts(ctx)[0]
         self._special = SpecialTokens.of(tokenizer, ("cls", "sep"))
 
     def _frame(self, pair: tuple[Ids, Ids | None]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if (
-            needed := sum(len(side) + 1 for side in pair if side is not None) + 1
-        ) > self.max_seq_len:
+        """Returns the pair's padded ids, its attention mask and its segments."""
+        needed = sum(len(side) + 1 for side in pair if side is not None) + 1
+        if needed > self.max_seq_len:
             raise LmbucketError(
                 f"a pair has {needed} tokens, and max_seq_len was set to {self.max_seq_len}; "
                 "pass the length to the constructor, which cuts the pairs"
@@ -68,9 +70,9 @@ class _FramedDataset(FixedAttributes, mx.gluon.data.Dataset):
 
     def _item(self, *arrays: np.ndarray) -> Item:
         kind = np.array([self.batch_type], np.int32)
-        return tuple(to_served(own, self.ctx) for own in (kind, *arrays))
+        return tuple(to_served(array, self.ctx) for array in (kind, *arrays))
 
-    def _announce(self, logger: Any, path: str | Path) -> None:
+    def _log_size(self, logger: Any, path: str | Path) -> None:
         (logger or logging.getLogger(__name__)).info(f"read {len(self):,} pairs from {path}")
 
 
@@ -95,7 +97,7 @@ class QAFinetuningDataset(_FramedDataset):
         rows = read_pairs(Path(file_path), encoding)
         share = require_integer("max_seq_len", max_seq_len) // 2
         self._pairs = LabelledPairs(rows, tokenizer, max_seq_len, fields=fields, query_share=share)
-        self._announce(logger, file_path)
+        self._log_size(logger, file_path)
 
     def __len__(self) -> int:
         return len(self._pairs)
@@ -184,7 +186,7 @@ class PreTrainingDataset(_FramedDataset):
         documents = read_documents(path, tokenizer, TextOptions(encoding=encoding))
         self._documents = DocumentRows(documents, max_seq_length, pairing, side_sentences)
         self.set_epoch(index)
-        self._announce(logger, path)
+        self._log_size(logger, path)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data_type" and value not in list(PretrainDataType):
@@ -207,34 +209,35 @@ class PreTrainingDataset(_FramedDataset):
         self.max_seq_len = length
 
     def set_epoch(self, epoch: int) -> None:
-        self._asked_for = require_integer("epoch", epoch, 0)
+        self._requested_epoch = require_integer("epoch", epoch, 0)
         self._draw()
 
     def _draw(self) -> None:
-        self._epoch = 0 if self.data_type == PretrainDataType.VALIDATION else self._asked_for
+        self._epoch = 0 if self.data_type == PretrainDataType.VALIDATION else self._requested_epoch
         self._rows = self._documents.draw(keyed_generator(self.seed, "pairs", self._epoch))
 
     def __len__(self) -> int:
         return len(self._documents)
 
-    def _spell(self, ids: Any) -> list[str]:
+    def _to_tokens(self, ids: Any) -> list[str]:
         # A vocabulary file that repeats a line has an id without a token.
         mask = self._words[self._masker.mask_id]
         return [self._words.get(number, mask) for number in np.asarray(ids).tolist()]
 
     def __getitem__(self, index: int) -> Item:
         row = range(len(self))[index]
-        (a, b), is_next = self._rows[row], int(np.asarray(self._rows.labels)[row])
+        a, b = self._rows[row]
+        is_next = int(np.asarray(self._rows.labels)[row])
         before = _ROW.set(row)
         try:
             return self.create_training_instance(
-                TokenInstance(self._spell(a), self._spell(b), is_next)
+                TokenInstance(self._to_tokens(a), self._to_tokens(b), is_next)
             )
         finally:
             _ROW.reset(before)
 
     def create_training_instance(self, instance: Any) -> Item:
-        """An item from anything whose `get_values()` gives tokens A, tokens B and `is_next`."""
+        """Returns an item from anything whose `get_values()` gives tokens A, B and `is_next`."""
         if not hasattr(instance, "get_values"):
             raise LmbucketError(
                 f"the instance {instance!r:.60} has no get_values(); give it one that returns "
@@ -242,28 +245,33 @@ class PreTrainingDataset(_FramedDataset):
             )
         *sides, is_next = instance.get_values()
         a, b = (to_ids(side, self.tokenizer) for side in sides)
-        if len(a) + len(b) > (room := room_for_pair(self.max_seq_len)):
+        room = room_for_pair(self.max_seq_len)
+        if len(a) + len(b) > room:
             truncate_input_sequence(a, b, room, seed=self.seed)
         ids, mask, segments = self._frame((a, b))
-        labels, length = np.full_like(ids, NO_LABEL), mask.sum()
-        tokens, targets = self.create_masked_lm_predictions(self._spell(ids[:length]))
+        labels = np.full_like(ids, NO_LABEL)
+        length = mask.sum()
+        tokens, targets = self.create_masked_lm_predictions(self._to_tokens(ids[:length]))
         if not len(tokens) == len(targets) == length:
             raise LmbucketError(
                 f"create_masked_lm_predictions gave {len(tokens)} tokens and {len(targets)} labels "
                 f"for {length} tokens; return one of each for every token"
             )
-        ids[:length], labels[:length] = to_ids(tokens, self.tokenizer), targets
+        ids[:length] = to_ids(tokens, self.tokenizer)
+        labels[:length] = targets
         return self._item(ids, mask, segments, np.array([is_next], np.int32), labels)
 
     def create_masked_lm_predictions(self, tokens: Sequence[str]) -> tuple[list[str], list[int]]:
-        """The masked tokens, and each one's label: its id where it is predicted, and else -1.
+        """Returns the masked tokens and their labels: the id where one is predicted, and else -1.
 
         The masks follow from the seed, the epoch and the item's index, or outside an item its ids.
         """
-        ids, row = np.array([to_ids(tokens, self.tokenizer)], np.int32), _ROW.get()
+        ids = np.array([to_ids(tokens, self.tokenizer)], np.int32)
+        row = _ROW.get()
         step = zlib.crc32(ids.tobytes()) if row is None else row
         (masked,), (labels,) = self._masker.mask(ids, step=step, epoch=self._epoch)
-        words, changed = list(tokens), np.flatnonzero(masked != ids[0])
-        for at, word in zip(changed, self._spell(masked[changed]), strict=True):
-            words[at] = word
+        words = list(tokens)
+        changed = np.flatnonzero(masked != ids[0])
+        for position, word in zip(changed, self._to_tokens(masked[changed]), strict=True):
+            words[position] = word
         return words, labels.tolist()

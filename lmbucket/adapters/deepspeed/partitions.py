@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +25,27 @@ _FIVE_COLUMNS = ("query", "column 2", "passage", "column 4", "label")
 
 
 def get_random_partition(data_directory: str | Path, index: int) -> str:
-    """The folder's own files and folders in sorted order, at `index` modulo their number."""
+    """Returns the folder's file or subfolder at `index`, modulo their number, in sorted order."""
     folder = Path(data_directory)
-    inner = [own for own in folder.glob("[!.]*") if own.is_dir() and own.name != "__MACOSX"]
-    files = []
-    with suppress(*[LmbucketError] if inner else []):  # folders alone will do
-        files = [own for own in data_files(folder) if folder in (own, own.parent)]
-    entries = sorted(files + [own for own in inner if not is_store(own)]) or sorted(inner)
+    subfolders = [
+        path for path in folder.glob("[!.]*") if path.is_dir() and path.name != "__MACOSX"
+    ]
+    try:
+        files = [path for path in data_files(folder) if folder in (path, path.parent)]
+    except LmbucketError:
+        if not subfolders:
+            raise
+        files = []  # subfolders alone will do
+    entries = sorted(files + [path for path in subfolders if not is_store(path)])
+    if not entries:
+        entries = sorted(subfolders)
     if not entries:
         raise LmbucketError(f"the folder {folder} holds no partitions; check the path")
     return str(entries[require_integer("index", index, 0) % len(entries)])
 
 
 def pretraining_partition(folder: Path, index: int) -> Path:
-    """A store itself, one of a folder's stores, or else one of its other entries."""
+    """Returns the folder if it is a store, or else one of its stores, or else another entry."""
     if is_store(folder):
         return folder
     stores = sorted(path for path in folder.glob("[!.]*") if is_store(path))
@@ -55,9 +61,10 @@ def _file_pairs(path: Path, encoding: str | None) -> Iterator[LabelledPair]:
 
 
 def read_pairs(path: Path, encoding: str | None) -> Iterator[LabelledPair]:
-    """DeepSpeed's files have no header, and may have five columns, of which 1, 3 and 5 count.
+    """Yields the labelled pairs of a file or folder.
 
-    A header with other names cannot pass for a row, since its label is no number.
+    DeepSpeed's files have no header, and may have five columns, of which 1, 3 and 5 count. A
+    header with other names cannot pass for a row, since its label is no number.
     """
     for file in data_files(path):
         yield from _file_pairs(file, encoding)
@@ -73,7 +80,9 @@ def read_documents(path: Path, tokenizer: Any, options: TextOptions) -> Store | 
                 f"the store {path} was made with another vocabulary; give its text instead"
             )
         return store
-    tokens, offsets, starts = array("i"), array("q", [0]), {0}
+    tokens = array("i")
+    offsets = array("q", [0])
+    starts = {0}  # the first sentence of each document
     for line in read_texts(path, options):
         if line.text.strip():
             tokens.extend(to_ids(line.text, tokenizer))

@@ -27,18 +27,19 @@ def checked_rng(rng: Rng | None, seed: int) -> np.random.RandomState | np.random
     return rng
 
 
-def _plain(value: Any) -> Any:
-    """A generator's state as JSON. Its integers have up to 128 bits, so they go as text."""
+def _encode_rng_state(value: Any) -> Any:
+    """Returns a generator's state as JSON. Its integers have up to 128 bits, so they go as text."""
     if isinstance(value, Mapping):
-        return {name: _plain(own) for name, own in value.items()}
+        return {name: _encode_rng_state(member) for name, member in value.items()}
     if isinstance(value, np.ndarray):
         return [hex(number) for number in value.tolist()]
     return hex(value) if isinstance(value, int | np.integer) else value
 
 
-def _revived(saved: Any, like: Any) -> Any:
+def _decode_rng_state(saved: Any, like: Any) -> Any:
+    """Returns a generator's state from its JSON, with the types of the state `like`."""
     if isinstance(like, Mapping):
-        return {name: _revived(saved[name], own) for name, own in like.items()}
+        return {name: _decode_rng_state(saved[name], member) for name, member in like.items()}
     if isinstance(like, np.ndarray):
         return np.array([int(number, 16) for number in saved], like.dtype)
     return int(saved, 16) if isinstance(like, int | np.integer) else saved
@@ -62,10 +63,10 @@ class IndexManager(Resumable):
         self.check_total(self.total_points)
 
     def __init_subclass__(cls) -> None:
-        own = vars(cls)
-        for name, twin in ("nextIndices", "next_indices"), ("next_indices", "nextIndices"):
-            if name in own and twin not in own:
-                setattr(cls, twin, own[name])
+        defined = vars(cls)
+        for name, alias in ("nextIndices", "next_indices"), ("next_indices", "nextIndices"):
+            if name in defined and alias not in defined:
+                setattr(cls, alias, defined[name])
 
     def nextIndices(self) -> np.ndarray:
         raise NotImplementedError
@@ -96,11 +97,13 @@ class IndexManager(Resumable):
         }
 
     def _place(self) -> dict[str, Any]:
-        return {"position": {"counter": int(self.counter), "rng": _plain(self._rng_state())}}
+        return {
+            "position": {"counter": int(self.counter), "rng": _encode_rng_state(self._rng_state())}
+        }
 
     def _go_to(self, state: State) -> None:
         (counter,) = counters(state, "counter")
-        saved = _revived(state["position"]["rng"], self._rng_state())
+        saved = _decode_rng_state(state["position"]["rng"], self._rng_state())
         if isinstance(self.rng, np.random.Generator):
             self.rng.bit_generator.state = saved
         else:
@@ -109,7 +112,7 @@ class IndexManager(Resumable):
 
 
 class ReplacementSampling(IndexManager):
-    """Independent draws."""
+    """Draws each row independently."""
 
     def nextIndices(self) -> np.ndarray:
         self.check_total(self.total_points)
@@ -117,7 +120,7 @@ class ReplacementSampling(IndexManager):
 
 
 class NoReplacementSampling(IndexManager):
-    """No row twice in a batch, at a cost that follows the batch and not the data."""
+    """Draws no row twice in a batch, at a cost that follows the batch and not the data."""
 
     def check_total(self, total_points: int) -> None:
         if require_integer("total_points", total_points) < self.minibatch_size:
@@ -134,7 +137,7 @@ class NoReplacementSampling(IndexManager):
 
 
 class SequenceIndices(IndexManager):
-    """Rows in order, wrapping round at the end."""
+    """Takes the rows in order, and wraps round at the end."""
 
     def nextIndices(self) -> np.ndarray:
         self.check_total(self.total_points)

@@ -1,5 +1,6 @@
 """Minibatches of arrays in memory, chosen by an index manager."""
 
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -24,31 +25,35 @@ _MANAGERS = {
 
 def _are_several(array: Any) -> bool:
     if isinstance(array, list):  # a list of lists is one table
-        return bool(array) and all(getattr(own, "ndim", 0) for own in array)
+        return bool(array) and all(getattr(member, "ndim", 0) for member in array)
     return isinstance(array, tuple)
 
 
 def _name_arrays(array: Any) -> dict[str, np.ndarray]:
-    """The arrays under the names that MXNet's modules expect, if they came without any."""
+    """Returns the arrays by name. Unnamed ones get the names that MXNet's modules expect."""
     if isinstance(array, Mapping):
         given = dict(array)
     elif _are_several(array) and len(array) > 2:
-        given = {f"data{n}": own for n, own in enumerate(array[:-1])} | {"softmax_label": array[-1]}
+        given = {f"data{number}": member for number, member in enumerate(array[:-1])}
+        given["softmax_label"] = array[-1]
     else:
         parts = array if _are_several(array) else [array]
         given = dict(zip(["data", "softmax_label"], parts, strict=False))
-    arrays = {}
-    for name, own in given.items():
-        own = arrays[name] = np.asarray(own.asnumpy() if isinstance(own, mx.nd.NDArray) else own)
-        if own.dtype.kind not in "biuf" or not own.ndim or not len(own):
-            raise LmbucketError(
-                f"{name} must be an array of numbers with at least one row, not {own.dtype} "
-                f"of shape {own.shape}"
-            )
-    rows = {name: len(own) for name, own in arrays.items()}
+    arrays = {name: _checked_array(name, member) for name, member in given.items()}
+    rows = {name: len(member) for name, member in arrays.items()}
     if len(set(rows.values())) != 1:
         raise LmbucketError(f"give one or more arrays with equal numbers of rows, not {rows}")
     return arrays
+
+
+def _checked_array(name: str, given: Any) -> np.ndarray:
+    array = np.asarray(given.asnumpy() if isinstance(given, mx.nd.NDArray) else given)
+    if array.dtype.kind not in "biuf" or not array.ndim or not len(array):
+        raise LmbucketError(
+            f"{name} must be an array of numbers with at least one row, not {array.dtype} "
+            f"of shape {array.shape}"
+        )
+    return array
 
 
 class MinibatchData(EpochIter):
@@ -77,7 +82,8 @@ class MinibatchData(EpochIter):
         ctx: Contexts = None,
         float_type: Any = np.float32,
     ) -> None:
-        self.ctx, self._float_type = one_context(ctx), np.dtype(float_type)
+        self.ctx = one_context(ctx)
+        self._float_type = np.dtype(float_type)
         self._seed = seed
         self._hold(array, _name_arrays(array))
         self.parseGenerationMethod(batch_manager, minibatch_size, _rows(self._arrays), rng)
@@ -119,11 +125,16 @@ class MinibatchData(EpochIter):
     def _hold(self, given: Any, arrays: dict[str, np.ndarray]) -> None:
         self._begin()
         self._arrays = arrays
-        self._form = dict if isinstance(given, Mapping) else tuple if _are_several(given) else None
+        self._form: type | None = None  # for a single array
+        if isinstance(given, Mapping):
+            self._form = dict
+        elif _are_several(given):
+            self._form = tuple
         shapes = {name: array.shape for name, array in arrays.items()}
         self.__dict__.update(value=self._in_form(dict(arrays)), shape=self._in_form(shapes))
 
     def _in_form(self, named: dict[str, Any]) -> Any:
+        """Returns named values as the data was given: one value, a dict or a tuple."""
         if self._form is None:
             return named["data"]
         return named if self._form is dict else tuple(named.values())
@@ -135,11 +146,12 @@ class MinibatchData(EpochIter):
             super().__setattr__(name, value)
 
     def _batches(self) -> int:
-        return -(-_rows(self._arrays) // self.batch_size)
+        return math.ceil(_rows(self._arrays) / self.batch_size)
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        step = -(-_rows(self._arrays) // 256)  # a sample, as they may be mapped from a huge file
+        # A sample of the rows, as they may be mapped from a huge file.
+        step = math.ceil(_rows(self._arrays) / 256)
         return {
             name: {"shape": array.shape, "checksum": zlib.crc32(array[::step].tobytes())}
             for name, array in self._arrays.items()
@@ -162,7 +174,7 @@ class MinibatchData(EpochIter):
         return served
 
     def next_batch(self) -> Any:
-        """The next minibatch, without end: an NDArray, or a tuple or dict like the one given."""
+        """Returns the next minibatch, without end: an NDArray, or a tuple or dict as was given."""
         return self._in_form(self._take(self.index_manager.nextIndices()))
 
     def update_feed_dict(self, key_dict: Mapping[Any, Any], feed_dict: dict[Any, Any]) -> None:
@@ -175,10 +187,13 @@ class MinibatchData(EpochIter):
     def _present(self, rows: np.ndarray) -> mx.io.DataBatch:
         batch = mx.io.DataBatch([], [], 0, rows, provide_data=[], provide_label=[])
         for name, array in self._take(rows).items():
-            label = name.endswith("label")
-            (batch.label if label else batch.data).append(array)
-            described = mx.io.DataDesc(name, array.shape, array.dtype, "NCHW"[: array.ndim])
-            (batch.provide_label if label else batch.provide_data).append(described)
+            description = mx.io.DataDesc(name, array.shape, array.dtype, "NCHW"[: array.ndim])
+            if name.endswith("label"):
+                batch.label.append(array)
+                batch.provide_label.append(description)
+            else:
+                batch.data.append(array)
+                batch.provide_data.append(description)
         return batch
 
     @property

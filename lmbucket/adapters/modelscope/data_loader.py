@@ -22,7 +22,7 @@ _ORDERING = ("dataset", "sampler", "is_test", "sort_pool_size")
 _COUNTS = {"batch_size": 1, "gpu": 0, "sort_pool_size": 0, "num_batches": 0}  # with their minimum
 
 
-def _truth(value: object) -> bool:
+def _parse_bool(value: object) -> bool:
     word = str(value).lower()
     if word not in _YES + _NO:
         raise LmbucketError(f"shuffle must be true or false, not {value!r}")
@@ -30,9 +30,9 @@ def _truth(value: object) -> bool:
 
 
 def setting(hparams: Any, name: str, default: Any = None) -> Any:
-    """A value from settings held as attributes or as a dict."""
-    found = hparams.get(name) if isinstance(hparams, Mapping) else getattr(hparams, name, None)
-    return default if found is None else found
+    """Returns a value from settings held as attributes or as a dict, or else `default`."""
+    value = hparams.get(name) if isinstance(hparams, Mapping) else getattr(hparams, name, None)
+    return default if value is None else value
 
 
 class DataLoader(FixedAttributes, Passes[Any]):
@@ -56,7 +56,7 @@ class DataLoader(FixedAttributes, Passes[Any]):
 
     @classmethod
     def add_cmdline_argument(cls, group: Any) -> Any:
-        group.add_argument("--shuffle", type=_truth, default=True, metavar="true|false")
+        group.add_argument("--shuffle", type=_parse_bool, default=True, metavar="true|false")
         group.add_argument("--sort_pool_size", type=int, default=0)
         return group
 
@@ -84,7 +84,8 @@ class DataLoader(FixedAttributes, Passes[Any]):
         require_rank(rank, world_size)
         self.dataset, self.collate_fn, self.is_test = dataset, collate_fn, is_test
         self.batch_size = require_integer("batch_size", batch_size)
-        self.ctx, self.rank, self.world_size = one_context(ctx), rank, world_size
+        self.ctx = one_context(ctx)
+        self.rank, self.world_size = rank, world_size
         self.gpu = require_integer("hparams.gpu, a count,", setting(hparams, "gpu", 0), 0)
         pool = require_integer("sort_pool_size", setting(hparams, "sort_pool_size", 0), 0)
         self.sort_pool_size = pool
@@ -92,15 +93,18 @@ class DataLoader(FixedAttributes, Passes[Any]):
         self._padding = Padding(pad_value, with_lengths)
 
         self._hparams, self._seed, self._sort_key = hparams, seed, sort_key
-        self._given = sampler
-        self._arrange()
+        self._given_sampler = sampler
+        self._build_order()
         if sampler is None or isinstance(sampler, Sized):
             len(self)  # for the notice of a dropped batch
 
-    def _arrange(self, pooled: bool = True) -> None:
-        sampler, dataset = self._given, self.dataset
+    def _build_order(self, pooled: bool = True) -> None:
+        """Builds the order of the examples; if `pooled`, with any sorting by length."""
+        sampler, dataset = self._given_sampler, self.dataset
         if sampler is None:
-            shuffle = _truth(setting(self._hparams, "shuffle", True)) and not self.is_test
+            shuffle = (
+                _parse_bool(setting(self._hparams, "shuffle", default=True)) and not self.is_test
+            )
             sampler = (
                 RandomSampler(dataset, seed=self._seed) if shuffle else SequentialSampler(dataset)
             )
@@ -114,24 +118,26 @@ class DataLoader(FixedAttributes, Passes[Any]):
             sampler = order = index_samplers.SortedSampler(
                 order, self.sort_pool_size, self._sort_key
             )
-        vars(self)["sampler"], self._order = sampler, order
+        vars(self)["sampler"] = sampler
+        self._order = order
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_order" not in vars(self) or (name not in _ORDERING and name not in _COUNTS):
-            return super().__setattr__(name, value)
+            super().__setattr__(name, value)
+            return
         if name in _COUNTS:
             value = require_integer(name, value, _COUNTS[name])
         before = vars(self).get(name, vars(self).get(f"_{name}"))
         if value is before or (name in _COUNTS and value == before):
-            return None
+            return
         self._change_length()
         kept = dict(vars(self))
         try:
             super().__setattr__(name, value)
             if name == "sampler":
-                self._given = value
+                self._given_sampler = value
             if name in _ORDERING:
-                self._arrange(pooled=name != "sampler" or value is None)
+                self._build_order(pooled=name != "sampler" or value is None)
         except LmbucketError:
             vars(self).update(kept)
             raise
@@ -147,8 +153,10 @@ class DataLoader(FixedAttributes, Passes[Any]):
         if self._num_batches is not None:
             return self._num_batches
         whole, left_over = divmod(len(self._order), self.batch_size)
-        if not left_over or self.gpu <= 1 or self.is_test:
-            return whole + bool(left_over)
+        if not left_over:
+            return whole
+        if self.gpu <= 1 or self.is_test:
+            return whole + 1
         if not self._warned:
             self._warned = True
             log.warning(
@@ -186,21 +194,22 @@ class DataLoader(FixedAttributes, Passes[Any]):
         return self.dataset[index]
 
     def _item_at(self, epoch: int, offset: int) -> tuple[np.ndarray, Any, Any]:
-        """The index, the examples or their padded arrays, and the lengths of those."""
+        """Returns a batch's index, its examples or their padded arrays, and their lengths."""
         start = offset * self.batch_size
-        shared = self._order.indices(epoch, start, start + self.batch_size)
-        index = Batch({}, shared, 0).shard(self.rank, self.world_size).index
-        own = index[index != FILLER].tolist()
+        global_index = self._order.indices(epoch, start, start + self.batch_size)
+        index = Batch({}, global_index, 0).shard(self.rank, self.world_size).index
+        real = index[index != FILLER].tolist()
         if self.collate_fn is not None:
-            return index, [self._read(number, epoch) for number in own], None
-        read = own or [int(shared[0])]  # a rank with only filler borrows an example's shape
-        examples = [self._read(number, epoch) for number in read]
+            return index, [self._read(number, epoch) for number in real], None
+        # A rank with only filler borrows an example's shape.
+        numbers = real if real else [int(global_index[0])]
+        examples = [self._read(number, epoch) for number in numbers]
         try:
-            padded = self._padding.collate(examples, len(own), len(index))
+            padded = self._padding.collate(examples, len(real), len(index))
         except RowError as error:
-            place = index_samplers.describe_example(self.dataset, read[error.row])
+            place = index_samplers.describe_example(self.dataset, numbers[error.row])
             raise LmbucketError(f"{place}: {error}") from None
-        return index, padded, true_lengths(examples[: len(own)], padded)
+        return index, padded, true_lengths(examples[: len(real)], padded)
 
     def _finish(self, item: tuple[np.ndarray, Any, Any]) -> Any:
         # NDArrays are made here, since MXNet's Python side is not safe across threads.

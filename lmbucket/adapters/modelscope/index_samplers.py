@@ -1,5 +1,6 @@
 """The order in which a loader takes a dataset's examples."""
 
+import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence, Sized
@@ -33,7 +34,7 @@ class IndexSampler(Passes[int]):
 
     @property
     def epoch(self) -> int:
-        """The next pass's, be it a loop over this sampler or over a loader that is built on it."""
+        """The epoch of the next loop, over this sampler or over a loader that is built on it."""
         return self._epochs().upcoming
 
     @epoch.setter
@@ -46,14 +47,14 @@ class IndexSampler(Passes[int]):
 
     @abstractmethod
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """A slice of an epoch's order; `stop` may lie past its end."""
+        """Returns a slice of an epoch's order; `stop` may lie past its end."""
 
     def _item_at(self, epoch: int, offset: int) -> int:
         return int(self.indices(epoch, offset, offset + 1)[0])
 
 
 class SequentialSampler(IndexSampler):
-    """0, 1, 2, ..."""
+    """Yields 0, 1, 2, and so on."""
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
         return np.arange(start, min(stop, len(self)))
@@ -64,7 +65,7 @@ class SequentialSampler(IndexSampler):
 
 
 class RandomSampler(IndexSampler):
-    """Every index once, in a new order each pass."""
+    """Yields every index once, in a new order each pass."""
 
     def __init__(self, dataset: Any, *, seed: int = 0) -> None:
         super().__init__(dataset)
@@ -108,7 +109,7 @@ class SortedSampler(IndexSampler):
         return len(self._inner)
 
     def _epochs(self) -> Epochs:
-        return self._inner._epochs() if "_inner" in vars(self) else self._own_epochs
+        return self._inner._epochs() if "_inner" in vars(self) else self._epoch_counter
 
     def _prepare(self) -> None:
         self._latest = (None, None)
@@ -125,7 +126,9 @@ class SortedSampler(IndexSampler):
             ) from error
 
     def _pool(self, epoch: int, pool: int) -> np.ndarray:
-        size, (sorted_for, order) = self.sort_pool_size, self._latest
+        """Returns the indices of an epoch's pool number `pool`, sorted by length."""
+        size = self.sort_pool_size
+        sorted_for, order = self._latest
         if sorted_for != (epoch, pool):
             indices = self._inner.indices(epoch, pool * size, (pool + 1) * size)
             order = np.array(sorted(indices.tolist(), key=self._length), np.int64)
@@ -133,10 +136,11 @@ class SortedSampler(IndexSampler):
         return order
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        size, stop = self.sort_pool_size, min(stop, len(self))
+        size = self.sort_pool_size
+        stop = min(stop, len(self))
         pieces = [
             self._pool(epoch, pool)[max(start - pool * size, 0) : stop - pool * size]
-            for pool in range(start // size, -(-stop // size))
+            for pool in range(start // size, math.ceil(stop / size))
         ]
         return np.concatenate([np.empty(0, np.int64), *pieces])
 
@@ -153,7 +157,8 @@ class _ForeignSampler(IndexSampler):
 
     def __init__(self, sampler: Iterable[int], dataset: Any) -> None:
         super().__init__(dataset)
-        self._sampler, self._own_epochs = sampler, Epochs(settable=False)
+        self._sampler = sampler
+        self._epoch_counter = Epochs(settable=False)
         self._epoch: int | None = None  # of `_order`; None until a pass claims it
         if isinstance(sampler, Sequence | np.ndarray):
             self._draw()  # only to check it now, since reading a list changes nothing

@@ -61,7 +61,7 @@ class LazyDataset(FixedAttributes):
         return self.read(index)
 
     def read(self, index: int, epoch: int = 0) -> Any:
-        """An example, with the masks of an epoch."""
+        """Returns an example, with the masks that it has in `epoch`."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"{self.data_file} has {len(self)} examples, so none is {index}")
         index = operator.index(index) % len(self)
@@ -86,7 +86,7 @@ class LazyDataset(FixedAttributes):
             raise LmbucketError(f"{self.place(index)}: {error}") from error
 
     def place(self, index: int) -> str:
-        """An example's file and line."""
+        """Returns an example's file and line, for a message."""
         return place(self._lines.path, self._lines.line_number(index))
 
     @property
@@ -110,7 +110,7 @@ class MaskedLMReader:
         self._place: tuple[int, int] | None = None
 
     def seek(self, epoch: int, index: int) -> "MaskedLMReader":
-        """A reader whose masks are keyed on this place. Without one, the ids are the key."""
+        """Returns a reader whose masks are keyed on this place, and not on the example's ids."""
         reader = copy.copy(self)
         reader._place = (epoch, index)
         return reader
@@ -125,7 +125,10 @@ class MaskedLMReader:
             raise LmbucketError(
                 f"masking needs a list of token ids in each example's field {self.key!r}"
             ) from error
-        epoch, step = self._place or (0, zlib.crc32(ids.tobytes()))
+        if self._place is None:
+            epoch, step = 0, zlib.crc32(ids.tobytes())
+        else:
+            epoch, step = self._place
         row = ids[:, None] if self.masker.time_major else ids[None]
         results = self.masker.mask(row, step=step, epoch=epoch)
         ends = np.cumsum([len(turn) for turn in turns])[:-1]

@@ -32,25 +32,35 @@ class Padding:
     with_lengths: bool = False
 
     def collate(self, examples: Sequence[Any], real: int, rows: int, field: str = "") -> Any:
-        """`rows` rows: the first `real` examples, then filler. The rest only lend their shape."""
+        """Returns a batch of `rows` rows: the first `real` examples, and then filler.
+
+        Any further examples only lend their shape.
+        """
         first = examples[0]
         if isinstance(first, Mapping):
             return self._collate_fields(examples, real, rows)
         if isinstance(first, tuple):
-            _require_all(examples, lambda own: isinstance(own, tuple) and len(own) == len(first))
-            columns = [self.collate(own, real, rows, field) for own in zip(*examples, strict=True)]
-            return _tuple_like(first, columns)
-        if str in (kinds := set(map(_first_kind, examples))) and list not in kinds:
-            return [*examples[:real], *[None] * (rows - real)]
+            _require_all(
+                examples, lambda example: isinstance(example, tuple) and len(example) == len(first)
+            )
+            columns = zip(*examples, strict=True)
+            return _tuple_like(
+                first, [self.collate(column, real, rows, field) for column in columns]
+            )
+        kinds = set(map(_first_kind, examples))
+        if str in kinds and list not in kinds:
+            return list(examples[:real]) + [None] * (rows - real)
         values = self.value if isinstance(self.value, Mapping) else {field: self.value}
         fill = -1 if field == "mlm_labels" else values.get(field, 0)
         return _pad(examples, real, rows, fill, f"field {field!r}" if field else "the example")
 
     def _collate_fields(self, examples: Sequence[Any], real: int, rows: int) -> dict[str, Any]:
-        _require_all(examples, lambda own: isinstance(own, Mapping))
+        _require_all(examples, lambda example: isinstance(example, Mapping))
         batch = {}
         for name in dict.fromkeys(name for example in examples for name in example):
-            _require_all(examples, lambda own, name=name: name in own, f"it lacks field {name!r}")
+            _require_all(
+                examples, lambda example, name=name: name in example, f"it lacks field {name!r}"
+            )
             column = [example[name] for example in examples]
             padded = batch[name] = self.collate(column, real, rows, name)
             if self.with_lengths and isinstance(padded, np.ndarray) and padded.ndim > 1:
@@ -59,7 +69,7 @@ class Padding:
 
 
 def true_lengths(examples: Sequence[Any], batch: Any) -> Any:
-    """In the form of their collated `batch`: for each padded field, the length of each row.
+    """Returns the length of each row of each padded field, nested as the collated `batch` is.
 
     A filler row's is 0. Numbers and text are not padded, and have None.
     """
@@ -83,7 +93,7 @@ def true_lengths(examples: Sequence[Any], batch: Any) -> Any:
 
 
 def _tuple_like(model: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
-    """A named tuple keeps its class."""
+    """Returns `fields` as a tuple, of the class of `model` if that is a named tuple."""
     return type(model)(*fields) if hasattr(model, "_fields") else tuple(fields)
 
 
@@ -98,23 +108,29 @@ def _require_all(
 
 
 def _first_kind(value: Any) -> type | None:
-    """str for text or lists of it, list for lists of anything else, None for the undecided."""
+    """Returns str for text or lists of it, list for lists of anything else, and otherwise None.
+
+    An empty list could be either, and gives None.
+    """
     listed = isinstance(value, list)
     while isinstance(value, list):
         if not value:
             return None
         value = value[0]
-    return str if isinstance(value, str | bytes) else list if listed else None
+    if isinstance(value, str | bytes):
+        return str
+    return list if listed else None
 
 
 def _runs(value: Any, at: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.ndarray]]:
-    """The rectangular parts of nested lists, each with its place."""
+    """Returns the rectangular parts of nested lists, each with its index. `at` is that of
+    `value`."""
     if (
         isinstance(value, list | tuple)
         and value
         and isinstance(value[0], list | tuple | np.ndarray)
     ):
-        return [run for n, own in enumerate(value) for run in _runs(own, (*at, n))]
+        return [run for n, member in enumerate(value) for run in _runs(member, (*at, n))]
     if isinstance(value, list) and not {list, tuple}.isdisjoint(map(type, value)):
         return [(at, np.array(None))]  # numbers and lists side by side
     return [(at, np.asarray(value.asnumpy() if hasattr(value, "asnumpy") else value))]
@@ -133,21 +149,21 @@ def _pad(examples: Sequence[Any], real: int, rows: int, fill: float, what: str) 
             raise RowError(at[0], f"{what} is nested less deeply than in other examples")
         shape[: len(extent)] = np.maximum(shape[: len(extent)], extent)
     runs = [(at, array) for at, array in runs if array.size]
-    whole = all(array.dtype.kind != "f" for _, array in runs) and float(fill).is_integer()
-    padded = np.full((rows, *shape[1:]), fill, np.int64 if whole else np.float32)
+    is_integral = all(array.dtype.kind != "f" for _, array in runs) and float(fill).is_integer()
+    padded = np.full((rows, *shape[1:]), fill, np.int64 if is_integral else np.float32)
     for at, array in runs:
         if at[0] < real:
             place: tuple[Any, ...] = (*at, *map(slice, array.shape))
             padded[place] = array
-    if whole and _INT32.min <= padded.min() and padded.max() <= _INT32.max:
+    if is_integral and _INT32.min <= padded.min() and padded.max() <= _INT32.max:
         return padded.astype(np.int32)
     return padded
 
 
 def map_arrays(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
-    """A collated batch, with `function` applied to each of its arrays."""
+    """Returns a collated batch with `function` applied to each of its arrays."""
     if isinstance(batch, dict):
-        return {name: map_arrays(function, own) for name, own in batch.items()}
+        return {name: map_arrays(function, field) for name, field in batch.items()}
     if isinstance(batch, tuple):
         return _tuple_like(batch, [map_arrays(function, field) for field in batch])
     return function(batch) if isinstance(batch, np.ndarray) else batch

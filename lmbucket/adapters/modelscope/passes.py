@@ -1,5 +1,6 @@
 """Containers whose `for` loops are epochs of a stream, and so can be resumed."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
@@ -21,7 +22,7 @@ class Epochs:
     """A sampler's `epoch`, shared with the samplers and loaders that are built on it."""
 
     upcoming: int = 0
-    choice: list[int] | None = None  # a new list for each assignment, so each is heeded once
+    choice: list[int] | None = None  # a new list for each assignment, so each is applied once
     settable: bool = True
 
 
@@ -31,7 +32,7 @@ class Passes(Resumable, ABC, Generic[T]):
     Loops may overlap, as in zip(loader, loader); the state is that of the newest.
     """
 
-    _heeded: list[int] | None = None
+    _applied_choice: list[int] | None = None
     _next: int | None = None  # the next new loop's epoch, if it is not the one that follows
 
     def __init__(self, prefetch: int = 0) -> None:
@@ -52,11 +53,11 @@ class Passes(Resumable, ABC, Generic[T]):
         return {**vars(self), "_cursor": cursor}
 
     @cached_property
-    def _own_epochs(self) -> Epochs:
+    def _epoch_counter(self) -> Epochs:
         return Epochs()
 
     def _epochs(self) -> Epochs:
-        return self._own_epochs
+        return self._epoch_counter
 
     def _prepare(self) -> None:
         """Called as a loop is asked for its first item."""
@@ -66,43 +67,55 @@ class Passes(Resumable, ABC, Generic[T]):
 
     @abstractmethod
     def _item_at(self, epoch: int, offset: int) -> Any:
-        """An item, or what can be made of it in a background thread."""
+        """Returns an item, or as much of it as can be made in a background thread."""
 
     def _at_position(self, position: int) -> Any:
         return self._item_at(*divmod(position, len(self)))
 
     def _finish(self, item: Any) -> T:
-        """The rest of the work on an item, done in the caller's thread."""
+        """Returns the finished item. This part of the work is done in the caller's thread."""
         return item
 
     def _following_epoch(self) -> int:
+        """Returns the epoch that a new loop would have."""
+        if self._next is not None:
+            return self._next
         position = self._cursor.stream.position
-        if self._next is not None or not position or not len(self):
-            return self._next or 0
-        return -(-position // len(self))
+        if not position or not len(self):
+            return 0
+        return math.ceil(position / len(self))
 
-    def _heed_choice(self) -> None:
-        """Take up a newly assigned epoch. Assigning that of a loaded state leaves it to end."""
-        if (choice := self._epochs().choice) is None or choice is self._heeded:
+    def _apply_assigned_epoch(self) -> None:
+        """Takes up a newly assigned epoch. If a loaded state is in that epoch, its loop goes on."""
+        choice = self._epochs().choice
+        if choice is None or choice is self._applied_choice:
             return
-        self._heeded, (self._next,) = choice, choice
-        if self._resuming:
-            position = self._cursor.stream.position - self._cursor.at_end
-            if len(self) and position // len(self) == self._next:
-                self._next = None
-            else:
-                self._cursor, self._resuming = self._cursor_at(0), False
+        self._applied_choice = choice
+        (self._next,) = choice
+        if not self._resuming:
+            return
+        position = self._cursor.stream.position
+        if self._cursor.at_end:
+            position -= 1  # it still stands in the epoch that has just ended
+        if len(self) and position // len(self) == self._next:
+            self._next = None
+        else:
+            self._cursor = self._cursor_at(0)
+            self._resuming = False
 
     def reset(self) -> None:
         """Leave the epoch in progress, even a loaded one."""
         self._resuming = False
-        self._heed_choice()
+        self._apply_assigned_epoch()
+        position = 0
         if epoch := self._following_epoch():
             self._prepare()  # the length must be final before a position is made of it
-        self._cursor, self._next = self._cursor_at(epoch and epoch * len(self)), None
+            position = epoch * len(self)
+        self._cursor = self._cursor_at(position)
+        self._next = None
 
     def __iter__(self) -> Iterator[T]:
-        self._heed_choice()
+        self._apply_assigned_epoch()
         if not self._resuming:
             self.reset()
         return self._loop(self._cursor)
@@ -110,10 +123,12 @@ class Passes(Resumable, ABC, Generic[T]):
     def _loop(self, cursor: EpochCursor[Any]) -> Iterator[T]:
         self._resuming = False
         self._prepare()
-        self._heed_choice()
+        self._apply_assigned_epoch()
         if len(self):
-            begun = cursor.stream.position // len(self) + (not cursor.at_end)
-            self._epochs().upcoming = begun if self._next is None else self._next
+            following = cursor.stream.position // len(self)
+            if not cursor.at_end:
+                following += 1
+            self._epochs().upcoming = following if self._next is None else self._next
         with closing(cursor):
             for item in cursor if len(self) else ():
                 try:
@@ -124,22 +139,32 @@ class Passes(Resumable, ABC, Generic[T]):
                 yield finished
 
     def _change_length(self) -> None:
-        """Call first. A loop in progress ends as it began, and the next has the next epoch."""
-        self._heed_choice()
-        cursor, epoch, before = self._cursor, self._following_epoch(), copy(self)
+        """Prepares for a change of length, and must come before it.
+
+        A loop in progress ends as it began, and the next loop has the next epoch.
+        """
+        self._apply_assigned_epoch()
+        epoch = self._following_epoch()
+        unchanged = copy(self)
+        cursor = self._cursor
         cursor.close()
-        cursor.stream = before._cursor_at(cursor.stream.position).stream
-        self._cursor, self._resuming, self._next = self._cursor_at(0), False, epoch
+        cursor.stream = unchanged._cursor_at(cursor.stream.position).stream
+        self._cursor = self._cursor_at(0)
+        self._resuming = False
+        self._next = epoch
 
     def _place(self) -> dict[str, Any]:
-        self._heed_choice()
-        return self._cursor._place() | ({} if self._next is None else {"next_epoch": self._next})
+        self._apply_assigned_epoch()
+        place = self._cursor._place()
+        return place if self._next is None else place | {"next_epoch": self._next}
 
     def _go_to(self, state: State) -> None:
-        cursor, chosen = self._cursor_at(0), state.get("next_epoch")
+        cursor = self._cursor_at(0)
         cursor._go_to(state)
+        chosen = state.get("next_epoch")
         self._next = None if chosen is None else require_integer("the saved epoch", chosen, 0)
-        between = not cursor.at_end and not cursor.stream.position % max(len(self), 1)
-        self._cursor, self._resuming = cursor, chosen is None or not between
-        self._heeded = self._epochs().choice
+        is_between_epochs = not cursor.at_end and not cursor.stream.position % max(len(self), 1)
+        self._cursor = cursor
+        self._resuming = chosen is None or not is_between_epochs
+        self._applied_choice = self._epochs().choice
         self._epochs().upcoming = self._following_epoch()

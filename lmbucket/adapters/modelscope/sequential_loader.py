@@ -24,7 +24,8 @@ class SequentialDataLoaderWrapper(Resumable):
     def __init__(self, data_loaders: Iterable[DataLoader]) -> None:
         self.data_loaders = list(data_loaders)
         self.index = np.empty(0, np.int64)
-        self._sampler, self._begun = EvalBatchSampler(), False
+        self._sampler = EvalBatchSampler()
+        self._begun = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data_loaders":
@@ -34,7 +35,9 @@ class SequentialDataLoaderWrapper(Resumable):
                     raise LmbucketError(
                         f"loader {number} has no dataset.data_file; use a LazyDataset"
                     )
-            self.data_file_to_dataset = {own.dataset.data_file: own.dataset for own in value}
+            self.data_file_to_dataset = {
+                loader.dataset.data_file: loader.dataset for loader in value
+            }
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
@@ -45,11 +48,11 @@ class SequentialDataLoaderWrapper(Resumable):
 
     def _begin(self) -> Iterator[tuple[Any, Any]]:
         # Named by number: a file may come twice, or move between a save and a resume.
-        tasks = {f"loader {n}": own for n, own in enumerate(self.data_loaders) if len(own)}
+        tasks = {f"loader {n}": loader for n, loader in enumerate(self.data_loaders) if len(loader)}
         self._begun = True
-        return self._label(self._sampler.batchify(tasks) if tasks else (), tasks)
+        return self._with_files(self._sampler.batchify(tasks) if tasks else (), tasks)
 
-    def _label(
+    def _with_files(
         self, turns: Iterable[tuple[str, Any]], tasks: dict[str, DataLoader]
     ) -> Iterator[tuple[Any, Any]]:
         for name, batch in turns:
@@ -89,7 +92,7 @@ def get_data_loader(
     is_test: bool,
     **options: Any,
 ) -> DataLoader:
-    """A loader over one file, set by `hparams.Trainer`. `options` go to `DataLoader`."""
+    """Returns a loader over one file, set by `hparams.Trainer`. `options` go to `DataLoader`."""
     trainer = _required(hparams, "Trainer")
     dataset = LazyDataset(file, reader)
     return DataLoader(dataset, batch_size, trainer, collate_fn, is_test=is_test, **options)
@@ -104,7 +107,10 @@ def get_sequential_data_loader(
     data_type: str,
     **options: Any,
 ) -> SequentialDataLoaderWrapper:
-    """Loaders over `{data_type}.{tokenizer_type}.jsonl` in each folder; all but train are tests."""
+    """Returns loaders over `{data_type}.{tokenizer_type}.jsonl` in each folder, one after another.
+
+    Any `data_type` but "train" is read as a test set.
+    """
     name = f"{data_type}.{_required(hparams, 'BPETextField', 'tokenizer_type')}.jsonl"
     folders = [data_paths] if isinstance(data_paths, str | Path) else data_paths
     # Strings, spelt as given, since callers look them up in data_file_to_dataset.

@@ -12,14 +12,17 @@ from lmbucket.errors import LmbucketError, require_choice
 
 
 def extract_iterator_properties(weights: Mapping[str, float]) -> tuple[list[str], np.ndarray]:
-    """The tasks' names, and their shares in the same order."""
+    """Returns the tasks' names, and their shares in the same order."""
     weights = checked_weights(weights)
     values = np.array(list(weights.values()))
     return list(weights), values / values.sum()
 
 
 def named_weights(names: Any, probs: Any, prefix: str = "") -> dict[str, float]:
-    """The two parts put together again, and checked."""
+    """Returns checked weights by name, from lists of names and of shares.
+
+    `prefix` begins the names of those two attributes in a message.
+    """
     what = f"{prefix}iterator_probs"
     listed = isinstance(probs, Sequence) or np.ndim(probs) == 1
     if not listed or not len(probs) == len(names) == len(set(names)):
@@ -38,7 +41,7 @@ def select_key_and_batch(
     *,
     rng: Rng = np.random,
 ) -> tuple[str, Any]:
-    """One weighted draw, as `(name, batch)`. A spent task restarts in `iter_dict`.
+    """Returns one weighted draw, as `(name, batch)`. A spent task restarts in `iter_dict`.
 
     A function has no place to key its draws on, so they come from `rng`.
     """

@@ -21,7 +21,8 @@ class Loop:
 
     @classmethod
     def from_state(cls, state: State) -> "Loop":
-        (turn, underway), position = counters(state, "turn", "underway"), state["position"]
+        turn, underway = counters(state, "turn", "underway")
+        position = state["position"]
         loaded = {name: deepcopy(position["tasks"][name]) for name in position["order"]}
         return cls(turn, bool(underway), loaded=loaded)
 
@@ -31,20 +32,23 @@ class Loop:
                 f"iter_dict[{foreign[0]!r}] is an iterator of your own, whose place cannot be "
                 "saved; set iter_dict to None, and let batchify fill it"
             )
-        tasks = self.loaded or {name: own.state_dict() for name, own in self.readers.items()}
+        tasks = self.loaded
+        if not tasks:
+            tasks = {name: reader.state_dict() for name, reader in self.readers.items()}
         # The order goes apart, because some JSON writers sort keys.
         order = list(tasks)
         return {"turn": self.turn, "underway": int(self.underway), "tasks": tasks, "order": order}
 
     def _foreign(self) -> list[str]:
-        return [name for name, own in self.readers.items() if not isinstance(own, TaskReader)]
+        """Returns the names of the tasks whose iterators are the user's."""
+        return [name for name, reader in self.readers.items() if not isinstance(reader, TaskReader)]
 
     def detached(self) -> "Loop":
-        """The same place without the tasks, which may be large or impossible to copy."""
+        """Returns the same place without the tasks, which may be large or impossible to copy."""
         return replace(self) if self._foreign() else Loop.from_state({"position": self.position()})
 
     def restored(self, iterators: Tasks, names: list[str]) -> "Loop":
-        """This loop, with its tasks where the loaded state has them."""
+        """Returns this loop with its tasks where the loaded state has them."""
         if self.underway and names != list(self.loaded):
             raise LmbucketError(
                 f"cannot resume: the tasks were {list(self.loaded)} and are now {names}. Pass the "
@@ -68,9 +72,9 @@ class Loop:
         return Loop(self.turn, self.underway, readers)
 
     def following(self, iterators: Tasks, names: list[str], turn: int = 0) -> "Loop":
-        """A loop with every task at the start of its next pass. This one can go on beside it."""
+        """Returns a loop with every task at the start of its next pass. This one can go on too."""
         readers = {name: next_pass(name, self.readers.get(name), iterators[name]) for name in names}
-        return Loop(turn, True, readers)
+        return Loop(turn, underway=True, readers=readers)
 
     def serve(self, name: str, source: Any) -> tuple[str, Any]:
         batch = next_batch(name, self.readers, source)

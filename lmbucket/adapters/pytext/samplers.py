@@ -55,7 +55,7 @@ class _ResumableSampler(Resumable, BaseBatchSampler):
 
     @cached_property
     def _loop(self) -> Loop:
-        """The latest."""
+        """The place of the latest call of `batchify`."""
         return Loop()
 
     @property
@@ -85,7 +85,7 @@ class _ResumableSampler(Resumable, BaseBatchSampler):
 
 
 class EvalBatchSampler(_ResumableSampler):
-    """Every batch once, task after task."""
+    """Serves every batch once, task after task."""
 
     def __init__(self) -> None:
         super().__init__(sampler="eval")
@@ -101,7 +101,11 @@ class EvalBatchSampler(_ResumableSampler):
 
 
 class RoundRobinBatchSampler(_ResumableSampler):
-    """Whole rounds, until `iter_to_set_epoch` ends (others restart), or else the shortest task."""
+    """Serves a batch of each task in turn, in whole rounds.
+
+    An epoch ends with the task `iter_to_set_epoch`, and the others restart; or without one, with
+    the shortest task.
+    """
 
     @dataclass
     class Config(BaseBatchSampler.Config):
@@ -112,10 +116,11 @@ class RoundRobinBatchSampler(_ResumableSampler):
         super().__init__(sampler="round_robin", iter_to_set_epoch=self.iter_to_set_epoch)
 
     def batchify(self, iterators: Tasks) -> Turns:
-        self._pacers(task_names(iterators))
+        self._epoch_tasks(task_names(iterators))
         return self._in_rounds(self._begin_pass(iterators))
 
-    def _pacers(self, names: list[str]) -> list[str]:
+    def _epoch_tasks(self, names: list[str]) -> list[str]:
+        """Returns the tasks that end an epoch by running out."""
         if self.iter_to_set_epoch and self.iter_to_set_epoch not in names:
             raise unknown_choice("iter_to_set_epoch", self.iter_to_set_epoch, names)
         return [self.iter_to_set_epoch] if self.iter_to_set_epoch else names
@@ -123,7 +128,9 @@ class RoundRobinBatchSampler(_ResumableSampler):
     def _in_rounds(self, loop: Loop) -> Turns:
         names, readers = list(loop.readers), loop.readers
         order = task_orders.Rounds(names)
-        while loop.turn % len(names) or all(readers[n].has_next() for n in self._pacers(names)):
+        while loop.turn % len(names) or all(
+            readers[n].has_next() for n in self._epoch_tasks(names)
+        ):
             name = order.task_at(loop.turn)
             yield loop.serve(name, readers[name].source)
         loop.underway = False
@@ -147,7 +154,8 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
     iterator_probs: np.ndarray
     _fixed: ClassVar = {"shares": "assign to iterator_probs"}
     _sides: tuple[str, ...] = ("",)  # the prefixes of those two attributes
-    _endless, _seed = True, 0
+    _endless = True
+    _seed = 0
     _built: tuple[Any, TaskOrder] | None = None  # an order, with the attributes that it is for
 
     @dataclass
@@ -164,14 +172,14 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
         temperature: float | None = None,
         seed: int = 0,
     ) -> None:
-        self._follow("randomized", seed, tempered(unnormalized_iterator_probs, temperature))
+        self._set_weights("randomized", seed, tempered(unnormalized_iterator_probs, temperature))
 
-    def _follow(self, sampler: str, seed: int, *weights: Mapping[str, float]) -> None:
+    def _set_weights(self, sampler: str, seed: int, *weights: Mapping[str, float]) -> None:
         self._seed = seed
         # From the weights as given, since their rounded shares could split a block otherwise.
         self._first = order = self._make_order(*weights)
         super().__init__(sampler=sampler, **order.fingerprint)
-        self._assign([extract_iterator_properties(own) for own in weights])
+        self._assign([extract_iterator_properties(side) for side in weights])
         self._first_for = self._attributes()
 
     def _make_order(self, *weights: Mapping[str, float]) -> TaskOrder:
@@ -185,13 +193,14 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
             setattr(self, f"{side}iterator_probs", np.array(probs, float))
 
     def _attributes(self) -> list[Any]:
-        """Each side's names and shares, as plain lists."""
-        found = []
+        """Returns the names and the shares of each distribution, as plain lists."""
+        sides = []
         for side in self._sides:
+            names = list(getattr(self, f"{side}iterator_names"))
             probs = getattr(self, f"{side}iterator_probs")
             probs = probs.tolist() if isinstance(probs, np.ndarray) else copy(probs)
-            found.append([list(getattr(self, f"{side}iterator_names")), probs])
-        return found
+            sides.append([names, probs])
+        return sides
 
     def _weights(self, sides: list[Any]) -> list[dict[str, float]]:
         pairs = zip(sides, self._sides, strict=True)
@@ -220,9 +229,9 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
         if iterators is None:
             self._loop.underway = False
         elif isinstance(iterators, dict) and all(
-            hasattr(own, "__next__") for own in iterators.values()
+            hasattr(iterator, "__next__") for iterator in iterators.values()
         ):
-            self._loop = Loop(self._loop.turn, True, iterators)
+            self._loop = Loop(self._loop.turn, underway=True, readers=iterators)
         else:
             raise LmbucketError(
                 f"iter_dict must be None or a dict of iterators, not {iterators!r:.80}; "
@@ -232,10 +241,12 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
     def batchify(self, iterators: Tasks) -> Turns:
         names = sorted(task_names(iterators))
         task_orders.require_same_tasks(names, self.shares)
-        self._go_on(iterators, names)
+        self._current_loop(iterators, names)
         return self._by_draws(dict(iterators), names)
 
-    def _go_on(self, iterators: Tasks, names: list[str]) -> Loop:
+    def _current_loop(self, iterators: Tasks, names: list[str]) -> Loop:
+        """Returns the loop to draw from, with any loaded state applied and a reader for each
+        task."""
         loop = self._loop.restored(iterators, names) if self._loop.loaded else self._loop
         if not loop.underway:
             loop = loop.following(iterators, names, loop.turn)
@@ -247,14 +258,15 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
 
     def _by_draws(self, sources: Tasks, names: list[str]) -> Turns:
         while True:
-            loop, order = self._go_on(sources, names), self._order
+            loop = self._current_loop(sources, names)
+            order = self._order
             if order.shares.keys() != sources.keys():
                 task_orders.require_same_tasks(names, order.shares)
             name = order.task_at(loop.turn)
             yield loop.serve(name, sources[name])
 
     def _place(self) -> dict[str, Any]:
-        sides = [[list(own), list(own.values())] for own in self._weights(self._attributes())]
+        sides = [[list(side), list(side.values())] for side in self._weights(self._attributes())]
         return {"position": {**self._loop.position(), "weights": sides}}
 
     def _go_to(self, state: State) -> None:
@@ -286,7 +298,7 @@ class AlternatingRandomizedBatchSampler(RandomizedBatchSampler):
     ) -> None:
         first = tempered(unnormalized_iterator_probs, temperature)
         second = tempered(second_unnormalized_iterator_probs, temperature, "the second weights")
-        self._follow("alternating", seed, first, second)
+        self._set_weights("alternating", seed, first, second)
 
     @property
     def is_secondary_turn(self) -> bool:
@@ -295,4 +307,5 @@ class AlternatingRandomizedBatchSampler(RandomizedBatchSampler):
 
     @is_secondary_turn.setter
     def is_secondary_turn(self, secondary: bool) -> None:
-        self._loop.turn += bool(secondary) != self.is_secondary_turn
+        if bool(secondary) != self.is_secondary_turn:
+            self._loop.turn += 1

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -24,11 +25,11 @@ class TaskReader(Resumable, ABC):
 
     @abstractmethod
     def has_next(self) -> bool:
-        """Whether this pass holds another batch. A pass without any is an error."""
+        """Returns whether this pass holds another batch. A pass without any is an error."""
 
     @abstractmethod
     def take(self) -> Any:
-        """The batch that `has_next` promised."""
+        """Returns the batch that `has_next` promised."""
 
     @abstractmethod
     def restart(self) -> None:
@@ -42,8 +43,8 @@ class TaskReader(Resumable, ABC):
             raise StopIteration
         return self.take()
 
-    def twin(self) -> "TaskReader":
-        """A reader at this place, which can restart without moving this one."""
+    def clone(self) -> "TaskReader":
+        """Returns a reader at this place, which can restart without moving this one."""
         return copy(self)
 
     def _empty(self) -> LmbucketError:
@@ -96,14 +97,16 @@ class _StreamReader(EpochCursor[Any], TaskReader):
     def has_next(self) -> bool:
         return not self.at_end
 
-    def twin(self) -> TaskReader:
-        twin = copy(self)
-        twin.stream = copy(self.stream)
-        return twin
+    def clone(self) -> TaskReader:
+        clone = copy(self)
+        clone.stream = copy(self.stream)
+        return clone
 
     def _place(self) -> dict[str, Any]:
         position = self.stream.position
-        epoch = self.stream.epoch_of(position) - self.at_end
+        epoch = self.stream.epoch_of(position)
+        if self.at_end:
+            epoch -= 1  # it still stands in the epoch that has just ended
         return {"position": {"epoch": epoch, "batch": position}}
 
     def _go_to(self, state: State) -> None:
@@ -128,47 +131,50 @@ class _IteratorReader(TaskReader):
 
     def _open(self) -> None:
         self._iterator = self.source if isinstance(self.source, Iterator) else iter(self.source)
-        self._ahead: list[Any] | None = None  # once looked at: the next batch, or none at the end
-        self._state_behind = None
+        self._peeked: list[Any] | None = None  # once looked at: [the next batch], or [] at the end
+        self._state_before_peek = None
 
     def _source_state(self) -> Any:
         return self.source.state_dict() if self.outlasts_pass else None
 
     def has_next(self) -> bool:
-        if self._ahead is None:
-            self._state_behind = self._source_state()
-            self._ahead = _next_if_any(self._iterator)
-        if not self._ahead and not self._replay.taken:
+        if self._peeked is None:
+            self._state_before_peek = self._source_state()
+            try:  # not by islice, whose call of iter() can begin a DataIter's next epoch
+                self._peeked = [next(self._iterator)]
+            except StopIteration:
+                self._peeked = []
+        if not self._peeked and not self._replay.taken:
             raise self._empty()
-        return bool(self._ahead)
+        return bool(self._peeked)
 
     def take(self) -> Any:
-        (batch,) = self._ahead or []
-        self._ahead = None
+        (batch,) = self._peeked or []
+        self._peeked = None
         self._replay.record(batch)
         return batch
 
     def restart(self) -> None:
-        if not self._replay.taken and self._ahead:
+        if not self._replay.taken and self._peeked:
             if isinstance(self.source, Iterator):
                 return
             if self.outlasts_pass:  # a look ahead must not cost it an epoch
-                self.source.load_state_dict(self._state_behind)
+                self.source.load_state_dict(self._state_before_peek)
         if self._replay.taken:
             _require_restartable(self.name, self.source)
         self._begin_pass()
 
-    def twin(self) -> TaskReader:
-        twin = copy(self)
-        twin._replay = copy(self._replay)
-        return twin
+    def clone(self) -> TaskReader:
+        clone = copy(self)
+        clone._replay = copy(self._replay)
+        return clone
 
     @property
     def fingerprint(self) -> dict[str, Any]:
         return {"has_state": self.outlasts_pass}
 
     def _place(self) -> dict[str, Any]:
-        source_state = self._source_state() if self._ahead is None else self._state_behind
+        source_state = self._source_state() if self._peeked is None else self._state_before_peek
         return {"position": {"taken": self._replay.taken, "own": source_state}}
 
     def _go_to(self, state: State) -> None:
@@ -189,13 +195,6 @@ def _require_restartable(name: str, source: Any) -> None:
         )
 
 
-def _next_if_any(iterator: Iterator[Any]) -> list[Any]:
-    try:
-        return [next(iterator)]
-    except StopIteration:
-        return []
-
-
 def open_reader(name: str, source: Any) -> TaskReader:
     if isinstance(source, Stream):
         return _StreamReader(name, source)
@@ -208,19 +207,20 @@ def open_reader(name: str, source: Any) -> TaskReader:
 
 
 def next_pass(name: str, reader: Any, source: Any) -> TaskReader:
-    """A new reader for the pass after that of `reader`, which may be any iterator, or None."""
+    """Returns a reader for the pass after that of `reader`, which may be any iterator, or None."""
     if not isinstance(reader, TaskReader) or reader.source is not source:
         if reader is source:
             _require_restartable(name, source)
         return open_reader(name, source)
-    twin = reader.twin()
-    twin.restart()
-    return twin
+    clone = reader.clone()
+    clone.restart()
+    return clone
 
 
 def next_batch(name: str, readers: dict[str, Any], source: Any) -> Any:
-    """A task's next batch. At its end, `source` supplies the next pass, in `readers`."""
-    if name in readers and (found := _next_if_any(readers[name])):
-        return found[0]
+    """Returns a task's next batch. At the end of a pass, a new reader goes into `readers`."""
+    if name in readers:
+        with suppress(StopIteration):
+            return next(readers[name])
     readers[name] = next_pass(name, readers.get(name), source)
     return next(readers[name])
