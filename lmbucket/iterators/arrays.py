@@ -50,7 +50,8 @@ def to_ndarray(array: np.ndarray, ctx: mx.Context | None = None) -> mx.nd.NDArra
         return to_ndarray(array.astype(held_type(array.dtype)), ctx)
     if not is_host(ctx):
         return upload(array, ctx, array.dtype)
-    shape, size = array.shape, array.nbytes
+    shape = array.shape
+    size = array.nbytes
     if ctx.device_typeid != _CPU or not shape or not 0 < size <= _DIRECT_BYTES:
         return mx.nd.array(array, ctx, array.dtype)
     # No operator can be using a new CPU array, so it is filled without going through the engine.
@@ -80,8 +81,7 @@ def batch_in_current_mode(batch: mx.io.DataBatch) -> mx.io.DataBatch:
 
 
 def to_ndarrays(stack: np.ndarray, ctx: mx.Context | None = None) -> list[mx.nd.NDArray]:
-    """Returns `to_served(stack[n])` for each n, as disjoint views of one allocation and
-    transfer."""
+    """Returns `to_served(stack[n])` for each n, as disjoint views of one copy of `stack`."""
     count, step, *rest = stack.shape
     whole = to_ndarray(stack.reshape(count * step, *rest), ctx)
     source = whole.handle

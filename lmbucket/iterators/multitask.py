@@ -92,7 +92,7 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
         return batch
 
     def reset(self) -> None:
-        """Go to the next epoch, unless the current one has not begun."""
+        """Goes to the next epoch, unless the current one has not begun."""
         if self._served and self._turns is None:  # a loaded state has yet to reach the tasks
             self.sampler.batchify(self.iterators)
         if self._served:

@@ -38,8 +38,10 @@ def default_build_vocab(path: str | Path) -> dict[str, int]:
 
 
 def default_text2id(sentence: str, the_vocab: Mapping[str, int]) -> list[int]:
-    """Returns the ids of the space-separated words. An unknown word is "<unk>", if the vocabulary
-    has that."""
+    """Returns the ids of the space-separated words.
+
+    An unknown word is "<unk>", if the vocabulary has that.
+    """
     ids = []
     for word in _words(sentence):
         if word not in the_vocab and UNK not in the_vocab:

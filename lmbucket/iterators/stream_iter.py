@@ -89,7 +89,9 @@ class StreamIter(EpochIter):
         require_choice("layout", layout, LAYOUTS)
         require_rank(rank, world_size)
         self.ctx = one_context(ctx)
-        self.layout, self.rank, self.world_size = layout, rank, world_size
+        self.layout = layout
+        self.rank = rank
+        self.world_size = world_size
         super().__init__(stream, prefetch)
         self._data, self._label = _named(data), _named(label)
         self._widest_key = default_bucket_key
@@ -191,7 +193,8 @@ class StreamIter(EpochIter):
 
     def _serve(self, batch: Batch, names: dict[str, str]) -> tuple[list[Any], list[DataDesc]]:
         """Returns the named arrays of a batch as NDArrays, and their descriptions."""
-        served, descriptions = [], []
+        served = []
+        descriptions = []
         for name, source in names.items():
             array = batch.arrays[source]
             if self._layout_of(name) == "TN" and array.ndim > 1:

@@ -6,14 +6,12 @@ from lmbucket.backend import mx
 
 
 class _SeededDropout(mx.gluon.nn.Dropout):
-    """Not cuDNN's, which ignores reseeding, so that a resumed run would draw other masks."""
+    """Avoids cuDNN's dropout, which ignores reseeding: a resumed run would draw other masks."""
 
-    def hybrid_forward(self, F: Any, flow: Any) -> Any:
-        return (
-            F.Dropout(flow, p=self._rate, axes=self._axes, cudnn_off=True)
-            if self._rate
-            else F.identity(flow)
-        )
+    def hybrid_forward(self, F: Any, inputs: Any) -> Any:
+        if not self._rate:
+            return F.identity(inputs)
+        return F.Dropout(inputs, p=self._rate, axes=self._axes, cudnn_off=True)
 
 
 def make_dropout_repeatable(layer: mx.gluon.Block) -> None:

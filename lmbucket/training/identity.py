@@ -22,17 +22,35 @@ def fingerprints(streams: Mapping[str, Stream[Batch]]) -> Identity:
 
 
 def stated_rules(rules: TextRules) -> Identity:
-    """Rules that are newer than format version 1 stand only where they are in use."""
+    """Returns the text rules by name. Those newer than format 1 are left out unless in use."""
     always = ("lowercase", "split_sentences", "split_punctuation")
-    return {name: own for name in TEXT_RULES if (own := getattr(rules, name)) or name in always}
+    values = {name: getattr(rules, name) for name in TEXT_RULES}
+    return {name: value for name, value in values.items() if value or name in always}
+
+
+def is_of_fit(identity: Identity) -> bool:
+    """Returns whether the run is one of `BucketingModule.fit`, and not of a command."""
+    return identity.get("architecture") == "own"
+
+
+def resume_error(folder: Path | None, what: str, changes: list[str], out: str) -> LmbucketError:
+    """Returns the error for a folder whose run has `what`. `out` is the name of its setting."""
+    listed = changes[:_MOST_CHANGES]
+    if len(changes) > _MOST_CHANGES:
+        listed.append(f"and {len(changes) - _MOST_CHANGES} more")
+    return LmbucketError(
+        f"{folder} holds a run with {what}: {'; '.join(listed)}. "
+        f"Restore them to resume it, or choose another {out}"
+    )
 
 
 def require_same(
     saved: Identity, now: Identity, schedule: LearningRateSchedule, folder: Path
 ) -> None:
-    is_fit = now["architecture"] == "own"
+    """Raises unless the run in `folder`, whose identity is `saved`, can go on as `now`."""
+    is_fit = is_of_fit(now)
     out = "out" if is_fit else "--out"
-    if (saved.get("architecture") == "own") != is_fit:
+    if is_of_fit(saved) != is_fit:
         maker = "an lmbucket command" if is_fit else "BucketingModule.fit"
         raise LmbucketError(f"{folder} holds a run of {maker}; choose another {out}")
     # A field that only one of them has comes from another release.
@@ -51,9 +69,4 @@ def require_same(
     if changes := describe_changes(before, {name: now[name] for name in before}):
         is_other_block = is_fit and before["network"] != now["network"]
         what = "another block" if is_other_block else "other data or settings"
-        if len(changes) > _MOST_CHANGES:
-            changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
-        raise LmbucketError(
-            f"{folder} holds a run with {what}: {'; '.join(changes)}. "
-            f"Restore them to resume it, or choose another {out}"
-        )
+        raise resume_error(folder, what, changes, out)

@@ -28,8 +28,11 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job(Observer):
-    """Its methods suit streams and a model of ours. `BucketingModule.fit` replaces them with ones
-    for a user's iterators, block and optimizer."""
+    """What a run trains: its task, model and data, and how it is validated and published.
+
+    The methods suit streams and a model of ours. `BucketingModule.fit` overrides them for a user's
+    iterators, block and optimizer.
+    """
 
     task: Task
     model: Model
@@ -46,7 +49,10 @@ class Job(Observer):
     runs_ahead = True  # whether a device's results may be read a step late
 
     def identity(self) -> Identity:
-        """Sizes count through the network, and settings for text and batches through the data."""
+        """Returns what a resumed run must share with this one.
+
+        Sizes count through the network, and settings for text and batches through the data.
+        """
         return {
             "first weights": self.first_weights,
             "architecture": self.model.block.kind,
@@ -66,11 +72,11 @@ class Job(Observer):
         return LearningRateSchedule.of(settings, self.stream)
 
     def steps(self, loop: Loop) -> int | None:
-        """The run's length, if that is known."""
+        """Returns the number of steps in the run, or None if that is not known."""
         return loop.schedule.stop
 
     def begin(self, settings: RunSettings, loop: Loop) -> Result:
-        """Say which kernels the run takes, and in what precision. Returns that for the result."""
+        """Logs the run's kernels and precision, and returns them as facts for its result."""
         ctx = loop.learner.group.contexts[0]
         kernels = variant() if runs_kernels(ctx, settings.kernels) else "stock"
         facts = {"kernels": kernels, "precision": "float32", **self.facts}
@@ -91,8 +97,9 @@ class Job(Observer):
         save_model(folder, self.model, weights)
 
     def conclude(self, loop: Loop, best_weights: Arrays) -> tuple[Result, Arrays]:
-        """Leave the best weights in the block and measure them. Returns the result, and them."""
-        progress, stream = loop.progress, self.stream
+        """Puts the best weights in the block, and returns the run's result and those weights."""
+        progress = loop.progress
+        stream = self.stream
         valid, step = progress.best, progress.best_step
         in_mid_epoch = stream.position != stream.epoch_start(stream.epoch_of(stream.position))
         if in_mid_epoch and progress.step != loop.schedule.horizon:
@@ -104,8 +111,9 @@ class Job(Observer):
             set_weights(self.model.block, best_weights, "the best weights")
         result = progress.summary(stream.epoch_of(stream.position))
         result |= {"best_step": step, "stopped_early": loop.stopped_early, "valid": valid}
-        return result | {"test": loop.learner.measure(self.test)}, get_weights(self.model.block)
+        result["test"] = loop.learner.measure(self.test)
+        return result, get_weights(self.model.block)
 
     def tables(self) -> dict[str, Mapping[str, Any]]:
-        """Further ones for the report."""
+        """Returns further tables for the report, by their titles."""
         return {}

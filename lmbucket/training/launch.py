@@ -19,12 +19,12 @@ _NEEDED = ("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "DMLC_NUM_WORKER", "DMLC_NUM
 
 
 def train(**settings: Any) -> dict[str, Any]:
-    """`lmbucket train`, with its flags as keywords. Returns what `--json` prints."""
+    """Runs `lmbucket train`, with its flags as keywords. Returns what `--json` prints."""
     return launch(resolve_settings(TrainSettings, settings))
 
 
 def pretrain(**settings: Any) -> dict[str, Any]:
-    """`lmbucket pretrain`, with its flags as keywords. Returns what `--json` prints."""
+    """Runs `lmbucket pretrain`, with its flags as keywords. Returns what `--json` prints."""
     return launch(resolve_settings(PretrainSettings, settings))
 
 
@@ -32,8 +32,8 @@ def launch(settings: RunSettings) -> dict[str, Any]:
     role = os.environ.get("DMLC_ROLE")
     if role is None:
         settings.check()
-    if role is None and settings.workers > 1:
-        return supervise(settings)
+        if settings.workers > 1:
+            return supervise(settings)
     before = thread_count()
     use_threads(settings.threads)
     try:
@@ -51,6 +51,7 @@ def _run(settings: RunSettings) -> dict[str, Any]:
 
 
 def _join(role: str, settings: RunSettings) -> dict[str, Any]:
+    """Takes a role in a distributed job that the DMLC variables describe."""
     require_choice("DMLC_ROLE", role, _ROLES)
     if missing := [name for name in _NEEDED if not os.environ.get(name)]:
         raise LmbucketError(

@@ -23,7 +23,7 @@ class Turn(NamedTuple):
 
 
 def stream_turns(stream: Stream[Batch], accumulate: int = 1) -> Generator[Turn, None, None]:
-    """From the stream's position on, without end, collated ahead in a thread."""
+    """Yields turns from the stream's position on, without end. A thread collates them ahead."""
     with closing(EpochCursor(stream, prefetch=2)) as cursor:
         while True:
             epoch = stream.epoch_of(stream.position)
@@ -34,7 +34,7 @@ def stream_turns(stream: Stream[Batch], accumulate: int = 1) -> Generator[Turn, 
 
 class Observer:
     def votes(self) -> Mapping[str, float]:
-        """Asked before a step; they come back in its result, summed over the workers."""
+        """Returns flags for the next step, whose result has them summed over the workers."""
         return {}
 
     def after(self, turn: Turn, result: StepResult | None) -> None:
@@ -58,10 +58,13 @@ class Loop:
         return self.patience is not None and self.progress.stale_epochs >= self.patience
 
     def run(self, turns: Iterator[Turn], observer: Observer | None = None) -> None:
-        observer, progress = observer or Observer(), self.progress
+        if observer is None:
+            observer = Observer()
+        progress = self.progress
         while progress.step < self.schedule.stop and not self.stopped_early:
             began = time.monotonic()
-            if (turn := next(turns, None)) is None:
+            turn = next(turns, None)
+            if turn is None:
                 break
             result = self._step(turn, observer.votes(), began) if turn.batches else None
             if turn.ends_epoch:
@@ -73,7 +76,7 @@ class Loop:
         self.settle()
 
     def settle(self, leaving: int = 0) -> None:
-        """Bring the steps' losses into the progress, but for those of the last few."""
+        """Reads the pending steps' losses into the progress, but for the last `leaving` steps."""
         if due := self._unread[: len(self._unread) - leaving]:
             del self._unread[: len(due)]
             self.learner.read(due)
@@ -82,13 +85,15 @@ class Loop:
             self.latest = due[-1]
 
     def _step(self, turn: Turn, votes: Mapping[str, float], began: float) -> StepResult:
-        progress, number = self.progress, self.progress.step + 1
+        progress = self.progress
+        number = progress.step + 1
         rate = self.schedule.rate(progress.step, progress.plateaus)
         result = self.learner.step(turn.batches, number, rate, votes)
         is_logged = number % self.log_every == 0 or number == self.schedule.stop
         may_wait = self.runs_ahead and result.pending is not None
         self._unread.append(result)
-        self.settle(leaving=may_wait and not (is_logged or turn.ends_epoch))
+        is_needed_now = is_logged or turn.ends_epoch
+        self.settle(leaving=1 if may_wait and not is_needed_now else 0)
         tokens = sum(map(self.learner.task.tokens, turn.batches))
         progress.count_step(
             [batch.source for batch in turn.batches], tokens, time.monotonic() - began

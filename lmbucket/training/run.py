@@ -12,7 +12,7 @@ from lmbucket.errors import LmbucketError, log
 from lmbucket.models.folder import WEIGHTS, Model, read_model
 from lmbucket.randomness import draws_checksum
 from lmbucket.reports.progress import Progress
-from lmbucket.training.identity import Identity, fingerprints, require_same
+from lmbucket.training.identity import Identity, fingerprints, is_of_fit, require_same
 from lmbucket.training.job import Job, Result
 from lmbucket.training.learner import Learner
 from lmbucket.training.loop import Loop
@@ -23,7 +23,7 @@ from lmbucket.training.state.keeper import Keeper
 from lmbucket.training.state.run_folder import PARAMETERS, RunRecord
 
 
-def _opens(folder: Path) -> bool:
+def _model_opens(folder: Path) -> bool:
     try:
         read_model(folder, [mx.cpu()])
     except LmbucketError:
@@ -31,14 +31,20 @@ def _opens(folder: Path) -> bool:
     return True
 
 
-def _agree(settings: RunSettings, job: Job, loop: Loop, identity: Identity) -> None:
-    """Workers that differed in any of these would fall out of step, or count wrongly."""
-    own = {name: getattr(settings, name) for name in ("patience", "checkpoint_every")}
+def _require_workers_agree(settings: RunSettings, job: Job, loop: Loop, identity: Identity) -> None:
+    """Raises if this worker differs from the leader: it would fall out of step, or miscount."""
     group = loop.learner.group
-    own |= {"steps": loop.schedule.stop, "shards": group.size}
-    own |= {"NumPy's random draws": draws_checksum()}
-    own |= {**identity, "test data": fingerprints(job.test)}
-    if changes := describe_changes(group.from_leader(lambda: own, dict), own):
+    setup = {
+        "patience": settings.patience,
+        "checkpoint_every": settings.checkpoint_every,
+        "steps": loop.schedule.stop,
+        "shards": group.size,
+        "NumPy's random draws": draws_checksum(),
+        **identity,
+        "test data": fingerprints(job.test),
+    }
+    leaders_setup = group.from_leader(lambda: setup, dict)
+    if changes := describe_changes(leaders_setup, setup):
         raise LmbucketError(
             f"worker {group.rank} differs from worker 0: {'; '.join(changes)}. "
             "Give every worker the same files and the same command"
@@ -48,16 +54,22 @@ def _agree(settings: RunSettings, job: Job, loop: Loop, identity: Identity) -> N
 def _earlier_result(
     settings: RunSettings, job: Job, loop: Loop, identity: Identity
 ) -> Result | None:
-    """The result of this very run, if it has ended. Refuses a folder with another run's work."""
-    folder, record = settings.folder, run_folder.read_record(settings.folder)
+    """Returns this run's result if it has ended. Raises if the folder holds another run's work."""
+    folder = settings.folder
+    record = run_folder.read_record(folder)
     has_model = (folder / WEIGHTS).exists() or (folder / PARAMETERS).exists()
     has_checkpoint = bool(run_folder.Checkpoints(folder).paths())
     if record is None or not (has_model or has_checkpoint):
         return None
     require_same(record.identity, identity, loop.schedule, folder)
     result = record.result
-    is_fit = identity["architecture"] == "own"  # which must load its block even if it has ended
-    if result and not is_fit and record.tested_on == fingerprints(job.test) and _opens(folder):
+    is_fit = is_of_fit(identity)  # which must load its block even if it has ended
+    if (
+        result
+        and not is_fit
+        and record.tested_on == fingerprints(job.test)
+        and _model_opens(folder)
+    ):
         as_patient = settings.patience == record.settings["patience"]
         long_enough = result["steps"] >= loop.schedule.stop
         if long_enough or (result["stopped_early"] and as_patient):
@@ -100,7 +112,10 @@ def _report(
 
 
 def run_training(settings: RunSettings, build: Callable[[list[mx.Context]], Job]) -> Result:
-    """Train the job that `build` makes for some contexts. Workers but the leader return {}."""
+    """Trains the job that `build` makes for some contexts, and returns its result.
+
+    Workers other than the leader return {}.
+    """
     folder = settings.folder
     group = WorkerGroup(parse_contexts(settings.ctx), settings.worker_timeout)
     with (
@@ -114,7 +129,7 @@ def run_training(settings: RunSettings, build: Callable[[list[mx.Context]], Job]
             raise LmbucketError("--patience and --schedule plateau go by validation; give --valid")
         loop = new_loop(settings, job, group)
         identity = as_json(settings.identity() | job.identity())
-        _agree(settings, job, loop, identity)
+        _require_workers_agree(settings, job, loop, identity)
         result = group.from_leader(
             lambda: _earlier_result(settings, job, loop, identity), dict | None
         )

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yield a list that collects the signals. A third ends the process without more ado."""
+    """Yields a list that collects the signals. A third signal raises KeyboardInterrupt at once."""
     received: list[int] = []
 
-    def note(number: int, frame: object) -> None:
+    def collect(number: int, frame: object) -> None:
         received.append(number)
         if len(received) > 2:  # wrappers such as `timeout` deliver one signal twice
             raise KeyboardInterrupt
@@ -19,7 +19,7 @@ def deferred_signals() -> Iterator[list[int]]:
     if threading.current_thread() is not threading.main_thread():
         yield received
         return
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, collect) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield received
     finally:

@@ -174,7 +174,8 @@ class PreTrainingDataset(_FramedDataset):
         super().__init__(tokenizer, max_seq_length, ctx)
         if pairing == "none":
             raise unknown_choice("pairing", pairing, ("next", "order"))
-        self.data_type, self.seed = data_type, seed
+        self.data_type = data_type
+        self.seed = seed
         self._masker = TokenMasker.from_tokenizer(
             tokenizer, max_predictions=max_predictions_per_seq, seed=seed, **masking
         )

@@ -74,7 +74,7 @@ class IndexManager(Resumable):
     next_indices = nextIndices
 
     def check_total(self, total_points: int) -> None:
-        """Refuse a number of rows that this manager cannot draw from."""
+        """Refuses a number of rows that this manager cannot draw from."""
         require_integer("total_points", total_points)
 
     def _integers(self, stop: int, size: int) -> np.ndarray:

@@ -95,7 +95,7 @@ class MinibatchData(EpochIter):
         total_points: int,
         rng: Rng | None = None,
     ) -> None:
-        """Choose `index_manager` as the constructor does. An epoch begins."""
+        """Chooses `index_manager` as the constructor does. An epoch begins."""
         size = require_integer("minibatch_size", minibatch_size)
         total = require_integer("total_points", total_points)
         if total > _rows(self._arrays):
@@ -158,7 +158,7 @@ class MinibatchData(EpochIter):
         }
 
     def set_data(self, array: Any) -> None:
-        """Draw from other data, which may have another number of rows. An epoch begins."""
+        """Draws from other data, which may have another number of rows. An epoch begins."""
         arrays = _name_arrays(array)
         self.index_manager.check_total(_rows(arrays))
         self.index_manager.total_points = _rows(arrays)

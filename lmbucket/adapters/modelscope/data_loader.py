@@ -17,7 +17,8 @@ from lmbucket.batching.stream import FILLER, Batch
 from lmbucket.errors import LmbucketError, log, require_integer
 from lmbucket.iterators.arrays import one_context, require_rank, to_served
 
-_YES, _NO = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
+_YES = ("true", "t", "yes", "y", "1")
+_NO = ("false", "f", "no", "n", "0")
 _ORDERING = ("dataset", "sampler", "is_test", "sort_pool_size")
 _COUNTS = {"batch_size": 1, "gpu": 0, "sort_pool_size": 0, "num_batches": 0}  # with their minimum
 
@@ -82,7 +83,9 @@ class DataLoader(FixedAttributes, Passes[Any]):
         if not len(dataset):
             raise LmbucketError("the dataset is empty; a loader needs at least one example")
         require_rank(rank, world_size)
-        self.dataset, self.collate_fn, self.is_test = dataset, collate_fn, is_test
+        self.dataset = dataset
+        self.collate_fn = collate_fn
+        self.is_test = is_test
         self.batch_size = require_integer("batch_size", batch_size)
         self.ctx = one_context(ctx)
         self.rank, self.world_size = rank, world_size
@@ -92,7 +95,9 @@ class DataLoader(FixedAttributes, Passes[Any]):
         self.index = np.empty(0, np.int64)
         self._padding = Padding(pad_value, with_lengths)
 
-        self._hparams, self._seed, self._sort_key = hparams, seed, sort_key
+        self._hparams = hparams
+        self._seed = seed
+        self._sort_key = sort_key
         self._given_sampler = sampler
         self._build_order()
         if sampler is None or isinstance(sampler, Sized):
@@ -100,7 +105,8 @@ class DataLoader(FixedAttributes, Passes[Any]):
 
     def _build_order(self, pooled: bool = True) -> None:
         """Builds the order of the examples; if `pooled`, with any sorting by length."""
-        sampler, dataset = self._given_sampler, self.dataset
+        sampler = self._given_sampler
+        dataset = self.dataset
         if sampler is None:
             shuffle = (
                 _parse_bool(setting(self._hparams, "shuffle", default=True)) and not self.is_test

@@ -86,7 +86,7 @@ class RandomSampler(IndexSampler):
 
 
 class SortedSampler(IndexSampler):
-    """Another sampler's order, with each pool of indices sorted by the length of field `key`."""
+    """Yields another sampler's indices, with each pool sorted by the length of field `key`."""
 
     def __init__(self, sampler: Any, sort_pool_size: int, key: str | int = "src") -> None:
         if not hasattr(sampler, "dataset"):
@@ -96,7 +96,8 @@ class SortedSampler(IndexSampler):
             )
         super().__init__(sampler.dataset)
         self.sampler = sampler
-        self.sort_pool_size, self.key = require_integer("sort_pool_size", sort_pool_size), key
+        self.sort_pool_size = require_integer("sort_pool_size", sort_pool_size)
+        self.key = key
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sampler":
@@ -150,7 +151,7 @@ class SortedSampler(IndexSampler):
 
 
 class _ForeignSampler(IndexSampler):
-    """Any iterable of indices, gone through once an epoch.
+    """Wraps any iterable of indices, and goes through it once an epoch.
 
     Its order cannot be worked out again, so a resume is refused unless the order is the same.
     """

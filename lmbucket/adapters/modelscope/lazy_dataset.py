@@ -49,7 +49,9 @@ class LazyDataset(FixedAttributes):
         *,
         encoding: str | None = None,
     ) -> None:
-        self.data_file, self.reader, self.transform = data_file, reader, transform
+        self.data_file = data_file
+        self.reader = reader
+        self.transform = transform
         self._lines = LineIndex(data_file, encoding)
         if not len(self._lines):
             raise LmbucketError(f"{place(self._lines.path, 1)}: the file is empty; check the path")
@@ -106,7 +108,9 @@ class MaskedLMReader:
     """
 
     def __init__(self, masker: TokenMasker, key: str = "src", *, with_mlm: bool = True) -> None:
-        self.masker, self.key, self.with_mlm = masker, key, with_mlm
+        self.masker = masker
+        self.key = key
+        self.with_mlm = with_mlm
         self._place: tuple[int, int] | None = None
 
     def seek(self, epoch: int, index: int) -> "MaskedLMReader":

@@ -123,8 +123,8 @@ def _first_kind(value: Any) -> type | None:
 
 
 def _runs(value: Any, at: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.ndarray]]:
-    """Returns the rectangular parts of nested lists, each with its index. `at` is that of
-    `value`."""
+    """Returns the rectangular parts of nested lists, each with its index, which begins with
+    `at`."""
     if (
         isinstance(value, list | tuple)
         and value

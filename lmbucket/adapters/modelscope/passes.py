@@ -104,7 +104,7 @@ class Passes(Resumable, ABC, Generic[T]):
             self._resuming = False
 
     def reset(self) -> None:
-        """Leave the epoch in progress, even a loaded one."""
+        """Leaves the epoch in progress, even a loaded one."""
         self._resuming = False
         self._apply_assigned_epoch()
         position = 0

@@ -28,7 +28,7 @@ class BaseBatchSampler:
 
     @classmethod
     def from_config(cls, config: Any) -> Any:
-        """Build from a `Config`, any object with its attributes, or a dict of them."""
+        """Builds from a `Config`, any object with its attributes, or a dict of them."""
         names = [field.name for field in fields(cls.Config)]
         if isinstance(config, Mapping):
             for key in config:
@@ -75,8 +75,9 @@ class _ResumableSampler(Resumable, BaseBatchSampler):
         return {**vars(self), "_loop": loop}
 
     def _begin_pass(self, iterators: Tasks) -> Loop:
-        """Put every task at its start, unless a state was just loaded in the middle of a pass."""
-        names, loop = task_names(iterators), self._loop
+        """Puts every task at its start, unless a state was just loaded in the middle of a pass."""
+        names = task_names(iterators)
+        loop = self._loop
         resumed = bool(loop.loaded) and loop.underway
         if loop.loaded:
             loop = loop.restored(iterators, names)
@@ -126,7 +127,8 @@ class RoundRobinBatchSampler(_ResumableSampler):
         return [self.iter_to_set_epoch] if self.iter_to_set_epoch else names
 
     def _in_rounds(self, loop: Loop) -> Turns:
-        names, readers = list(loop.readers), loop.readers
+        names = list(loop.readers)
+        readers = loop.readers
         order = task_orders.Rounds(names)
         while loop.turn % len(names) or all(
             readers[n].has_next() for n in self._epoch_tasks(names)
@@ -144,7 +146,7 @@ class RoundRobinBatchSampler(_ResumableSampler):
 
 
 class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
-    """Weighted draws without end. Tasks restart, and keep their place between calls.
+    """Draws tasks by weight, without end. Tasks restart, and keep their place between calls.
 
     With a `temperature`, a task is drawn in proportion to weight ** (1 / temperature).
     Each draw follows `iterator_names` and `iterator_probs` as they then are.
@@ -245,8 +247,7 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
         return self._by_draws(dict(iterators), names)
 
     def _current_loop(self, iterators: Tasks, names: list[str]) -> Loop:
-        """Returns the loop to draw from, with any loaded state applied and a reader for each
-        task."""
+        """Returns the loop to draw from, with any loaded state applied and every task open."""
         loop = self._loop.restored(iterators, names) if self._loop.loaded else self._loop
         if not loop.underway:
             loop = loop.following(iterators, names, loop.turn)
@@ -278,7 +279,7 @@ class RandomizedBatchSampler(FixedAttributes, _ResumableSampler):
 
 
 class AlternatingRandomizedBatchSampler(RandomizedBatchSampler):
-    """Weighted draws from two distributions in turn. The turn carries over between calls too."""
+    """Draws tasks from two distributions in turn. The turn carries over between calls too."""
 
     second_iterator_names: list[str]
     second_iterator_probs: np.ndarray

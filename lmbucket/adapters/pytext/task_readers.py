@@ -21,7 +21,8 @@ class TaskReader(Resumable, ABC):
     outlasts_pass = False  # whether the next pass depends on the place, as a reshuffle does
 
     def __init__(self, name: str, source: Any) -> None:
-        self.name, self.source = name, source
+        self.name = name
+        self.source = source
 
     @abstractmethod
     def has_next(self) -> bool:
@@ -33,7 +34,7 @@ class TaskReader(Resumable, ABC):
 
     @abstractmethod
     def restart(self) -> None:
-        """Begin the next pass, unless nothing was taken from this one."""
+        """Begins the next pass, unless nothing was taken from this one."""
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -85,7 +86,8 @@ class _StreamReader(EpochCursor[Any], TaskReader):
     """A pass is an epoch. The first is the one that holds `position`, which is left alone."""
 
     outlasts_pass = True
-    take, restart = EpochCursor.__next__, EpochCursor.reset
+    take = EpochCursor.__next__
+    restart = EpochCursor.reset
 
     def __init__(self, name: str, source: Stream[Any]) -> None:
         TaskReader.__init__(self, name, source)

@@ -1,6 +1,6 @@
 """The flags of MXNet's language-model examples, as settings of ours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lmbucket.errors import LmbucketError
@@ -12,11 +12,14 @@ def _named(setting: str) -> Meaning:
     return lambda value: {setting: value}
 
 
-def _only(*heeded: Any, otherwise: str) -> Meaning:
-    """For values that describe what we do anyway."""
+def _only(accepted: Sequence[Any], otherwise: str) -> Meaning:
+    """Returns a meaning that sets nothing, for values that describe what we do anyway.
+
+    Any other value is refused with the message `otherwise`.
+    """
 
     def check(value: Any) -> dict[str, Any]:
-        if value not in heeded:
+        if value not in accepted:
             raise LmbucketError(otherwise)
         return {}
 
@@ -24,7 +27,8 @@ def _only(*heeded: Any, otherwise: str) -> Meaning:
 
 
 def _gpus(numbers: str) -> dict[str, Any]:
-    return {"ctx": ",".join(f"gpu:{n.strip()}" for n in str(numbers).split(",") if n) or "cpu"}
+    contexts = [f"gpu:{number.strip()}" for number in str(numbers).split(",") if number]
+    return {"ctx": ",".join(contexts) if contexts else "cpu"}
 
 
 def _model(name: str) -> dict[str, Any]:
@@ -48,24 +52,28 @@ EXAMPLE_FLAGS: dict[str, tuple[type, Meaning]] = {
     "rnntype": (str, _model),
     "bptt": (int, lambda window: {"context": "stream", "window": window}),
     "gpus": (str, _gpus),
-    "cuda": (bool, lambda on: _gpus("0" * on)),
+    "cuda": (bool, lambda on: {"ctx": "gpu:0" if on else "cpu"}),
     "stack_rnn": (bool, lambda _: {}),  # the same model either way
-    "kv_store": (str, _only("local", "device", otherwise=_WORKERS)),
-    "dtype": (str, _only("float32", otherwise="weights are float32; see --precision")),
-    "load_epoch": (int, _only(0, otherwise=_RESUMES)),
-    "bidirectional": (bool, _only(False, otherwise=_LOOKS_AHEAD)),
+    "kv_store": (str, _only(["local", "device"], otherwise=_WORKERS)),
+    "dtype": (str, _only(["float32"], otherwise="weights are float32; see --precision")),
+    "load_epoch": (int, _only([0], otherwise=_RESUMES)),
+    "bidirectional": (bool, _only([False], otherwise=_LOOKS_AHEAD)),
 }
 
 
 def respelt(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the flags with those of MXNet's examples turned into our settings."""
     ours = {name: value for name, value in flags.items() if name not in EXAMPLE_FLAGS}
-    ours |= _model(ours["model"]) if "model" in ours else {}
+    if "model" in ours:
+        ours |= _model(ours["model"])
     for name, value in flags.items():
-        meant = EXAMPLE_FLAGS[name][1](value) if name not in ours and value is not None else {}
-        for setting, own in meant.items():
-            if ours.get(setting) not in (None, own):
+        if name not in EXAMPLE_FLAGS or value is None:
+            continue
+        _, meaning = EXAMPLE_FLAGS[name]
+        for setting, meant in meaning(value).items():
+            if ours.get(setting) not in (None, meant):
                 raise LmbucketError(f"{name} and {setting} disagree; give only one of them")
-            ours[setting] = own
+            ours[setting] = meant
     if flags.get("mom") is not None and ours.get("optimizer") is None:
         ours["optimizer"] = "sgd"  # the examples' default
     return ours

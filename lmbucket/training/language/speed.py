@@ -1,10 +1,12 @@
-"""Is a run limited by its model or by its data?"""
+"""Measures whether a run is limited by its model or by its data."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from typing import Any
+
+from more_itertools import consume
 
 from lmbucket.backend import mx, parse_contexts
 from lmbucket.errors import log
@@ -26,17 +28,18 @@ _OF_A_WHOLE_RUN |= {"checkpoint_every", "checkpoint_minutes", "keep_checkpoints"
 def timed_loop(
     settings: RunSettings, make_job: Callable[[Any, list[mx.Context]], Job] = language_job
 ) -> tuple[Loop, Job]:
-    """At a small rate, since one batch over and over could diverge at the usual one."""
+    """Returns a loop to time, and its job.
+
+    Its learning rate is small, since one batch over and over could diverge at the usual one.
+    """
     group = WorkerGroup(parse_contexts(settings.ctx))
-    job, schedule = (
-        make_job(settings, group.contexts),
-        LearningRateSchedule(settings.rates.lr / 100),
-    )
+    job = make_job(settings, group.contexts)
+    schedule = LearningRateSchedule(settings.rates.lr / 100)
     return Loop(new_loop(settings, job, group).learner, schedule), job
 
 
 def step_tokens(loop: Loop, turns: Iterator[Turn]) -> Iterator[int]:
-    """The tokens of each step of the loop, which neither validates nor saves."""
+    """Takes a step for each turn, and yields its tokens. It neither validates nor saves."""
     for turn in turns:
         before = loop.progress.tokens
         loop.run(iter([turn]))
@@ -44,8 +47,10 @@ def step_tokens(loop: Loop, turns: Iterator[Turn]) -> Iterator[int]:
 
 
 def _rate(tokens: Iterator[int], seconds: float) -> float:
-    sum(islice(tokens, _WARM_UP_TURNS))
-    done, began = 0, time.perf_counter()
+    """Returns tokens a second, from drawing on `tokens` for about `seconds`."""
+    consume(tokens, _WARM_UP_TURNS)
+    done = 0
+    began = time.perf_counter()
     while not done or time.perf_counter() - began < seconds:
         done += next(tokens)
     mx.nd.waitall()
@@ -55,12 +60,15 @@ def _rate(tokens: Iterator[int], seconds: float) -> float:
 def run(settings: SpeedSettings) -> dict[str, Any]:
     if idle := sorted(_OF_A_WHOLE_RUN.intersection(settings.given)):
         log.info("speed times single steps, which do not depend on %s", ", ".join(idle))
-    (loop, job), seconds = timed_loop(settings), settings.seconds
+    loop, job = timed_loop(settings)
+    seconds = settings.seconds
     with closing(stream_turns(job.stream, settings.accumulate)) as turns:
-        model_rate = _rate(step_tokens(loop, repeat(Turn(0, next(turns).batches))), seconds)
+        first_turn = Turn(0, next(turns).batches)
+        model_rate = _rate(step_tokens(loop, repeat(first_turn)), seconds)
         real_rate = _rate(step_tokens(loop, turns), seconds)
-        data_rate = _rate((sum(map(job.task.tokens, own.batches)) for own in turns), seconds / 5)
-    names, ctx = ["inputs", "labels", "lengths"], loop.learner.group.contexts[0]
+        data_rate = _rate((sum(map(job.task.tokens, turn.batches)) for turn in turns), seconds / 5)
+    names = ["inputs", "labels", "lengths"]
+    ctx = loop.learner.group.contexts[0]
     served = StreamIter(job.stream, names, layout=settings.layout, ctx=ctx)
     lengths = (batch.data[2].asnumpy().sum() for batch in chain.from_iterable(repeat(served)))
     return {

@@ -24,12 +24,14 @@ from lmbucket.training.module.calling import Caller
 from lmbucket.training.module.compiling import Compiler
 from lmbucket.training.module.guards import LayoutError
 from lmbucket.training.module.losses import LabelLoss
-from lmbucket.training.module.on_arrays import rehearse
-from lmbucket.training.module.passes import BlockPass, Parameters, StockPass, stored
-from lmbucket.training.module.python_state import PythonState, arrays_kept, undone
+from lmbucket.training.module.on_arrays import trial_call
+from lmbucket.training.module.parameters import Parameters, raw_data, zero_gradient
+from lmbucket.training.module.passes import BlockPass, StockPass
+from lmbucket.training.module.python_state import PythonState, restoring_state, restoring_statistics
 from lmbucket.training.module.tracing import NoGraph
 
-_ROWS, _SKETCH_COLUMNS = 3, 4
+_ROWS = 3
+_SKETCH_COLUMNS = 4
 # Rounding can put a ReLU on the other side of its bend, which moves a gradient but not a loss.
 _GRADIENT_TOLERANCE = 1e-2
 _ROUNDING_OF_ZERO = 1e-5  # a gradient that should be zero, as a share of all the gradients' norm
@@ -56,15 +58,21 @@ def _real_labels_by_row(part: Part) -> np.ndarray:
     return part.real.swapaxes(0, part.axis).reshape(part.width, -1).sum(axis=1)
 
 
-def evidence(part: Part) -> tuple[int, int]:
-    """Its rows and its steps, up to enough of each. One row or one step would hide many faults,
-    so a check on such a batch does not stand for a fuller one."""
+def coverage(part: Part) -> tuple[int, int]:
+    """Returns how many real rows and steps the part has, counted up to enough of each.
+
+    One row or one step would hide many faults, so a check on such a batch does not stand for a
+    fuller one.
+    """
     counts = _real_labels_by_row(part)
     return min(int(np.count_nonzero(counts)), 2), min(int(counts.max()), 3)
 
 
 def few_rows(part: Part) -> Part:
-    """From the longest to the shortest, and never as many as steps, so that axes can be told."""
+    """Returns a few of the part's rows, from its longest to its shortest.
+
+    They are never as many as its steps, so that the two axes can be told apart.
+    """
     counts = _real_labels_by_row(part)
     by_length = np.argsort(-counts, kind="stable")[: max(1, np.count_nonzero(counts))]
     wanted = min(_ROWS, len(by_length))
@@ -73,15 +81,18 @@ def few_rows(part: Part) -> Part:
     return part.take(by_length[np.linspace(0, len(by_length) - 1, wanted).astype(int)])
 
 
-def settle_failure() -> None:
-    """MXNet would raise a failed trial's error again at the next wait."""
+def clear_pending_error() -> None:
+    """Drops a failed trial's error, which MXNet would raise again at the next wait."""
     with suppress(mx.MXNetError):
         mx.nd.waitall()
 
 
 @dataclass(frozen=True)
 class Check:
-    """`start` is the block's Python state from before `graph` was traced."""
+    """Compares a block's graph with the block on arrays.
+
+    `start` is the block's Python state from before `graph` was traced.
+    """
 
     caller: Caller
     compiler: Compiler
@@ -94,12 +105,13 @@ class Check:
         """Raises NoGraph, with the layer that is the cause, unless the two agree."""
         with self._gradients_set_aside(part.ctx):
             try:
-                return self._compare(few_rows(part))
+                self._compare(few_rows(part))
+                return
             except (LayoutError, _Disagreement):
                 raise
             except Exception:  # the block may have its number of rows built in
-                settle_failure()
-            return self._compare(part, is_last_try=True)
+                clear_pending_error()
+            self._compare(part, is_last_try=True)
 
     def _compare(self, part: Part, is_last_try: bool = False) -> None:
         states = len(self.graph.heads) - 1
@@ -111,57 +123,60 @@ class Check:
             if not is_last_try:
                 raise
             # It was written for symbols alone, so its plain form is its graph on stock operators.
-            settle_failure()
-            expected = self._outcome(
-                self.compiler(self.graph, part, stock=True).start, part, states
-            )
+            clear_pending_error()
+            stock = self.compiler(self.graph, part, stock=True)
+            expected = self._outcome(stock.start, part, states)
         try:
-            found = self._outcome(self.compiler(self.graph, part).start, part, states)
+            actual = self._outcome(self.compiler(self.graph, part).start, part, states)
         except Exception as error:
             if not is_last_try:
                 raise
-            settle_failure()
+            clear_pending_error()
             raise _Disagreement(f"its graph fails where its arrays do not ({error})") from error
-        self._require_same(found, expected, part)
+        self._require_same(actual, expected, part)
 
     def _on_arrays(self, part: Part, states: int) -> _Outcome:
         head = self.caller.head(part.bucket.task)
-        call = partial(rehearse, self.caller, training=self.purpose.training)
-        goes_back = self.purpose.training and not self._could_crash_on_arrays()
-        with undone(head, self.start), arrays_kept(head) as written:
-            outcome = self._outcome(partial(StockPass, call=call), part, states, goes_back)
+        call = partial(trial_call, self.caller, training=self.purpose.training)
+        backward = self.purpose.training and not self._could_crash_on_arrays()
+        with restoring_state(head, self.start), restoring_statistics(head) as written:
+            outcome = self._outcome(partial(StockPass, call=call), part, states, backward)
         if written:  # which no graph of it would do
             raise _Disagreement(f"its Python writes to {written[0]}")
-        if self.purpose.training and not goes_back:
+        if self.purpose.training and not backward:
             stock = self.compiler(self.graph, part, stock=True).start
             return _Outcome(outcome.values, self._outcome(stock, part, states).gradients)
         return outcome
 
     def _could_crash_on_arrays(self) -> bool:
-        """As `gradient_paths` describes. On arrays, only `stop_gradient` can be made safe."""
+        """Returns whether a backward pass on arrays could crash, as `gradient_paths` describes.
+
+        On arrays, only `stop_gradient` can be made safe.
+        """
         unreached = unreached_operators(self.graph, through_stops=True)
         sources = set(self.graph.upstream((number, 0) for number in unreached))
         return not sources.isdisjoint(map(self.graph.variables.get, self._learned()))
 
-    def _outcome(self, start: Start, part: Part, states: int, goes_back: bool = True) -> _Outcome:
+    def _outcome(self, start: Start, part: Part, states: int, backward: bool = True) -> _Outcome:
         purpose = self.purpose
-        learned = self._learned() if purpose.training and goes_back else {}
-        _clear(learned, part.ctx)
+        learned = self._learned() if purpose.training and backward else {}
+        _clear_gradients(learned, part.ctx)
         if self.graph.samples:  # the step reseeds it afterwards
             mx.random.seed(0)
         run = start(part, Mode(None, bool(learned)))
         if purpose.loss is None:
-            first = run.whole()
+            first = run.output()
         else:
-            onlooker = (lambda *_: None) if purpose.shows_outputs else None
-            first = run.losses(purpose.loss, 1 / max(1, part.real.sum()), onlooker)
+            output_hook = (lambda *_: None) if purpose.shows_outputs else None
+            first = run.losses(purpose.loss, 1 / max(1, part.real.sum()), output_hook)
         values = [on_host(array) for array in (first, *run.states[:states])]
-        return _Outcome(values, {name: _sketch(p.grad(part.ctx)) for name, p in learned.items()})
+        sketches = {name: _sketch(parameter.grad(part.ctx)) for name, parameter in learned.items()}
+        return _Outcome(values, sketches)
 
-    def _require_same(self, found: _Outcome, expected: _Outcome, part: Part) -> None:
-        is_other = len(found.values) != len(expected.values)
-        if is_other or any(map(differs, found.values, expected.values)):
-            with undone(self.caller.head(part.bucket.task), self.start):
+    def _require_same(self, actual: _Outcome, expected: _Outcome, part: Part) -> None:
+        counts_differ = len(actual.values) != len(expected.values)
+        if counts_differ or any(map(differs, actual.values, expected.values)):
+            with restoring_state(self.caller.head(part.bucket.task), self.start):
                 cause = first_layer_that_differs(
                     self.caller, self.compiler, part, self.purpose.training
                 )
@@ -169,8 +184,10 @@ class Check:
         norms = [np.linalg.norm(sketch) for sketch in expected.gradients.values()]
         floor = _ROUNDING_OF_ZERO * float(np.linalg.norm(norms))
         # A wrong gradient spoils those before it, so the last one in the graph is the cause.
-        for name in sorted(found.gradients, key=lambda n: -self.graph.variables.get(n, -1)):
-            if differs(found.gradients[name], expected.gradients[name], _GRADIENT_TOLERANCE, floor):
+        for name in sorted(actual.gradients, key=lambda n: -self.graph.variables.get(n, -1)):
+            if differs(
+                actual.gradients[name], expected.gradients[name], _GRADIENT_TOLERANCE, floor
+            ):
                 raise _Disagreement(f"its graph gives {name} another gradient than plain Gluon")
 
     def _learned(self) -> Parameters:
@@ -182,31 +199,34 @@ class Check:
 
     @contextmanager
     def _gradients_set_aside(self, ctx: mx.Context) -> Iterator[None]:
-        """Only in the middle of an accumulated step is there anything to copy."""
+        """Restores the gradients afterwards. Only in an accumulated step is there any to copy."""
         learned = self._learned() if self.purpose.training else {}
-        begun = {n: p.grad(ctx).copy() for n, p in learned.items() if stored(p, ctx)._fresh_grad}
+        accumulated = {
+            name: parameter.grad(ctx).copy()
+            for name, parameter in learned.items()
+            if raw_data(parameter, ctx)._fresh_grad
+        }
         try:
             yield
         finally:
-            _clear(learned, ctx)
-            for name, gradient in begun.items():
+            _clear_gradients(learned, ctx)
+            for name, gradient in accumulated.items():
                 gradient.copyto(learned[name].grad(ctx))
-                stored(learned[name], ctx)._fresh_grad = True
+                raw_data(learned[name], ctx)._fresh_grad = True
 
 
 class _Disagreement(NoGraph):
     pass
 
 
-def _clear(parameters: Parameters, ctx: mx.Context) -> None:
+def _clear_gradients(parameters: Parameters, ctx: mx.Context) -> None:
     for parameter in parameters.values():
-        gradient = as_classic(parameter.grad(ctx))
-        mx.nd.zeros_like(gradient, out=gradient)
-        stored(parameter, ctx)._fresh_grad = False
+        zero_gradient(parameter.grad(ctx))
+        raw_data(parameter, ctx)._fresh_grad = False
 
 
 def _sketch(gradient: NDArray) -> np.ndarray:
-    """A few random sums of its columns, which keep norms and distances roughly as they are."""
+    """Returns a few random sums of a gradient's columns, which roughly keep norms and distances."""
     matrix = as_classic(gradient)
     if matrix.stype != "default":
         matrix = matrix.tostype("default")
@@ -214,5 +234,5 @@ def _sketch(gradient: NDArray) -> np.ndarray:
     if matrix.shape[1] <= _SKETCH_COLUMNS:
         return matrix.asnumpy()
     shape = matrix.shape[1], _SKETCH_COLUMNS
-    mixer = keyed_generator(0, "sketch").normal(0, _SKETCH_COLUMNS**-0.5, shape)
-    return mx.nd.dot(matrix, upload(mixer, matrix.context)).asnumpy()
+    projection = keyed_generator(0, "sketch").normal(0, _SKETCH_COLUMNS**-0.5, shape)
+    return mx.nd.dot(matrix, upload(projection, matrix.context)).asnumpy()

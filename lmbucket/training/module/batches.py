@@ -45,7 +45,7 @@ class Part:
 
     @property
     def width(self) -> int:
-        """The rows of its arrays."""
+        """The size of its arrays along their batch axis."""
         return self.labels.shape[self.axis]
 
     @property
@@ -58,7 +58,9 @@ class Part:
 
     @property
     def _input_count(self) -> int:
-        return len(self.data) - (0 if self.continues is None else self.bucket.states)
+        if self.continues is None:
+            return len(self.data)
+        return len(self.data) - self.bucket.states
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -67,22 +69,33 @@ class Part:
         return {name: array.asnumpy() for name, array in zip(names, self.served, strict=False)}
 
     def take(self, rows: np.ndarray) -> "Part":
-        def taken(arrays: list[NDArray]) -> list[NDArray]:
-            return [
-                mx.nd.concat(
-                    *(array.slice_axis(axis, row, row + 1) for row in rows.tolist()), dim=axis
-                )
-                if axis >= 0
-                else array
-                for array, axis in zip(arrays, self.axes, strict=True)
-            ]
+        """Returns a part with these rows alone."""
 
-        labels, real = self.labels.take(rows, self.axis), self.real.take(rows, self.axis)
-        data, served = taken(self.data), taken(self.served)
-        return replace(self, data=data, served=served, labels=labels, real=real, rows=len(rows))
+        def take_rows(array: NDArray, axis: int) -> NDArray:
+            if axis < 0:
+                return array
+            slices = [array.slice_axis(axis, row, row + 1) for row in rows.tolist()]
+            return mx.nd.concat(*slices, dim=axis)
+
+        return replace(
+            self,
+            data=[take_rows(array, axis) for array, axis in zip(self.data, self.axes, strict=True)],
+            served=[
+                take_rows(array, axis) for array, axis in zip(self.served, self.axes, strict=True)
+            ],
+            labels=self.labels.take(rows, self.axis),
+            real=self.real.take(rows, self.axis),
+            rows=len(rows),
+        )
+
+
+def real_labels(parts: Sequence[Part]) -> int:
+    """Returns how many labels count in a batch's parts."""
+    return sum(int(part.real.sum()) for part in parts)
 
 
 def tasks_of(data: Any) -> Mapping[str, Any]:
+    """Returns the iterators by task. A lone iterator's task is ""."""
     if isinstance(data, MultiTaskIter):
         return data.iterators
     return data if isinstance(data, Mapping) else {"": data}
@@ -101,26 +114,33 @@ def _bucket(task: str, key: Any, iterator: Any, arrays: int) -> Bucket:
 
 
 def batch_axes(descriptions: Any) -> list[int]:
-    """Which axis of each array is the row."""
-    return [mx.io.DataDesc.get_batch_axis(getattr(d, "layout", None)) for d in descriptions]
+    """Returns the batch axis of each described array."""
+    return [
+        mx.io.DataDesc.get_batch_axis(getattr(description, "layout", None))
+        for description in descriptions
+    ]
 
 
 def row_axes(batch: Any, iterator: Any) -> list[int]:
-    """Of its data. What nobody describes has its rows first, as everywhere in MXNet."""
+    """Returns the batch axis of each data array. Undescribed ones have it first, as in MXNet."""
     described = batch.provide_data or getattr(iterator, "provide_data", None)
     return batch_axes(described or [None] * len(batch.data))
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """`invalid_label` stands in for the iterator's own; an `ignore_label` counts nowhere."""
+    """Marks a batch's real labels, and splits its rows over the contexts.
+
+    `invalid_label` stands in for the iterator's own. A label that equals `ignore_label` never
+    counts.
+    """
 
     contexts: Sequence[mx.Context]
     invalid_label: int | None = None
     ignore_label: int | None = None
 
     def __call__(self, batch: Any, task: str, iterator: Any) -> list[Part]:
-        """A batch without labels gets its first array in their place."""
+        """Returns a part for each context. Without labels, the first array takes their place."""
         data = [as_classic(array) for array in batch.data]
         axes = row_axes(batch, iterator)
         labels = (batch.label or data)[0].asnumpy()
@@ -134,7 +154,9 @@ class Splitter:
         if self.ignore_label is not None:
             real = real & (labels != self.ignore_label)
         bucket = _bucket(task, getattr(batch, "bucket_key", None), iterator, len(data))
-        padding = tuple(v for v in (self.padding_of(iterator), self.ignore_label) if v is not None)
+        padding = tuple(
+            label for label in (self.padding_of(iterator), self.ignore_label) if label is not None
+        )
         continues = bool(np.any(batch.continues)) if hasattr(batch, "continues") else None
         parts = []
         shares = np.array_split(np.arange(labels.shape[axis]), len(self.contexts))
@@ -146,19 +168,22 @@ class Splitter:
                 else array
                 for array, row_axis in zip(data, axes, strict=True)
             ]
+            counted = real.take(rows, axis)
+            if not len(share):
+                counted = np.zeros_like(counted)
             parts.append(
                 Part(
-                    bucket,
-                    ctx,
-                    [array.as_in_context(ctx) for array in served],
-                    axes,
-                    served,
-                    labels.take(rows, axis),
-                    real.take(rows, axis) & bool(len(share)),
-                    axis,
-                    len(share),
-                    padding,
-                    continues,
+                    bucket=bucket,
+                    ctx=ctx,
+                    data=[array.as_in_context(ctx) for array in served],
+                    axes=axes,
+                    served=served,
+                    labels=labels.take(rows, axis),
+                    real=counted,
+                    axis=axis,
+                    rows=len(share),
+                    padding=padding,
+                    continues=continues,
                 )
             )
         return parts
@@ -169,11 +194,12 @@ class Splitter:
         return self.invalid_label
 
     def unpadded(self, batch: Any, iterator: Any, labels: np.ndarray) -> np.ndarray:
-        """For labels with the rows first: true where one is neither padding nor filler."""
+        """Returns a mask that is true where a batch-major label is neither padding nor filler."""
         if hasattr(batch, "lengths"):
             places = np.arange(labels[0].size)
             return (places < batch.lengths[:, None]).reshape(labels.shape)
-        padding, real = self.padding_of(iterator), np.ones(labels.shape, bool)
+        padding = self.padding_of(iterator)
+        real = np.ones(labels.shape, bool)
         if labels.ndim == 1:
             one_a_row = any(array.ndim > 1 for array in batch.data)
         else:
@@ -185,13 +211,18 @@ class Splitter:
         return real
 
     def example(self, task: str, iterator: Any) -> Part | None:
-        """The first batch of an iterable; or for a DataIter, data with the shapes of its default
-        bucket: ids of 0 and 1, and lengths of 1. None if it does not describe its data."""
+        """Returns a part to try the block on, or None if the iterator does not describe its data.
+
+        That is the first batch of an iterable. For a DataIter it is made up, with the shapes of the
+        default bucket: ids of 0 and 1, and lengths of 1.
+        """
         if hasattr(iterator, "first_batch"):
             return self(iterator.first_batch(), task, iterator)[0]
-        if not (descriptions := getattr(iterator, "provide_data", None)):
+        descriptions = getattr(iterator, "provide_data", None)
+        if not descriptions:
             return None
-        data, generator = [], keyed_generator(0, "example")
+        generator = keyed_generator(0, "example")
+        data = []
         for description in descriptions:
             shape = description[1]
             holds_lengths = len(shape) == 1
@@ -199,7 +230,8 @@ class Splitter:
             data.append(mx.nd.array(values, dtype=_array_dtype(description)))
         key = getattr(iterator, "default_bucket_key", None)
         batch = mx.io.DataBatch(data, bucket_key=key, provide_data=descriptions)
-        return replace(self, contexts=self.contexts[:1])(batch, task, iterator)[0]
+        on_first_context = replace(self, contexts=self.contexts[:1])
+        return on_first_context(batch, task, iterator)[0]
 
 
 def _array_dtype(description: Any) -> Any:
@@ -209,8 +241,8 @@ def _array_dtype(description: Any) -> Any:
 
 
 def _label_axis(batch: Any, labels: np.ndarray, data_axes: int, data_axis: int) -> int:
-    """That of the rows. Labels for each token lie as the data does, and any others rows first."""
-    description = (batch.provide_label or [None])[0]
+    """Returns the labels' batch axis: the data's for labels of tokens, and otherwise 0."""
+    description = batch.provide_label[0] if batch.provide_label else None
     if labels.ndim == 1 or getattr(description, "layout", None) == "NC":
         return 0
     return data_axis if labels.ndim == data_axes or hasattr(batch, "lengths") else 0
@@ -229,7 +261,10 @@ def is_endless(data: Any) -> bool:
 
 
 def epoch_batches(data: Any, limit: int | None, served: int = 0) -> Iterator[Any]:
-    """The rest of the iterator's epoch; if nothing is left and none was `served`, the next."""
+    """Yields the rest of the epoch, or the next epoch if nothing is left and none was `served`.
+
+    `limit` is the most batches in an epoch, with those already served.
+    """
     if limit is not None:
         limit = require_integer("num_batch", limit) - served
     elif is_endless(data):

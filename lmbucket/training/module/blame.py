@@ -1,4 +1,4 @@
-"""Where in a block its graph and its arrays first part ways."""
+"""Finds the first layer at which a block's graph and its arrays give different results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,43 +9,50 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.calling import Caller, watching
+from lmbucket.training.module.calling import Caller, forward_hooks
 from lmbucket.training.module.compiling import Compiler
-from lmbucket.training.module.on_arrays import rehearse
-from lmbucket.training.module.python_state import undone
+from lmbucket.training.module.on_arrays import trial_call
+from lmbucket.training.module.python_state import restoring_state
 from lmbucket.training.module.tracing import call_on_symbols, graph_of
 
-_TOLERANCE, _HALF_TOLERANCE = 2e-4, 1e-2
+_TOLERANCE = 2e-4
+_HALF_TOLERANCE = 1e-2
 _LAST = "its output"
 
 
 def differs(
-    found: np.ndarray,
+    actual: np.ndarray,
     expected: np.ndarray,
     tolerance: float = _TOLERANCE,
     floor: float | None = None,
 ) -> bool:
-    """By more than `tolerance` times the norm of `expected`, plus `floor`."""
-    if found.shape != expected.shape:
+    """Returns whether the distance exceeds `tolerance` times `expected`'s norm, plus `floor`."""
+    if actual.shape != expected.shape:
         return True
     if expected.dtype == np.float16:
         tolerance = max(tolerance, _HALF_TOLERANCE)
     finite = np.isfinite(expected)  # the loop reports the rest, as a loss that is not finite
-    found, expected = found[finite].astype(np.float64), expected[finite].astype(np.float64)
+    actual, expected = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
     if floor is None:
         floor = 1e-5 * np.sqrt(expected.size)
-    return not np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected) + floor
+    return not np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected) + floor
 
 
-def _seen(block: mx.gluon.Block, call: Callable[[], Any]) -> list[tuple[str, Any]]:
-    """The first array into each layer and out of it, in order, with words for its place."""
+def _activations(block: mx.gluon.Block, call: Callable[[], Any]) -> list[tuple[str, Any]]:
+    """Runs `call`, and returns the first array into each layer and out of it, in order.
+
+    Each array comes after the words that name its place in a message.
+    """
     seen = []
 
     def note(wording: str, name: str, _: Any, arrays: list[Any]) -> None:
         if arrays:
             seen.append((wording.format(name), arrays[0]))
 
-    with undone(block), watching(block, partial(note, "the code before {}"), partial(note, "{}")):
+    with (
+        restoring_state(block),
+        forward_hooks(block, partial(note, "the code before {}"), partial(note, "{}")),
+    ):
         call()
     return seen
 
@@ -54,12 +61,14 @@ def first_layer_that_differs(caller: Caller, compiler: Compiler, part: Part, tra
     head = caller.head(part.bucket.task)
     try:
         with mx.autograd.record(train_mode=False) if training else mx.autograd.pause():
-            arrays = _seen(head, lambda: rehearse(caller, part, training))
+            arrays = _activations(head, lambda: trial_call(caller, part, training))
         trace = partial(call_on_symbols, caller, part.bucket, len(part.data), training)
-        symbols = _seen(head, trace)
+        symbols = _activations(head, trace)
+        # The block's output comes first, so that every activation is one of the pass's states.
         heads = [symbols[-1][1], *(symbol for _, symbol in symbols)]
-        run = compiler(graph_of(caller.block, heads, len(part.data)), part).start(part, Mode())
-        run.whole()
+        graph = graph_of(caller.block, heads, len(part.data))
+        run = compiler(graph, part).start(part, Mode())
+        run.output()
     except Exception:  # the verdict stands without a name
         return _LAST
     for (place, array), (other, _), value in zip(arrays, symbols, run.states, strict=False):

@@ -22,11 +22,12 @@ from lmbucket.training.module.evaluating import Evaluator
 from lmbucket.training.module.fitting import BatchCallback, Callbacks, EpochCallback, Fit
 from lmbucket.training.module.iterables import IterableIter, as_data_iter, require_epochs
 from lmbucket.training.module.job import digests, fit_job
+from lmbucket.training.module.parameters import any_deferred
 from lmbucket.training.module.places import settings_of
 from lmbucket.training.module.settings import FitSettings
 from lmbucket.training.module.task import dropout_seed, require_tasks
 from lmbucket.training.module.update import is_outdated, new_trainer
-from lmbucket.training.module.windows import states_lent
+from lmbucket.training.module.windows import using_begin_state
 from lmbucket.training.parallel.group import WorkerGroup
 from lmbucket.training.run import new_loop, run_training
 
@@ -78,19 +79,23 @@ class BucketingModule:
         for name, label in (("invalid_label", invalid_label), ("ignore_label", ignore_label)):
             if not isinstance(label, Real | None):
                 raise LmbucketError(f"{name} must be one number, not {label!r}")
-        self.block, self.ignore_label = self._bucketed.block, ignore_label
+        self.block = self._bucketed.block
+        self.invalid_label = invalid_label
+        self.ignore_label = ignore_label
         self.history: list[dict[str, Any]] = []  # of the latest `fit`, as it goes
-        self.invalid_label, self.seed = invalid_label, require_integer("seed", seed, 0)
-        self.loss, self.steps = loss, 0
+        self.seed = require_integer("seed", seed, 0)
+        self.loss = loss
+        self.steps = 0
         self._trainer: mx.gluon.Trainer | None = None
         self._made_from = [_DEFAULT_OPTIMIZER]  # the arguments of `fit` that keep this trainer
         self._optimizer_settings: dict[str, Any] = {}  # as they were when it was first used
 
     @property
     def trainer(self) -> mx.gluon.Trainer:
-        """Adam's, until `fit` names another optimizer. One of your own may be assigned."""
+        """The Trainer: Adam's, until `fit` names another optimizer. You may assign your own."""
         if self._trainer is None:
-            self._trainer = new_trainer(self.block, self.contexts, *self._made_from[0])
+            optimizer, settings = self._made_from[0]
+            self._trainer = new_trainer(self.block, self.contexts, optimizer, settings)
         return self._trainer
 
     @trainer.setter
@@ -98,7 +103,8 @@ class BucketingModule:
         if trainer is not None:
             trainer._kvstore_params["update_on_kvstore"] = False  # clipping comes before the update
             self._made_from = [self._made_from[0], _DEFAULT_OPTIMIZER]
-        self._trainer, self._optimizer_settings = trainer, {}
+        self._trainer = trainer
+        self._optimizer_settings = {}
 
     @property
     def swaps(self) -> list[Swap]:
@@ -124,7 +130,7 @@ class BucketingModule:
         patience: int | None = None,
         epoch_end_callback: EpochCallback | Sequence[EpochCallback] | None = None,
     ) -> list[dict[str, Any]]:
-        """Minimise the mean loss of each step's real labels, from where `train_data` stands.
+        """Minimises the mean loss of each step's real labels, from where `train_data` stands.
 
         Returns what `score` would for each epoch's training batches, and `score(eval_data,
         eval_metric)` under "valid_" names. A step has `accumulate` batches, and `clip` limits its
@@ -162,32 +168,39 @@ class BucketingModule:
         train = as_data_iter(train_data, data_seed)
         held_out = None if eval_data is None else as_data_iter(eval_data, self.seed)
         require_epochs("train_data", train, 1 if num_batch else num_epoch)
-        require_epochs("eval_data", held_out, num_epoch + (eval_data is train_data))
+        # Data that is both trained on and validated on is read more than once in any case.
+        require_epochs(
+            "eval_data", held_out, num_epoch + 1 if eval_data is train_data else num_epoch
+        )
         for named in (self.loss, eval_metric):
             require_tasks(named, list(tasks_of(train)))
         evaluator = self._evaluator(initializer or mx.init.Xavier())
         self._bucketed.no_graph.clear()  # the block may have been mended
         graphs = {} if out is None else digests(self._bucketed, evaluator.split, train)
         callbacks = Callbacks(_listed(batch_end_callback), _listed(epoch_end_callback))
-        with states_lent(self._bucketed.caller, train, held_out):
+        with using_begin_state(self._bucketed.caller, train, held_out):
             epochs = Epochs(train, held_out, num_batch, evaluator.split, out is not None)
             self._run(Fit(self, evaluator, epochs, settings, eval_metric, callbacks), graphs)
         return self.history
 
     def _choose_trainer(self, optimizer: Any, settings: Mapping[str, Any] | None) -> None:
-        chosen = optimizer, dict(settings or {})
+        """Keeps the Trainer if it was made from these arguments, and otherwise makes a new one."""
+        settings = dict(settings or {})
+        chosen = optimizer, settings
         if chosen not in self._made_from or is_outdated(self._trainer, self.block):
-            self.trainer = new_trainer(self.block, self.contexts, *chosen)
+            self.trainer = new_trainer(self.block, self.contexts, optimizer, settings)
             self._made_from = [chosen]
-        self._optimizer_settings = self._optimizer_settings or settings_of(self.trainer.optimizer)
+        if not self._optimizer_settings:
+            self._optimizer_settings = settings_of(self.trainer.optimizer)
 
     def _run(self, fit: Fit, graphs: Mapping[str, str | None]) -> None:
-        bucketed, settings = self._bucketed, fit.settings
-        if any(parameter._deferred_init for parameter in bucketed.parameters.values()):
+        bucketed = self._bucketed
+        settings = fit.settings
+        if any_deferred(bucketed.parameters):
             fit.task.reseed(dropout_seed(self.seed, self.steps + 1))
         for training in (True, False):
             for example in fit.examples.values():
-                bucketed.materialise(example, training)
+                bucketed.initialize_deferred(example, training)
         job = fit_job(fit, graphs)
         try:
             if settings.out is not None:
@@ -205,27 +218,27 @@ class BucketingModule:
     def score(
         self, eval_data: Any, eval_metric: Any = None, num_batch: int | None = None
     ) -> dict[str, Any]:
-        """Over a whole epoch's real labels: tokens, nll (the sum) and perplexity under the softmax,
-        and the mean loss if the module was given one.
+        """Returns totals over a whole epoch's real labels: tokens, nll (the sum) and perplexity
+        under the softmax, and the mean loss if the module was given one.
 
         `eval_metric`, anything that `mx.metric.create` takes, sees those labels and their
         probabilities alone, and adds its values under its own names. Of a MultiTaskIter or a dict
         of iterators, each task is read once, whatever the sampler, and reported under "tasks".
         """
         data = as_data_iter(eval_data, self.seed)
-        with states_lent(self._bucketed.caller, data):
+        with using_begin_state(self._bucketed.caller, data):
             return self._evaluator().score(data, eval_metric, num_batch)[0]
 
     def iter_predict(
         self, eval_data: Any, num_batch: int | None = None, *, has_labels: bool | None = None
     ) -> Iterator[tuple[NDArray, Any]]:
-        """Each batch's logits, in its layout and without its filler rows, and the batch.
+        """Yields each batch's logits, in its layout and without its filler rows, and the batch.
 
         `has_labels` says whether an iterable's batches end with one. It is needed only where the
         block could take their last array as an input.
         """
         data = self._data_to_predict(eval_data, has_labels)
-        with states_lent(self._bucketed.caller, data):
+        with using_begin_state(self._bucketed.caller, data):
             for prediction in self._evaluator().predictions(data, num_batch):
                 batch = prediction.batch
                 yield in_current_mode(prediction.outputs), getattr(batch, "item", batch)
@@ -238,8 +251,11 @@ class BucketingModule:
         in_order: bool = False,
         has_labels: bool | None = None,
     ) -> list[NDArray]:
-        """The logits of `iter_predict`, all held at once. With `in_order`, they come an example
-        at a time, without padding, and in the order of the sentences or the dataset."""
+        """Returns a list of the logits that `iter_predict` yields.
+
+        With `in_order`, they come an example at a time, without padding, and in the order of the
+        sentences or the dataset.
+        """
         if not in_order:
             batches = self.iter_predict(eval_data, num_batch, has_labels=has_labels)
             return [logits for logits, _ in batches]
@@ -252,7 +268,9 @@ class BucketingModule:
         data = as_data_iter(eval_data, self.seed)
         for task, iterator in tasks_of(data).items():
             if isinstance(iterator, IterableIter):
-                iterator.settle_labels(has_labels, partial(takes, self._bucketed.caller.head(task)))
+                iterator.resolve_labels(
+                    has_labels, partial(takes, self._bucketed.caller.head(task))
+                )
             elif has_labels is not None:
                 raise LmbucketError("a DataIter keeps its labels apart; leave out has_labels")
         return data
@@ -263,7 +281,7 @@ class BucketingModule:
         return Evaluator(self._bucketed, split, self.loss)
 
     def _place_parameters(self, initializer: mx.init.Initializer | None) -> None:
-        self._bucketed.look_again()
+        self._bucketed.refresh()
         if initializer is not None:
             mx.random.seed(keyed_seed(self.seed, "weights"))
         for parameter in self.block.collect_params().values():

@@ -11,14 +11,14 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError, unknown_choice
 from lmbucket.numpy_mode import as_classic, in_current_mode
 from lmbucket.training.module.batches import Bucket
-from lmbucket.training.module.python_state import PythonState, layers, undone
+from lmbucket.training.module.python_state import PythonState, layers, restoring_state
 
 Block: TypeAlias = mx.gluon.Block
-Watcher = Callable[[str, Block, list[Any]], None]  # gets a layer's name, itself, and its arrays
+LayerHook = Callable[[str, Block, list[Any]], None]  # gets a layer's name, itself, and its arrays
 
 
 def flattened(nest: Any) -> list[Any]:
-    """The arrays or symbols in nested lists, in order."""
+    """Returns the arrays or symbols in nested lists, in order."""
     if isinstance(nest, list | tuple):
         return [leaf for part in nest for leaf in flattened(part)]
     if isinstance(nest, mx.sym.Symbol):
@@ -26,15 +26,18 @@ def flattened(nest: Any) -> list[Any]:
     return [as_classic(nest)] if isinstance(nest, mx.nd.NDArray) else []
 
 
-def _filled(nest: Any, leaves: Iterator[Any]) -> Any:
+def _unflatten(nest: Any, leaves: Iterator[Any]) -> Any:
+    """Returns nested lists in the shape of `nest`, with the next of `leaves` for each leaf."""
     if isinstance(nest, list | tuple):
-        return [_filled(part, leaves) for part in nest]
+        return [_unflatten(part, leaves) for part in nest]
     return next(leaves)
 
 
 @contextmanager
-def watching(block: Block, inputs: Watcher, outputs: Watcher | None = None) -> Iterator[None]:
-    """Show the watchers what goes into each layer of the block, and what comes out."""
+def forward_hooks(
+    block: Block, inputs: LayerHook, outputs: LayerHook | None = None
+) -> Iterator[None]:
+    """Hooks every layer, so that `inputs` sees what goes in and `outputs` what comes out."""
     with ExitStack() as hooks:
         for name, layer in layers(block):
 
@@ -51,7 +54,7 @@ def watching(block: Block, inputs: Watcher, outputs: Watcher | None = None) -> I
 
 
 def _signature(block: Block) -> inspect.Signature:
-    """Of a call of the block: without `F` and the parameters that Gluon passes."""
+    """Returns the signature of a call of the block, without `F` and Gluon's parameters."""
     if type(block).__call__ is not Block.__call__:
         return inspect.signature(block.__call__)
     if type(block).forward is not mx.gluon.HybridBlock.forward:
@@ -59,10 +62,13 @@ def _signature(block: Block) -> inspect.Signature:
     arguments = list(inspect.signature(block.hybrid_forward).parameters.values())
     if arguments and arguments[0].kind != inspect.Parameter.VAR_POSITIONAL:
         del arguments[0]
-    return inspect.Signature([each for each in arguments if each.name not in block._reg_params])
+    return inspect.Signature(
+        [argument for argument in arguments if argument.name not in block._reg_params]
+    )
 
 
 def takes(block: Block, arguments: int) -> bool:
+    """Returns whether the block can be called with this many positional arguments."""
     try:
         _signature(block).bind(*range(arguments))
     except TypeError:
@@ -71,16 +77,24 @@ def takes(block: Block, arguments: int) -> bool:
 
 
 def first_states(block: Block, rows: int) -> Any:
-    """What the block's `begin_state` gives, as it nests them; None if it has none for us."""
+    """Returns what the block's `begin_state` gives, or None if it has none that we can call."""
     try:
-        with undone(block), mx.autograd.pause():
+        with restoring_state(block), mx.autograd.pause():
             return block.begin_state(batch_size=rows)
     except (AttributeError, TypeError):
         return None
 
 
+def _form_key(bucket: Bucket, arrays: int, on_symbols: bool) -> tuple[Bucket, int, bool]:
+    """Returns what the form of a call depends on. The bucket's key is no part of that."""
+    return bucket._replace(key=None), arrays, on_symbols
+
+
 class Caller:
-    """`blocks` is one block, or one for each task. `block` holds all their parameters."""
+    """Passes a batch's arrays to a block, with its states nested as the block takes them.
+
+    `blocks` is one block, or a dict with one for each task. `block` holds all their parameters.
+    """
 
     def __init__(self, blocks: Any) -> None:
         self._heads = dict(blocks) if isinstance(blocks, Mapping) else None
@@ -90,33 +104,38 @@ class Caller:
         self.block: Block = Block(prefix="") if self._heads else blocks
         for name, head in (self._heads or {}).items():
             self.block.register_child(head, name)
-        self._forms: dict[Any, list[Any]] = {}  # those that worked
+        self._forms: dict[Any, list[Any]] = {}  # the form that worked, for each kind of call
 
     def head(self, task: str) -> Block:
+        """Returns the block that runs this task."""
         if self._heads and not task:
             raise LmbucketError("there is a block for each task, so give the data as {task: iter}")
         if self._heads and task not in self._heads:
             raise unknown_choice("task", task, self._heads)
         return self._heads[task] if self._heads else self.block
 
-    def announce(self, bucket: Bucket) -> None:
-        """Tell the block the bucket's key and task, if it has attributes for them."""
-        for name, value in (("bucket_key", bucket.key), ("task", bucket.task or None)):
-            if value is not None and hasattr(head := self.head(bucket.task), name):
-                setattr(head, name, value)
+    def set_bucket(self, bucket: Bucket) -> None:
+        """Sets the block's `bucket_key` and `task`, if it has those attributes."""
+        head = self.head(bucket.task)
+        if bucket.key is not None and hasattr(head, "bucket_key"):
+            head.bucket_key = bucket.key
+        if bucket.task and hasattr(head, "task"):
+            head.task = bucket.task
 
     def _possible_forms(self, bucket: Bucket, arrays: int) -> list[list[Any]]:
-        """The ways to pass the arrays that the block's signature allows, as nests of numbers."""
-        head, first = self.head(bucket.task), arrays - bucket.states
-        inputs, states = list(range(first)), list(range(first, arrays))
+        """Returns the argument lists that the signature allows, as nests of array numbers."""
+        head = self.head(bucket.task)
+        first = arrays - bucket.states  # the number of the first state
+        inputs = list(range(first))
+        states = list(range(first, arrays))
         forms: list[list[Any]] = [inputs + states]
         if bucket.nesting:
-            nested = _filled(bucket.nesting, count(first))
+            nested = _unflatten(bucket.nesting, count(first))
             forms = [[*inputs, nested], [*inputs, *nested]]
         elif states:
             declared = first_states(head, 1)
             if len(flattened(declared)) == len(states):
-                forms.append([*inputs, _filled(declared, count(first))])
+                forms.append([*inputs, _unflatten(declared, count(first))])
             forms.append([*inputs, states])
         if allowed := [form for form in forms if takes(head, len(form))]:
             return allowed
@@ -126,21 +145,21 @@ class Caller:
         )
 
     def __call__(self, bucket: Bucket, data: Sequence[Any]) -> list[Any]:
-        """Its outputs, as a flat list.
+        """Calls the block, and returns its outputs as a flat list.
 
         A signature cannot tell one state from a list of one, so each form that it allows is tried.
         """
         head = self.head(bucket.task)
-        self.announce(bucket)
-        way = bucket._replace(key=None), len(data), isinstance(data[0], mx.sym.Symbol)
+        self.set_bucket(bucket)
+        key = _form_key(bucket, len(data), on_symbols=isinstance(data[0], mx.sym.Symbol))
         forms = (
-            [self._forms[way]] if way in self._forms else self._possible_forms(bucket, len(data))
+            [self._forms[key]] if key in self._forms else self._possible_forms(bucket, len(data))
         )
         before = PythonState(head) if len(forms) > 1 else None
         failures = []
         for form in forms:
             try:
-                outputs = flattened(head(*_filled(form, map(in_current_mode, data))))
+                outputs = flattened(head(*_unflatten(form, map(in_current_mode, data))))
             except LmbucketError:
                 raise
             except Exception as error:
@@ -150,17 +169,19 @@ class Caller:
                 continue
             if not outputs:
                 raise LmbucketError("the block returned no array; it must return its logits first")
-            self._forms[way] = form
+            self._forms[key] = form
             return outputs
         raise failures[0]
 
     def allow_export(self, bucket: Bucket, data: Sequence[NDArray]) -> None:
-        """Gluon exports only a block that has cached a graph of its own."""
-        head, way = self.head(bucket.task), (bucket._replace(key=None), len(data))
-        form = self._forms.get((*way, True)) or self._forms.get((*way, False))
+        """Has the block cache a graph of its own, without which Gluon does not export it."""
+        head = self.head(bucket.task)
+        form = self._forms.get(_form_key(bucket, len(data), on_symbols=True))
+        if form is None:
+            form = self._forms.get(_form_key(bucket, len(data), on_symbols=False))
         if form and isinstance(head, mx.gluon.HybridBlock) and head._cached_op is None:
-            self.announce(bucket)
+            self.set_bucket(bucket)
             # If this fails, export itself will say why.
             with suppress(Exception), warnings.catch_warnings(), data[0].context:
                 warnings.filterwarnings("ignore", ".*not used by any computation")
-                head._build_cache(*_filled(form, map(in_current_mode, data)))
+                head._build_cache(*_unflatten(form, map(in_current_mode, data)))

@@ -20,13 +20,8 @@ from lmbucket.models.graphs.program import Program, Swap, new_kernels
 from lmbucket.numpy_mode import in_classic_mode
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.calling import flattened
-from lmbucket.training.module.passes import (
-    BlockPass,
-    KernelPass,
-    Parameters,
-    StockPass,
-    graph_inputs,
-)
+from lmbucket.training.module.parameters import Parameters
+from lmbucket.training.module.passes import BlockPass, KernelPass, StockPass, graph_inputs
 from lmbucket.training.module.tracing import NoGraph
 
 _MOST_PROGRAMS = 256
@@ -44,23 +39,32 @@ class Route:
 
 
 def whole_block(reason: str) -> list[Swap]:
-    return [Swap("the whole block", "", False, reason)]
+    """Returns the report for a block that runs without any kernel."""
+    return [Swap("the whole block", "", swapped=False, reason=reason)]
 
 
 class Compiler:
     def __init__(
         self, parameters: Parameters, uses_kernels: bool, precision: Precision = "float32"
     ) -> None:
-        self._parameters, self._uses_kernels = parameters, uses_kernels
+        self._parameters = parameters
+        self._uses_kernels = uses_kernels
         self._kernels = new_kernels(precision)
         self._route = lru_cache(_MOST_PROGRAMS)(self._new_route)
         self._operator = lru_cache(_MOST_PROGRAMS)(_cached_operator)
 
     def used_by(self, graph: SymbolGraph) -> Parameters:
-        return {name: p for name, p in self._parameters.items() if name in graph.variables}
+        return {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if name in graph.variables
+        }
 
     def __call__(self, graph: SymbolGraph, part: Part, stock: bool = False) -> Route:
-        """Raises NoGraph if its shapes cannot be worked out."""
+        """Returns the graph's route for this part. Raises NoGraph if its shapes cannot be inferred.
+
+        With `stock`, the route takes stock operators even where the kernels could run.
+        """
         used = self.used_by(graph)
         given = graph_inputs(part, used)
         learned = frozenset(name for name in used if used[name].grad_req != "null")
@@ -68,6 +72,7 @@ class Compiler:
         return self._route(graph, kinds_of(given), learned, part.labels.shape, obstacle)
 
     def _obstacle(self, used: Parameters, ctx: mx.Context) -> str:
+        """Returns why the kernels cannot run with these parameters on `ctx`, or ""."""
         if not self._uses_kernels:
             return "kernels is False"
         if not is_host(ctx):
@@ -90,8 +95,9 @@ class Compiler:
         lookups = Lookups(graph, shapes, types)
         if obstacle:
             start = partial(StockPass, call=partial(self._call_stock, graph, used))
-            return Route(start, whole_block(obstacle), True, graph.samples, lookups)
-        shape, leading = shapes[graph.heads[0]], (labels, (math.prod(labels),))
+            return Route(start, whole_block(obstacle), samples=graph.samples, lookups=lookups)
+        shape = shapes[graph.heads[0]]
+        leading = labels, (math.prod(labels),)
         if shape in leading and shape[:-1] not in leading:  # a bare value for each label
             axis = Node("expand_dims", "width", {"axis": "-1"}, (graph.heads[0],))
             graph = SymbolGraph([*graph.nodes, axis], [(len(graph.nodes), 0), *graph.heads[1:]])

@@ -23,7 +23,7 @@ from lmbucket.training.module.task import ServedBatch
 
 
 def whole_epochs(data: Any, limit: int | None) -> Iterator[tuple[Any, str, Any]]:
-    """Each batch of each task once, whatever the sampler, with the task and its iterator."""
+    """Yields each batch of each task once, whatever the sampler, with its task and iterator."""
     for task, iterator in tasks_of(data).items():
         # A sampler may be in the middle of this task, so it is put back where it was.
         place = iterator.state_dict() if task and has_state(iterator) else None
@@ -59,12 +59,19 @@ class Served(NamedTuple):
 
 
 class Epochs:
-    """`limit` is the most batches in one. Only a run that `is_kept` can go back to a place."""
+    """Serves a fit's training batches, and saves and restores the place of all its iterators.
+
+    `limit` is the most batches in an epoch. Only a run that `is_kept` in a folder can go back to a
+    place.
+    """
 
     def __init__(
         self, train: Any, held_out: Any, limit: int | None, split: Splitter, is_kept: bool
     ) -> None:
-        self.train, self.held_out, self.limit, self._split = train, held_out, limit, split
+        self.train = train
+        self.held_out = held_out
+        self.limit = limit
+        self._split = split
         self.tasks = tasks_of(train)
         self.held_out_tasks = {} if held_out is None else tasks_of(held_out)
         self.held_out_limit = limit if is_endless(held_out) else None
@@ -78,9 +85,11 @@ class Epochs:
         return self._replay.taken
 
     def rest_of_epoch(self, accumulate: int) -> Generator[list[Served], None, None]:
+        """Yields each step's batches up to the end of the epoch, and then resets the iterator."""
         if not self._ran_out:
             batches = epoch_batches(self.train, self.limit, self.served)
-            for group in chunked((self._serve(b, accumulate > 1) for b in batches), accumulate):
+            served = (self._serve(batch, waits_for_others=accumulate > 1) for batch in batches)
+            for group in chunked(served, accumulate):
                 self._ran_out = len(group) < accumulate
                 yield group
         self.train.reset()
@@ -97,6 +106,7 @@ class Epochs:
         return Served(self.served - 1, task, batch, self._split(batch, task, self.tasks[task]))
 
     def _iterators(self) -> dict[str, Any]:
+        """Returns the iterators that save their own place, by their names in a state."""
         held_out = {f"held out {task}": data for task, data in self.held_out_tasks.items()}
         iterators = {"training": self.train, **held_out}
         return {name: data for name, data in iterators.items() if has_state(data)}

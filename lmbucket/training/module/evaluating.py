@@ -14,7 +14,13 @@ from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.iterators.language_iter import WindowIter
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.training.module.agreement import Purpose
-from lmbucket.training.module.batches import Part, Splitter, require_one_label, tasks_of
+from lmbucket.training.module.batches import (
+    Part,
+    Splitter,
+    real_labels,
+    require_one_label,
+    tasks_of,
+)
 from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
 from lmbucket.training.module.epochs import whole_epochs
 from lmbucket.training.module.iterables import IterableIter
@@ -47,31 +53,36 @@ class Evaluator:
         return task
 
     def score(self, data: Any, metric: Any, limit: int | None) -> tuple[dict[str, Any], Sums]:
+        """Returns what `BucketingModule.score` does, and each task's summed loss and count."""
         task = self.task(tasks_of(data), metric)
         sums: Sums = dict.fromkeys(tasks_of(data), (0.0, 0.0))
         for batch, name, iterator in whole_epochs(data, limit):
             require_one_label(batch)
-            parts, (total, count) = self.split(batch, name, iterator), sums[name]
-            sums[name] = total + task.total(parts), count + sum(int(p.real.sum()) for p in parts)
+            parts = self.split(batch, name, iterator)
+            total, count = sums[name]
+            sums[name] = total + task.total(parts), count + real_labels(parts)
         return task.results(sums), sums
 
     def predictions(self, data: Any, limit: int | None) -> Iterator[Prediction]:
         carried = CarriedStates()
         for batch, name, iterator in whole_epochs(data, limit):
-            parts, outputs = self.split(batch, name, iterator), []
+            parts = self.split(batch, name, iterator)
+            outputs = []
             for part in map(carried.continued, parts):
                 with clear_block_failures(part):
                     run = self.bucketed.route(part, Purpose(training=False)).start(part, Mode())
-                    whole = run.whole().as_in_context(parts[0].ctx)
+                    whole = run.output().as_in_context(parts[0].ctx)
                 carried.keep(part, run.states)
                 unflattened, axis, followed = _arranged(whole, part, bool(batch.label))
                 outputs.append(unflattened)
-            if rows := sum(part.rows for part in parts) - (batch.pad or 0):
+            rows = sum(part.rows for part in parts) - (batch.pad or 0)
+            if rows:
                 joined = mx.nd.concat(*outputs, dim=axis).slice_axis(axis, 0, rows)
                 lengths = {n: self._lengths(batch, iterator, n, axis) for n in followed}
                 yield Prediction(joined, axis, batch, lengths)
 
     def _lengths(self, batch: Any, iterator: Any, number: int, axis: int) -> np.ndarray:
+        """Returns each row's length in input `number`, or in the labels if the batch has any."""
         ids = (batch.label or batch.data)[number].asnumpy().swapaxes(0, axis)
         if number:  # the batch's own lengths are those of its first array
             real = ids != np.array(self.split.padding_of(iterator))
@@ -81,7 +92,7 @@ class Evaluator:
         return (real * np.arange(1, ids.shape[1] + 1)).max(axis=1)
 
     def in_order(self, data: Any) -> list[NDArray]:
-        """An answer for each example, without its padding."""
+        """Returns the block's answer for each example, without padding, in the data's order."""
         if "" not in tasks_of(data) or isinstance(data, WindowIter):
             raise LmbucketError(
                 "in_order is for one task's sentences; predict each task apart, and take windows "
@@ -94,8 +105,9 @@ class Evaluator:
         while predictions:
             prediction = predictions.popleft()  # so that its memory goes as the answers come
             rows = prediction.outputs.asnumpy().swapaxes(0, prediction.axis)
-            numbers += _numbers(prediction.batch, data, len(numbers), len(rows))
-            for row, answer in enumerate(rows):
+            numbers += _example_numbers(prediction.batch, data, len(numbers), len(rows))
+            for row in range(len(rows)):
+                answer = rows[row]
                 if followed in prediction.lengths:
                     answer = answer[: prediction.lengths[followed][row]]
                 if not answer.size:
@@ -104,8 +116,9 @@ class Evaluator:
                         "answer every token, pass labels=False to from_sentences"
                     )
                 answers.append(to_ndarray(np.atleast_1d(answer), prediction.outputs.context))
-        times = np.bincount(numbers, minlength=_examples(data))
-        if (wrong := np.flatnonzero(times != 1)).size:
+        times = np.bincount(numbers, minlength=_example_count(data))
+        wrong = np.flatnonzero(times != 1)
+        if wrong.size:
             raise LmbucketError(
                 f"example {wrong[0]} was served {times[wrong[0]]} times, so the answers cannot be "
                 "put in order; serve each one once and whole, as from_sentences does with "
@@ -115,12 +128,18 @@ class Evaluator:
 
 
 def _arranged(outputs: NDArray, part: Part, is_labelled: bool) -> tuple[NDArray, int, list[int]]:
-    """With their axes, that of their rows, and the arrays whose steps they fit: the labels, or
-    without those any of the inputs."""
+    """Returns the outputs with a row axis, that axis, and the arrays whose steps they fit.
+
+    Those arrays are given by number: the labels as 0, or without labels any of the inputs.
+    """
     shapes = {0: part.labels.shape}
     if not is_labelled:
         inputs = enumerate(part.data[: len(part.data) - part.bucket.states])
-        shapes |= {n: a.shape for n, a in inputs if a.ndim == 2 and part.axes[n] == part.axis}
+        shapes |= {
+            number: array.shape
+            for number, array in inputs
+            if array.ndim == 2 and part.axes[number] == part.axis
+        }
     for shape in shapes.values():
         followed = [n for n, other in shapes.items() if other == shape and len(shape) > 1]
         has_steps = len(shape) > 1 and shape[1 - part.axis] > 1
@@ -138,9 +157,11 @@ def _arranged(outputs: NDArray, part: Part, is_labelled: bool) -> tuple[NDArray,
 
 
 def _followed_input(predictions: Iterable[Prediction]) -> int | None:
-    """The one whose steps the outputs fit in every batch, if they have steps."""
+    """Returns the number of the input whose steps the outputs fit in every batch, or None."""
     by_step = [prediction.lengths for prediction in predictions if prediction.lengths]
-    fitting = [n for n in (by_step[0] if by_step else ()) if all(n in each for each in by_step)]
+    if not by_step:
+        return None
+    fitting = [number for number in by_step[0] if all(number in lengths for lengths in by_step)]
     for other in fitting[1:]:
         if any((lengths[other] != lengths[fitting[0]]).any() for lengths in by_step):
             raise LmbucketError(
@@ -151,11 +172,13 @@ def _followed_input(predictions: Iterable[Prediction]) -> int | None:
     return fitting[0] if fitting else None
 
 
-def _numbers(batch: Any, data: Any, served: int, rows: int) -> list[int]:
+def _example_numbers(batch: Any, data: Any, served: int, rows: int) -> list[int]:
+    """Returns the numbers of a batch's examples. `served` examples came before its `rows`."""
     if batch.index is not None:
         return np.asarray(batch.index)[:rows].tolist()
     if isinstance(data, IterableIter):  # a loader has an order of its own, and a list has none
-        is_in_order, data = data.examples() is None, data.source
+        is_in_order = data.examples() is None
+        data = data.source
     else:
         rolls_over = getattr(data, "last_batch_handle", None) == "roll_over"
         is_in_order = getattr(data, "shuffle", None) is False and not rolls_over
@@ -167,8 +190,8 @@ def _numbers(batch: Any, data: Any, served: int, rows: int) -> list[int]:
     )
 
 
-def _examples(data: Any) -> int:
-    """How many there are, or 0 if that is not known."""
+def _example_count(data: Any) -> int:
+    """Returns the number of examples in the data, or 0 if that is not known."""
     if isinstance(data, IterableIter):
         return data.examples() or 0
     if isinstance(data, mx.io.NDArrayIter):

@@ -13,6 +13,7 @@ from lmbucket.models.perplexity import perplexity
 from lmbucket.models.weights import Arrays, get_weights
 from lmbucket.numpy_mode import as_classic
 from lmbucket.reports.progress import Metrics
+from lmbucket.training.identity import resume_error
 from lmbucket.training.learner import StepResult
 from lmbucket.training.loop import Loop, Turn
 from lmbucket.training.module.batches import Part
@@ -43,7 +44,8 @@ class _RunningLoss(mx.metric.EvalMetric):
 
     def _value(self, total: float, count: int) -> tuple[str, float]:
         mean = total / count if count else np.nan
-        return self.name, (perplexity(total, count) or mean) if self.name == "perplexity" else mean
+        value = perplexity(total, count) if self.name == "perplexity" else None
+        return self.name, mean if value is None else value
 
     def get(self) -> tuple[str, float]:
         return self._value(self.sum_metric, self.num_inst)
@@ -53,7 +55,10 @@ class _RunningLoss(mx.metric.EvalMetric):
 
 
 class Fit:
-    """`module` is the BucketingModule, whose `steps`, `history` and `trainer` callbacks read."""
+    """One call of `fit`: it gives the loop its turns, calls the callbacks and validates.
+
+    `module` is the BucketingModule, whose `steps`, `history` and `trainer` the callbacks read.
+    """
 
     loop: Loop  # once the run begins
 
@@ -66,17 +71,17 @@ class Fit:
         eval_metric: Any,
         callbacks: Callbacks,
     ) -> None:
-        self.module, self.epochs, self.settings = module, epochs, settings
-        self._evaluator, self._eval_metric, self._callbacks = evaluator, eval_metric, callbacks
+        self.module = module
+        self.epochs = epochs
+        self.settings = settings
+        self._evaluator = evaluator
+        self._eval_metric = eval_metric
+        self._callbacks = callbacks
         self.task = evaluator.task(epochs.tasks, eval_metric)
         self.task.accumulates = settings.accumulate > 1
         examples = (evaluator.split.example(name, data) for name, data in epochs.tasks.items())
         self.examples: dict[str, Part] = {part.bucket.task: part for part in examples if part}
-        self._metrics = {
-            name: self.task.task_metrics.get(name)
-            or _RunningLoss("perplexity" if loss.is_softmax else "loss", has_global_stats=True)
-            for name, loss in self.task.losses.items()
-        }
+        self._metrics = {name: self._callback_metric(name) for name in self.task.losses}
         self.history: list[dict[str, Any]] = []
         self.best_weights: Arrays = {}  # only for patience, and only where no folder has them
         self.earlier_swaps: list[str] = []  # from before a resume
@@ -84,11 +89,19 @@ class Fit:
         self._served: list[Served] = []
         self._norm = 0.0
 
+    def _callback_metric(self, task: str) -> mx.metric.EvalMetric:
+        if task in self.task.task_metrics:
+            return self.task.task_metrics[task]
+        name = "perplexity" if self.task.losses[task].is_softmax else "loss"
+        return _RunningLoss(name, has_global_stats=True)
+
     def turns(self, accumulate: int) -> Generator[Turn, None, None]:
-        self.module.steps, self.module.history = self.loop.progress.step, self.history
+        self.module.steps = self.loop.progress.step
+        self.module.history = self.history
         if len(self.history) >= self.settings.num_epoch:
             log.info("%s is finished; raise num_epoch to train it further", self.settings.out)
-        while (epoch := len(self.history)) < self.settings.num_epoch:
+        while len(self.history) < self.settings.num_epoch:
+            epoch = len(self.history)
             if not self.epochs.served:
                 self.task.nlls = {}
                 for metric in self._metrics.values():
@@ -111,8 +124,10 @@ class Fit:
         return self._served[-1].parts[0] if self._served else None
 
     def _sums(self) -> dict[str, tuple[float, float]]:
+        """Returns the summed loss and the count of each task that this epoch has trained."""
         sums = self.loop.progress.epoch_sums
-        return {name: sums[key] for name in self.epochs.tasks if (key := f"{name}/{LOSS}") in sums}
+        keys = {task: f"{task}/{LOSS}" for task in self.epochs.tasks}
+        return {task: sums[key] for task, key in keys.items() if key in sums}
 
     def after(self, turn: Turn, result: StepResult | None) -> None:
         self.module.steps = self.loop.progress.step
@@ -127,13 +142,22 @@ class Fit:
                     metric.add(*result.losses[f"{name}/{LOSS}"])
         for number, task, batch, _ in self._served:
             nll, tokens = self._sums().get(task, (0.0, 0))
-            known = {"self": self.module, "batch": batch, "data_batch": batch}
-            known |= {"nll": nll, "tokens": tokens, "epoch": turn.epoch, "history": self.history}
+            local_variables = {
+                "self": self.module,
+                "batch": batch,
+                "data_batch": batch,
+                "nll": nll,
+                "tokens": tokens,
+                "epoch": turn.epoch,
+                "history": self.history,
+            }
+            metric = self._metrics[task]
             for callback in self._callbacks.batch_end:
-                callback(mx.model.BatchEndParam(turn.epoch, number, self._metrics[task], known))
+                callback(mx.model.BatchEndParam(turn.epoch, number, metric, local_variables))
 
     def _end_epoch(self, epoch: int) -> None:
-        bucketed, settings = self.task.bucketed, self.settings
+        bucketed = self.task.bucketed
+        settings = self.settings
         if settings.patience and settings.out is None and not self.loop.progress.stale_epochs:
             self.best_weights = get_weights(bucketed.block)
         if not self._callbacks.epoch_end:
@@ -148,28 +172,32 @@ class Fit:
             callback(epoch, symbol, arguments, {name: arrays[name] for name in statistics})
 
     def validate(self) -> Metrics:
-        progress, epochs = self.loop.progress, self.epochs
-        if not (sums := self._sums()):
+        progress = self.loop.progress
+        epochs = self.epochs
+        sums = self._sums()
+        if not sums:
             raise LmbucketError(
                 f"epoch {len(self.history) + 1} had no real label; check the data, invalid_label "
                 "and ignore_label"
             )
-        result, valid = self.task.results(sums), {}
+        result = self.task.results(sums)
+        valid = {}
         if progress.recent_sums:
             progress.record_steps(len(self.history), self.loop.schedule.rate(0), self._norm)
         if epochs.held_out_tasks:
             limit = epochs.held_out_limit
             scores, sums = self._evaluator.score(epochs.held_out, self._eval_metric, limit)
             result |= {f"valid_{name}": value for name, value in scores.items()}
-            for name, of_task in scores.get("tasks", {"": scores}).items():
-                valid[name or "data"] = of_task | {"loss": sums[name][0] / sums[name][1]}
+            for name, task_scores in scores.get("tasks", {"": scores}).items():
+                loss, count = sums[name]
+                valid[name or "data"] = task_scores | {"loss": loss / count}
         self.history.append(result)
         if self.settings.out is None:  # or the run's monitor says it
             log.info("epoch %d: %s", len(self.history), result)
         return valid
 
     def _rates(self) -> dict[str, dict[str, Any]]:
-        """By parameter, its own settings for the update. Callbacks may change them."""
+        """Returns each parameter's `grad_req` and multipliers, which callbacks may change."""
         return as_json(
             {
                 name: {
@@ -184,10 +212,7 @@ class Fit:
     def _restore_rates(self, first: Mapping[str, Any], latest: Mapping[str, Any]) -> None:
         if self._first_rates not in (first, latest):
             changes = describe_changes(first, self._first_rates)
-            raise LmbucketError(
-                f"{self.settings.out} holds a run with other settings: {'; '.join(changes[:12])}. "
-                "Restore them to resume it, or choose another out"
-            )
+            raise resume_error(self.settings.out, "other settings", changes, "out")
         self._first_rates = dict(first)
         for name, parameter in self.task.bucketed.parameters.items():
             rates = latest[name]
@@ -217,7 +242,8 @@ class Fit:
         if "rates" in state:
             self._restore_rates(*state["rates"])
         self.epochs.load_state_dict(state, len(state["history"]))
-        self.history, self.earlier_swaps = state["history"], state.get("swaps", [])
+        self.history = state["history"]
+        self.earlier_swaps = state.get("swaps", [])
         restored(self.module.trainer.optimizer, state["optimizer"])
         for name, metric in self._metrics.items():
             restored(metric, state["metrics"][name])

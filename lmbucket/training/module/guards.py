@@ -16,7 +16,7 @@ class LayoutError(LmbucketError):
 
 
 def check_layout(part: Part, name: str, layout: str, shape: tuple[int, ...]) -> None:
-    """`shape` is that of a recurrent layer's input."""
+    """Raises if a recurrent layer would read across rows. `shape` is that of its input."""
     steps, rows = shape[layout.index("T")], shape[layout.index("N")]
     if steps == part.width and rows != part.width and rows in part.lengths:
         given = "TN" if part.axes[0] else "NT"
@@ -28,7 +28,10 @@ def check_layout(part: Part, name: str, layout: str, shape: tuple[int, ...]) -> 
 
 
 def check_lookup(part: Part, table: Callable[[], str], size: int, ids: np.ndarray) -> None:
-    """Embedding would clip an id that is outside its table. Only padding may be."""
+    """Raises for an id outside a table, which Embedding would clip, unless it is padding.
+
+    `table` returns the table's name, for the message.
+    """
     outside = (ids < 0) | (ids >= size)
     if outside.any():
         outside &= ~np.isin(ids, part.padding) & ~_stands_for_padding(part, ids)
@@ -41,27 +44,35 @@ def check_lookup(part: Part, table: Callable[[], str], size: int, ids: np.ndarra
 
 
 def _stands_for_padding(part: Part, ids: np.ndarray) -> np.ndarray:
-    """True for ids that the block made from padding, and for positions that no row reaches."""
+    """Returns a mask of ids that the block made from padding, and of positions no row reaches."""
     masks = [  # each is (rows, steps)
         np.isin(array, part.padding).swapaxes(0, axis)
         for array, axis in zip(part.inputs.values(), part.axes, strict=False)
         if array.ndim == 2 and axis >= 0
     ]
-    plain, excused = ids.squeeze(), np.zeros(ids.size, bool)
-    for turn in (np.asarray, np.transpose):
-        by_row = np.atleast_2d(turn(plain))
-        places = np.atleast_2d(turn(np.arange(ids.size).reshape(plain.shape)))
+    squeezed = ids.squeeze()
+    flat_indices = np.arange(ids.size).reshape(squeezed.shape)
+    excused = np.zeros(ids.size, bool)
+    for rows_first in (np.asarray, np.transpose):  # the ids may be in either layout
+        by_row = np.atleast_2d(rows_first(squeezed))
+        places = np.atleast_2d(rows_first(flat_indices))
         fitting = [mask for mask in masks if mask.shape[1:] == by_row.shape[1:]]
-        if fitting and (by_row == by_row[:1]).all():
+        if not fitting:
+            continue
+        if (by_row == by_row[:1]).all():  # positions, which every row shares
             excused[places[:, np.vstack(fitting).all(axis=0)]] = True
-        if fitting and fitting[0].shape == by_row.shape and len(set(by_row[fitting[0]])) == 1:
-            excused[places[fitting[0]]] = True
+        is_padding = fitting[0]
+        if is_padding.shape == by_row.shape and len(set(by_row[is_padding])) == 1:
+            excused[places[is_padding]] = True
     return excused.reshape(ids.shape)
 
 
 def stock_rnn_faults(block: mx.gluon.Block) -> list[str]:
-    """For training on a CPU without the kernels: raises for a wrong gradient, and returns a
-    warning for each layer whose dropout is lost."""
+    """Returns a warning for each recurrent layer whose dropout MXNet would ignore.
+
+    Raises if it would give a layer wrong gradients. Both concern training on a CPU without the
+    kernels.
+    """
     warnings = []
     for name, layer in layers(block):
         if not isinstance(layer, mx.gluon.rnn.rnn_layer._RNNLayer) or layer._num_layers == 1:
@@ -80,8 +91,10 @@ def stock_rnn_faults(block: mx.gluon.Block) -> list[str]:
 
 
 def keep_bias_gradients(block: mx.gluon.Block) -> None:
-    """MKLDNN gives a bias its gradient only if the weight beside it gets one too. So a frozen
-    weight with a learned bias is given an array for one, which nothing reads."""
+    """Gives each frozen weight with a learned bias a gradient array, which nothing reads.
+
+    MKLDNN gives a bias its gradient only if the weight beside it gets one too.
+    """
     for _, layer in layers(block):
         for name, weight in layer._reg_params.items():
             if not name.endswith("weight") or weight.grad_req != "null":

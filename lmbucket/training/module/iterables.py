@@ -16,7 +16,7 @@ from lmbucket.errors import LmbucketError
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_seed
-from lmbucket.training.module.python_state import Generators
+from lmbucket.training.module.python_state import RngState
 
 
 def is_data_iter(data: Any) -> bool:
@@ -24,7 +24,7 @@ def is_data_iter(data: Any) -> bool:
 
 
 def as_data_iter(data: Any, seed: int) -> Any:
-    """A DataIter as it is, and a dict of data by task with each one converted."""
+    """Returns the data as a DataIter, or a dict of data as a dict of DataIters."""
     if isinstance(data, Mapping):
         return {task: as_data_iter(batches, seed) for task, batches in data.items()}
     if is_data_iter(data):
@@ -34,10 +34,11 @@ def as_data_iter(data: Any, seed: int) -> Any:
             "the data must be a DataIter, a DataLoader or an iterable of (*inputs, label) "
             f"batches, not a {type(data).__name__}"
         )
-    return (_ResumableIter if has_state(data) else IterableIter)(data, seed)
+    return _ResumableIter(data, seed) if has_state(data) else IterableIter(data, seed)
 
 
 def require_epochs(name: str, data: Any, epochs: int) -> None:
+    """Raises if the argument `name` holds data that cannot be read `epochs` times."""
     for batches in data.values() if isinstance(data, Mapping) else [data]:
         if epochs > 1 and isinstance(batches, IterableIter) and batches.serves_once:
             raise LmbucketError(
@@ -47,11 +48,15 @@ def require_epochs(name: str, data: Any, epochs: int) -> None:
 
 
 class IterableIter:
-    """Batch-major. While it reads, the global generators of Python and NumPy are ones of its own,
-    seeded for each epoch, so that a loader shuffles alike in a resumed run."""
+    """Serves an iterable's batch-major batches as DataBatches.
+
+    While it reads, the global generators of Python and NumPy are its own, seeded for each epoch, so
+    that a loader shuffles alike in a resumed run.
+    """
 
     def __init__(self, source: Any, seed: int) -> None:
-        self.source, self._seed = source, seed
+        self.source = source
+        self._seed = seed
         self._has_labels = True
         self.serves_once = runs_only_once(source)
         self.init_states = getattr(source, "init_states", ())
@@ -60,10 +65,11 @@ class IterableIter:
         if isinstance(source, DataLoader) and source.collate_fn is None:
             padding = source._padding.value
             self.invalid_label = padding if isinstance(padding, Real) else 0
-        self._epoch, self._served = 0, 0
+        self._epoch = 0
+        self._served = 0
         self._batches: Iterator[Any] | None = None
-        self._held: Any = None  # read ahead, and not yet served
-        self._generators: Generators | None = None
+        self._peeked: Any = None  # read ahead, and not yet served
+        self._generators: RngState | None = None
 
     def __iter__(self) -> "IterableIter":
         return self
@@ -72,20 +78,22 @@ class IterableIter:
         return 0 if self.serves_once else length_hint(self.source)
 
     def __next__(self) -> mx.io.DataBatch:
-        batch, self._held = self._held or self._read(), None
+        batch = self._read() if self._peeked is None else self._peeked
+        self._peeked = None
         self._served += 1
         return batch
 
     def first_batch(self) -> mx.io.DataBatch:
-        """The next one, which is still to be served."""
-        try:
-            self._held = self._held or self._read()
-        except StopIteration:
-            raise LmbucketError("the data has no batch; a generator serves only once") from None
-        return self._held
+        """Returns the next batch, and keeps it to be served."""
+        if self._peeked is None:
+            try:
+                self._peeked = self._read()
+            except StopIteration:
+                raise LmbucketError("the data has no batch; a generator serves only once") from None
+        return self._peeked
 
-    def settle_labels(self, has_labels: bool | None, block_takes: Callable[[int], bool]) -> None:
-        """For prediction, where the last array of a batch may be a label or one more input."""
+    def resolve_labels(self, has_labels: bool | None, block_takes: Callable[[int], bool]) -> None:
+        """Decides, for prediction, whether a batch's last array is a label or one more input."""
         batch = self.first_batch()
         if has_labels is None and batch.label:
             arrays = len(batch.data) + len(batch.label)
@@ -97,19 +105,20 @@ class IterableIter:
             has_labels = not block_takes(arrays)
         if has_labels is False and hasattr(batch, "item"):
             self._has_labels = False
-            self._held = self._batch(batch.item, batch.index)
+            self._peeked = self._batch(batch.item, batch.index)
 
     def reset(self) -> None:
-        """Go to the next epoch, unless the current one has not begun."""
+        """Goes to the next epoch, unless the current one has not begun."""
         if self._served:
             if hasattr(self.source, "reset"):
                 self.source.reset()
-            self._epoch, self._served = self._epoch + 1, 0
-            self._batches = self._held = self._generators = None
+            self._epoch += 1
+            self._served = 0
+            self._batches = self._peeked = self._generators = None
 
     @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        outer = Generators()
+    def _seeded_generators(self) -> Iterator[None]:
+        outer = RngState()
         if self._generators is None:
             seed = keyed_seed(self._seed, "loader", index=self._epoch)
             random.seed(seed)
@@ -119,18 +128,18 @@ class IterableIter:
         try:
             yield
         finally:
-            self._generators = Generators()
+            self._generators = RngState()
             outer.restore()
 
     def _read(self) -> mx.io.DataBatch:
-        with self._own_generators():
+        with self._seeded_generators():
             if self._batches is None:
                 self._batches = self._open()
             index, item = next(self._batches)
         return item if isinstance(item, mx.io.DataBatch) else self._batch(item, index)
 
     def _open(self) -> Iterator[tuple[Any, Any]]:
-        """Each batch with the numbers of its examples, where those are known."""
+        """Returns an iterator of (index, batch). The index numbers the examples, or is None."""
         source = self.source
         if isinstance(source, DataLoader):
             return ((source.index, item) for item in source)
@@ -154,37 +163,41 @@ class IterableIter:
         lengths = self.source.lengths if isinstance(self.source, DataLoader) else None
         if lengths is not None:  # its own collation knows what is padding and what is filler
             batch.pad = self.source.pad
-            lengths = lengths[-1 if label else 0] if isinstance(lengths, tuple) else lengths
+            if isinstance(lengths, tuple):
+                lengths = lengths[-1] if label else lengths[0]
             batch.lengths = (index >= 0).astype(int) if lengths is None else lengths
         return batch
 
     def examples(self) -> int | None:
+        """Returns the size of a loader's dataset, or None if the source has none."""
         dataset = getattr(self.source, "dataset", getattr(self.source, "_dataset", None))
         return len(dataset) if isinstance(dataset, Sized) else None
 
 
 class _ResumableIter(IterableIter):
-    """Over a loader that keeps its own place."""
+    """Serves a loader that saves its own place."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "served": self._served, "loader": self.source.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._batches = self._held = self._generators = None
+        self._batches = self._peeked = self._generators = None
         self.source.load_state_dict(state["loader"])
-        self._epoch, self._served = state["epoch"], state["served"]
+        self._epoch = state["epoch"]
+        self._served = state["served"]
 
 
 def _numbered(loader: Any) -> Iterator[tuple[np.ndarray, Any]]:
-    """Gluon's loader keeps its sampler's numbers to itself, so it is handed a copy of them."""
-    sampler, numbers = loader._batch_sampler, []
+    """Yields (index, batch) from a Gluon loader, by noting what its sampler hands it."""
+    sampler = loader._batch_sampler
+    numbers = []
 
-    def noted() -> Iterator[Any]:
+    def recording_sampler() -> Iterator[Any]:
         for batch in sampler:
             numbers.append(np.array(batch))
             yield batch
 
-    loader._batch_sampler = noted()
+    loader._batch_sampler = recording_sampler()
     try:
         if hasattr(loader, "refresh"):  # which drops what it read ahead, in an unseeded order
             loader.refresh()
@@ -199,7 +212,7 @@ def _numbered(loader: Any) -> Iterator[tuple[np.ndarray, Any]]:
 
 
 def _arrays(field: Any) -> list[NDArray]:
-    """A tuple is opened, as the (ids, lengths) that GluonNLP's padding gives."""
+    """Returns a field's arrays. A tuple is opened, such as GluonNLP's padded (ids, lengths)."""
     if isinstance(field, mx.nd.NDArray):
         return [as_classic(field)]
     if isinstance(field, np.ndarray) and field.ndim and field.dtype.kind in "biuf":
@@ -215,7 +228,7 @@ def _arrays(field: Any) -> list[NDArray]:
 
 
 def _as_input(array: NDArray) -> NDArray:
-    """Lengths are float32, as MXNet's masks want them and as our own iterators serve them."""
+    """Returns lengths as float32, as MXNet's masks want them and our own iterators serve them."""
     if array.ndim == 1 and np.dtype(array.dtype).kind in "iu" and array.asnumpy().max() <= 2**24:
         return array.astype("float32")
     return array

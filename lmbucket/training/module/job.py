@@ -1,5 +1,6 @@
 """A fit as the Job of a run: with a user's iterators, block and optimizer."""
 
+import math
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,10 +45,14 @@ class _TrainersRate(LearningRateSchedule):
 class FitJob(Job):
     task: ModuleTask
     model: Any  # a Model, or why the block cannot be stored as one
-    stream: Any  # the Fit
+    stream: Any  # the Fit, which saves and loads its place as a stream does
     graphs: Mapping[str, str | None] = field(default_factory=dict)  # as `digests` gives them
 
     runs_ahead = False  # callbacks read each step's loss
+
+    @property
+    def fit(self) -> Fit:
+        return self.stream
 
     def identity(self) -> Identity:
         held_out = {name: getattr(data, "fingerprint", None) for name, data in self.valid.items()}
@@ -55,13 +60,15 @@ class FitJob(Job):
             "architecture": "own",
             "network": self._network(),
             "loss": {name or "labels": loss.describe() for name, loss in self.task.losses.items()},
-            "training data": getattr(self.stream.epochs.train, "fingerprint", None),
+            "training data": getattr(self.fit.epochs.train, "fingerprint", None),
             "validation data": held_out,
-            "eval_metric": {name: type(m).__name__ for name, m in self.task.task_metrics.items()},
+            "eval_metric": {
+                name: type(metric).__name__ for name, metric in self.task.task_metrics.items()
+            },
         }
 
     def _network(self) -> dict[str, Any]:
-        """What tells this block from another, whatever names Gluon has given its parts."""
+        """Returns what tells this block from another, whatever names Gluon has given its parts."""
         bucketed = self.task.bucketed
         for name, parameter in bucketed.parameters.items():
             if parameter._deferred_init:
@@ -74,37 +81,42 @@ class FitJob(Job):
         return {"layers": " ".join(kinds), **self.graphs, **shapes}
 
     def optimizer(self, settings: RunSettings, contexts: list[mx.Context]) -> Optimizer:
-        module, task = self.stream.module, self.task
+        module = self.fit.module
+        task = self.task
         fuses = all(runs_kernels(ctx, settings.kernels) for ctx in module.contexts)
         optimizer = TrainerOptimizer(module.trainer, task.bucketed.parameters, settings.clip, fuses)
         task.tracks_rows = optimizer.fuses and len(module.contexts) == 1 and not task.accumulates
         return optimizer
 
     def schedule(self, settings: RunSettings) -> LearningRateSchedule:
-        return _TrainersRate(0.0, trainer=self.stream.module.trainer)
+        return _TrainersRate(0.0, trainer=self.fit.module.trainer)
 
     def steps(self, loop: Loop) -> int | None:
-        epochs, settings = self.stream.epochs, self.stream.settings
+        epochs = self.fit.epochs
+        settings = self.fit.settings
         known = [count for count in (length_hint(epochs.train), epochs.limit) if count]
-        return -(-min(known) // settings.accumulate) * settings.num_epoch if known else None
+        if not known:
+            return None
+        return math.ceil(min(known) / settings.accumulate) * settings.num_epoch
 
     def begin(self, settings: RunSettings, loop: Loop) -> Result:
-        self.stream.loop, loop.progress.step = loop, self.stream.module.steps
+        self.fit.loop = loop
+        loop.progress.step = self.fit.module.steps
         if settings.out is not None:
-            self.stream.state_dict()  # what cannot be saved should say so now
+            self.fit.state_dict()  # what cannot be saved should say so now
         return {}
 
     def turns(self, accumulate: int) -> Generator[Turn, None, None]:
-        return self.stream.turns(accumulate)
+        return self.fit.turns(accumulate)
 
     def after(self, turn: Turn, result: StepResult | None) -> None:
-        self.stream.after(turn, result)
+        self.fit.after(turn, result)
 
     def validate(self, learner: Learner) -> Metrics:
-        return self.stream.validate()
+        return self.fit.validate()
 
     def publish(self, folder: Path, weights: Arrays) -> None:
-        """As `block.load_parameters` reads them, and as a model if there is one."""
+        """Writes the weights for `block.load_parameters`, and a model if the block can be one."""
         bucketed = self.task.bucketed
         our_names = {parameter: name for name, parameter in bucketed.parameters.items()}
         arrays = {
@@ -126,26 +138,29 @@ class FitJob(Job):
         if isinstance(self.model, str):
             return self.model
         # What is stored is the graph for prediction, so it must agree with the block as trained.
-        reason = self.task.bucketed.fault_in_prediction(self.stream.latest_part)
+        reason = self.task.bucketed.fault_in_prediction(self.fit.latest_part)
         return f"it has no graph, since {reason}" if reason else ""
 
     def conclude(self, loop: Loop, best_weights: Arrays) -> tuple[Result, Arrays]:
-        """The block keeps its last weights, unless the run was to end by patience."""
-        progress, fit = loop.progress, self.stream
-        fit.module.steps, fit.module.history = progress.step, fit.history
+        """Returns the result and the best weights, which go into the block only under patience."""
+        progress = loop.progress
+        fit = self.fit
+        fit.module.steps = progress.step
+        fit.module.history = fit.history
         if loop.patience is not None and progress.best_step != progress.step:
             set_weights(self.task.block, best_weights, "the best weights")
         result = progress.summary(len(fit.history))
         result |= {"stopped_early": loop.stopped_early, "valid": progress.best or {}, "test": {}}
         on_kernels = any(": kernels" in swap for swap in fit.swaps)
-        return result | {"kernels": variant() if on_kernels else "stock"}, best_weights
+        result["kernels"] = variant() if on_kernels else "stock"
+        return result, best_weights
 
     def tables(self) -> dict[str, Mapping[str, Any]]:
-        return {"Operators": dict(swap.split(": ", 1) for swap in self.stream.swaps)}
+        return {"Operators": dict(swap.split(": ", 1) for swap in self.fit.swaps)}
 
 
 def digests(bucketed: BucketedBlock, split: Splitter, data: Any) -> dict[str, str | None]:
-    """Of each task's graph, or None where there is none."""
+    """Returns the digest of each task's graph, or None where it has none."""
     graphs: dict[str, str | None] = {}
     for name, iterator in tasks_of(data).items():
         graphs[name or "graph"] = None
@@ -153,7 +168,7 @@ def digests(bucketed: BucketedBlock, split: Splitter, data: Any) -> dict[str, st
             example = split.example(name, iterator)
             trace = bucketed.trial_trace(example) if example else "its data is not described"
             # Folders hold digests of loops that depend on what else their process had built.
-            if not isinstance(trace, str) and not any(n.subgraphs for n in trace.graph.nodes):
+            if not isinstance(trace, str) and not any(node.subgraphs for node in trace.graph.nodes):
                 graphs[name or "graph"] = trace.graph.digest
     return graphs
 

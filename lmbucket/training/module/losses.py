@@ -22,28 +22,38 @@ def softmax_losses(outputs: NDArray, labels: np.ndarray) -> NDArray:
     return -outputs.log_softmax().pick(to_ndarray(labels, outputs.context))
 
 
+def _is_plain_softmax(loss: Any) -> bool:
+    """Returns whether it is Gluon's cross-entropy over classes, with its default settings."""
+    if type(loss) is not _Softmax:
+        return False
+    is_unweighted = not loss._weight or loss._weight == 1
+    return bool(loss._sparse_label and not loss._from_logits and is_unweighted)
+
+
 class LabelLoss:
-    """`loss` gets (labels, width) outputs and the labels, and gives a value for each. None stands
-    for the softmax's cross-entropy."""
+    """A Gluon loss that gives one value for each label.
+
+    `loss` is called with outputs of (labels, width) and with the labels. None stands for the
+    softmax's cross-entropy.
+    """
 
     def __init__(self, loss: Any) -> None:
         if loss is not None and (isinstance(loss, type) or not callable(loss)):
             raise LmbucketError(f"loss must be a Gluon loss, such as L2Loss(), not {loss!r}")
         self._loss: Any = loss
         self._by_class = loss is None or (isinstance(loss, _Softmax) and loss._sparse_label)
-        self.is_softmax = loss is None or (
-            type(loss) is _Softmax
-            and (loss._sparse_label, loss._from_logits, loss._weight or 1) == (True, False, 1)
-        )
+        self.is_softmax = loss is None or _is_plain_softmax(loss)
         self._reads_logits: dict[int, bool] = {}  # by width
 
     @contextmanager
     def _rows_first(self) -> Iterator[None]:
-        """Whatever the layout was. And without Gluon's cached graph, which can lose gradients."""
+        """Makes the loss read rows first, without its cached graph, which can lose gradients."""
         if not isinstance(self._loss, mx.gluon.loss.Loss):
             yield
             return
-        changes = {"_active": False, "_batch_axis": 0} | ({"_axis": -1} if self._by_class else {})
+        changes = {"_active": False, "_batch_axis": 0}
+        if self._by_class:
+            changes["_axis"] = -1
         before = {name: getattr(self._loss, name) for name in changes}
         vars(self._loss).update(changes)
         try:
@@ -52,15 +62,20 @@ class LabelLoss:
             vars(self._loss).update(before)
 
     def describe(self) -> Any:
+        """Returns the loss's name and numeric settings, for a run's identity."""
         if self.is_softmax:
             return "softmax"
         with self._rows_first():
-            own = list(getattr(self._loss, "__dict__", {}).items())
-        settings = {n: v for n, v in own if type(v) in (int, float, bool) and n != "_active"}
+            attributes = dict(getattr(self._loss, "__dict__", {}))
+        settings = {
+            name: value
+            for name, value in attributes.items()
+            if type(value) in (int, float, bool) and name != "_active"
+        }
         return {"name": getattr(self._loss, "__name__", type(self._loss).__name__), **settings}
 
     def width(self, shape: tuple[int, ...], labels: np.ndarray) -> int:
-        """How many outputs the block gives for each label."""
+        """Returns how many outputs the block gives for each label. `shape` is that of them all."""
         leading = labels.shape, (labels.size,)
         if shape[:-1] in leading:
             return shape[-1]
@@ -82,8 +97,10 @@ class LabelLoss:
         )
 
     def reads_logits(self, width: int) -> bool:
-        """Whether it sees outputs as a softmax does, blind to a constant added to them all. A
-        loss with label smoothing is of this kind, and its block then has a perplexity."""
+        """Returns whether the loss is blind to a constant added to all outputs, as a softmax is.
+
+        A loss with label smoothing is of this kind, and its block then has a perplexity.
+        """
         if self.is_softmax or width == 1:
             return self.is_softmax
         if width not in self._reads_logits:
@@ -101,12 +118,17 @@ class LabelLoss:
         return self._reads_logits[width]
 
     def checked(self, labels: np.ndarray, width: int) -> np.ndarray:
-        """MXNet would clip a class that is out of range, and carry on."""
+        """Returns the labels. Raises for a class out of range, which MXNet would clip."""
         if not (self._by_class or self.reads_logits(width)):
             return labels
-        if labels.dtype.kind == "f" and (fractions := labels[labels != labels.round()]).size:
-            raise LmbucketError(f"label {fractions[0]:g} is not a class; give the module a loss")
-        if (outside := labels[(labels < 0) | (labels >= width)]).size:
+        if labels.dtype.kind == "f":
+            fractions = labels[labels != labels.round()]
+            if fractions.size:
+                raise LmbucketError(
+                    f"label {fractions[0]:g} is not a class; give the module a loss"
+                )
+        outside = labels[(labels < 0) | (labels >= width)]
+        if outside.size:
             label = int(outside[0])
             raise LmbucketError(
                 f"label {label} is outside the block's {width} outputs; give the block an output "
@@ -121,18 +143,21 @@ class LabelLoss:
             targets = to_ndarray(labels.astype(outputs.dtype), outputs.context)
             with self._rows_first():
                 losses = as_classic(self._loss(in_current_mode(outputs), in_current_mode(targets)))
-            found = f"shape {losses.shape}" if losses.size != len(labels) else ""
+            problem = f"shape {losses.shape}" if losses.size != len(labels) else ""
         except mx.MXNetError as error:
-            found = cause_of(error)
-        if found:
+            problem = cause_of(error)
+        if problem:
             raise LmbucketError(
-                f"the loss gave {found} for outputs {outputs.shape} and labels {labels.shape}; it "
-                "must give one value for each label"
+                f"the loss gave {problem} for outputs {outputs.shape} and labels {labels.shape}; "
+                "it must give one value for each label"
             )
         return losses
 
     def totals(self, total: float, count: float, nll: float | None = None) -> dict[str, Any]:
-        """`nll` is the sum of the softmax's losses, where that is not `total` and is known."""
+        """Returns a summed loss as the fields of a result: tokens, and nll, perplexity or loss.
+
+        `nll` is the sum of the softmax's losses, where that is not `total` and is known.
+        """
         if not count:
             raise LmbucketError("the iterator gave no real label; check the data and invalid_label")
         results: dict[str, Any] = {"tokens": int(count)}

@@ -11,21 +11,22 @@ import numpy as np
 from lmbucket.backend import NDArray, mx
 from lmbucket.models.graphs.graph import INLINED
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.calling import Block, Caller, watching
+from lmbucket.training.module.calling import Block, Caller, forward_hooks
 from lmbucket.training.module.guards import check_layout, check_lookup
 from lmbucket.training.module.python_state import layers
 
 
 @contextmanager
 def _replaced(module: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """One of MXNet's functions, for this thread and this call alone."""
-    original, thread = getattr(module, name), threading.get_ident()
+    """Replaces one of MXNet's functions within the `with` block, for this thread alone."""
+    original = getattr(module, name)
+    thread = threading.get_ident()
 
-    def either(*arguments: Any, **settings: Any) -> Any:
+    def dispatch(*arguments: Any, **settings: Any) -> Any:
         function = replacement if threading.get_ident() == thread else original
         return function(*arguments, **settings)
 
-    with patch.object(module, name, either):
+    with patch.object(module, name, dispatch):
         yield
 
 
@@ -73,7 +74,7 @@ def _name_of(block: Block, table: NDArray) -> str:
 
 
 def _stop_gradient(data: NDArray, **_: Any) -> NDArray:
-    """MXNet's own can crash the backward pass. This one, too, sends zeros to what came before."""
+    """Stands in for MXNet's, which can crash the backward pass. It too sends back zeros."""
     if not mx.autograd.is_recording() or np.dtype(data.dtype).kind != "f":
         return data.copy().detach()
     return mx.nd.where(mx.nd.zeros(data.shape, data.context), data, data.detach())
@@ -88,7 +89,7 @@ def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[
 
     with ExitStack() as stack:
         stack.enter_context(_unhybridized(head))
-        stack.enter_context(watching(head, see_layer))
+        stack.enter_context(forward_hooks(head, see_layer))
         for name in ("stop_gradient", "BlockGrad"):
             stack.enter_context(_replaced(mx.nd, name, _stop_gradient))
         if checks_ids:
@@ -96,8 +97,8 @@ def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[
         return caller(part.bucket, part.data)
 
 
-def rehearse(caller: Caller, part: Part, training: bool) -> list[NDArray]:
-    """For a call in the mode of prediction, where nothing is dropped and no statistic moves.
+def trial_call(caller: Caller, part: Part, training: bool) -> list[NDArray]:
+    """Calls the block in the mode of prediction, where nothing is dropped and no statistic moves.
 
     The block's Python is told that it is `training`, and so takes the branches that it would.
     """

@@ -11,69 +11,68 @@ from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.graph import input_names
 from lmbucket.models.graphs.program import Program
-from lmbucket.numpy_mode import as_classic, in_classic_mode
+from lmbucket.numpy_mode import in_classic_mode
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.losses import LabelLoss
+from lmbucket.training.module.parameters import Parameters, raw_data
 
-Parameters = Mapping[str, mx.gluon.Parameter]
-Onlooker = Callable[[np.ndarray, NDArray], None]  # is shown the real labels and their outputs
-
-
-def stored(parameter: mx.gluon.Parameter, ctx: mx.Context) -> NDArray:
-    """Its own array. `data` may give another: under weight drop, one with a new mask each time."""
-    return as_classic(parameter._check_and_get(parameter._data, ctx))
-
-
-def zero_gradient(parameter: mx.gluon.Parameter) -> None:
-    """Gluon's `zero_grad` fails on `mx.np` arrays."""
-    for gradient in as_classic(parameter._grad or []):
-        mx.nd.zeros_like(gradient, out=gradient)
+OutputHook = Callable[[np.ndarray, NDArray], None]  # is shown the real labels and their outputs
 
 
 def graph_inputs(part: Part, parameters: Parameters) -> dict[str, NDArray]:
-    """For each of a graph's variables."""
-    given = {name: stored(parameter, part.ctx) for name, parameter in parameters.items()}
+    """Returns the array for each of a graph's variables: the parameters and the part's data."""
+    given = {name: raw_data(parameter, part.ctx) for name, parameter in parameters.items()}
     return given | dict(zip(input_names(len(part.data)), part.data, strict=True))
 
 
 class BlockPass(ABC):
-    """Call `losses` or `whole` once. `states` then holds the block's further outputs."""
+    """One part's way through the block, and back.
+
+    Call `losses` or `output` once. `states` then holds the block's further outputs.
+    """
 
     shape: tuple[int, ...]
     states: list[NDArray]
 
     def __init__(self, part: Part, mode: Mode) -> None:
-        self._part, self._mode = part, mode
+        self._part = part
+        self._mode = mode
         self.old_rows: Mapping[str, np.ndarray] = {}  # the last step's `touched_rows`, if it holds
 
     def touched_rows(self) -> dict[str, np.ndarray]:
-        """By parameter, the only rows with a gradient, where that is known."""
+        """Returns, by parameter, the only rows with a gradient, where that is known."""
         return {}
 
     @abstractmethod
-    def whole(self) -> NDArray:
-        """The block's first output."""
+    def output(self) -> NDArray:
+        """Returns the block's first output, for all rows and steps."""
 
     @abstractmethod
     def _outputs(self, rows: np.ndarray, width: int) -> NDArray:
-        """Those for some of the labels, within autograd."""
+        """Returns the outputs for the labels at the flat indices `rows`, recorded by autograd."""
 
     def _backward(self, outputs: NDArray) -> None:  # noqa: B027  (autograd has done it)
-        """What is left once autograd has reached the outputs."""
+        """Takes the backward pass on from `outputs`, once autograd has reached them."""
 
     def _fused(self, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray | None:
+        """Returns softmax losses from a fused output layer, or None if the pass has none."""
         return None
 
     def losses(
-        self, loss: LabelLoss, scale: float, onlooker: Onlooker | None = None
+        self, loss: LabelLoss, scale: float, output_hook: OutputHook | None = None
     ) -> "np.ndarray | NDArray":
-        """Each real label's. Any gradients are those of `scale` times their sum."""
-        part, mode = self._part, self._mode
-        width, rows = loss.width(self.shape, part.labels), np.flatnonzero(part.real)
+        """Returns each real label's loss. Any gradients are those of `scale` times their sum."""
+        part = self._part
+        mode = self._mode
+        width = loss.width(self.shape, part.labels)
+        rows = np.flatnonzero(part.real)
         labels = loss.checked(part.labels.reshape(-1)[rows], width)
-        if is_empty := not len(rows):  # it still has states to carry, and gradients to set to zero
-            rows, labels, scale = np.zeros(1, int), np.zeros(1, labels.dtype), 0.0
-        losses = self._fused(rows, labels, scale) if loss.is_softmax and not onlooker else None
+        is_empty = not len(rows)
+        if is_empty:  # it still has states to carry, and gradients to set to zero
+            rows = np.zeros(1, int)
+            labels = np.zeros(1, labels.dtype)
+            scale = 0.0
+        losses = self._fused(rows, labels, scale) if loss.is_softmax and not output_hook else None
         if losses is None:
             outputs = self._outputs(rows, width)
             with mode.scope():
@@ -82,21 +81,22 @@ class BlockPass(ABC):
             if mode.has_gradients:
                 mode.backward([scaled])
                 self._backward(outputs)
-            if onlooker and not is_empty:
-                onlooker(labels, outputs)
+            if output_hook and not is_empty:
+                output_hook(labels, outputs)
         return np.zeros(0) if is_empty else losses
 
 
 class StockPass(BlockPass):
-    """`call` gives the block's outputs, from a cached graph or from arrays."""
+    """A pass on MXNet's operators. `call` gives the outputs, from a cached graph or arrays."""
 
     def __init__(self, part: Part, mode: Mode, call: Callable[[Part], list[NDArray]]) -> None:
         super().__init__(part, mode)
         with mode.scope(), part.ctx:
-            self._logits, *after = call(part)
-        self.shape, self.states = self._logits.shape, [state.detach() for state in after]
+            self._logits, *states = call(part)
+        self.shape = self._logits.shape
+        self.states = [state.detach() for state in states]
 
-    def whole(self) -> NDArray:
+    def output(self) -> NDArray:
         return self._logits
 
     def _outputs(self, rows: np.ndarray, width: int) -> NDArray:
@@ -105,7 +105,7 @@ class StockPass(BlockPass):
 
 
 class KernelPass(BlockPass):
-    """`shape` is that of the block's output, and `parameters` are those that the program uses."""
+    """A pass on the kernels. `shape` is that of the output; `program` uses `parameters`."""
 
     def __init__(
         self,
@@ -116,24 +116,29 @@ class KernelPass(BlockPass):
         parameters: Parameters,
     ) -> None:
         super().__init__(part, mode)
-        self._program, self._parameters, self.shape = program, parameters, shape
+        self._program = program
+        self._parameters = parameters
+        self.shape = shape
 
     @in_classic_mode
     def _forward(self, rows: np.ndarray) -> Any:
-        ctx, given = self._part.ctx, graph_inputs(self._part, self._parameters)
+        ctx = self._part.ctx
+        given = graph_inputs(self._part, self._parameters)
         gradients, stale = self._gradients() if self._mode.has_gradients else (None, {})
         self._pass = self._program.forward(given, rows, ctx, self._mode.seed, gradients, stale)
         self.states = self._pass.states()
         return self._pass
 
     def _gradients(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """The arrays to add to, and the rows in them that hold an earlier step's values."""
-        ctx, gradients, stale = self._part.ctx, {}, {}
+        """Returns the arrays to add to, and the rows in them that hold an earlier step's values."""
+        ctx = self._part.ctx
+        gradients = {}
+        stale = {}
         mx.nd.waitall()  # no operator may be left to read or write what the kernels will
         for name, parameter in self._parameters.items():
             if parameter.grad_req != "null":
                 gradients[name] = numpy_view(parameter.grad(ctx), awaits_readers=False)
-                stored(parameter, ctx)._fresh_grad = True  # as autograd marks it for the Trainer
+                raw_data(parameter, ctx)._fresh_grad = True  # as autograd marks it for the Trainer
             if parameter.grad_req == "write":
                 stale[name] = self.old_rows.get(name, ...)
         return gradients, stale
@@ -141,8 +146,9 @@ class KernelPass(BlockPass):
     def touched_rows(self) -> dict[str, np.ndarray]:
         return self._pass.touched_rows()
 
-    def whole(self) -> NDArray:
-        outputs = self._forward(np.arange(np.prod(self._program.shape[:-1], dtype=int))).outputs()
+    def output(self) -> NDArray:
+        all_rows = np.arange(np.prod(self._program.shape[:-1], dtype=int))
+        outputs = self._forward(all_rows).outputs()
         return to_ndarray(outputs.reshape(self.shape), self._part.ctx)
 
     def _fused(self, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray | None:

@@ -21,21 +21,22 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_STATISTIC = 1 << 16  # values; a larger array without a gradient is a frozen weight
 _MOST_ITEMS = 1000  # a longer list or dict, such as a vocabulary, is not looked into
 _CELL_COUNTERS = ("_counter", "_init_counter")  # Gluon's cells number their symbols with these
-_GLUONS_OWN = ("_children", "_forward_hooks", "_forward_pre_hooks", "_scope", "_params")
+_GLUON_INTERNALS = ("_children", "_forward_hooks", "_forward_pre_hooks", "_scope", "_params")
 
 
 def layers(block: mx.gluon.Block, name: str = "") -> Iterator[tuple[str, mx.gluon.Block]]:
-    """The block and all below it, each with its path of attributes."""
+    """Yields the block and all below it, each after its path of attributes."""
     yield name or "the block", block
     for key, child in block._children.items():
         yield from layers(child, f"{name}.{key}" if name else key)
 
 
-class Generators:
-    """The places of Python's and NumPy's global random generators."""
+class RngState:
+    """A snapshot of Python's and NumPy's global random generators."""
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -47,9 +48,12 @@ class Generators:
         return not numpy_stands or self._python != random.getstate()
 
 
-def _holders(block: mx.gluon.Block) -> list[Any]:
-    """All that can change in a block's layers and in what they hold: containers, small NumPy
-    arrays, generators, and the attributes of objects of the user's own classes."""
+def _mutable_objects(block: mx.gluon.Block) -> list[Any]:
+    """Returns all that can change in a block's layers and in what they hold.
+
+    That is containers, small NumPy arrays, generators, and the attributes of objects of the user's
+    own classes.
+    """
     all_layers = [layer for _, layer in layers(block)]
     packages = {type(layer).__module__.partition(".")[0] for layer in all_layers} - {"mxnet"}
     holders: dict[int, Any] = {id(vars(layer)): vars(layer) for layer in all_layers}
@@ -57,7 +61,7 @@ def _holders(block: mx.gluon.Block) -> list[Any]:
         value
         for layer in all_layers
         for name, value in vars(layer).items()
-        if not isinstance(value, _PLAIN) and name not in _GLUONS_OWN
+        if not isinstance(value, _PLAIN) and name not in _GLUON_INTERNALS
     ]
     while waiting:
         value = waiting.pop()
@@ -87,7 +91,7 @@ def _is_small_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.size <= _LARGEST_STATISTIC
 
 
-def _contents(holder: Any) -> Any:
+def _snapshot(holder: Any) -> Any:
     if isinstance(holder, random.Random):
         return None if isinstance(holder, random.SystemRandom) else holder.getstate()
     if isinstance(holder, np.random.RandomState):
@@ -97,7 +101,7 @@ def _contents(holder: Any) -> Any:
     return holder if isinstance(holder, tuple) else copy(holder)
 
 
-def _refill(holder: Any, contents: Any) -> None:
+def _restore(holder: Any, contents: Any) -> None:
     if isinstance(holder, random.Random) and contents is not None:
         holder.setstate(contents)
     elif isinstance(holder, np.random.RandomState):
@@ -114,21 +118,21 @@ def _refill(holder: Any, contents: Any) -> None:
 
 
 class PythonState:
-    """What a block holds, and the global generators, as they are now."""
+    """A snapshot of what a block holds, and of the global generators."""
 
     def __init__(self, block: mx.gluon.Block) -> None:
-        self.generators = Generators()
-        self._saved = [(holder, _contents(holder)) for holder in _holders(block)]
+        self.generators = RngState()
+        self._saved = [(holder, _snapshot(holder)) for holder in _mutable_objects(block)]
 
     def restore(self) -> None:
         self.generators.restore()
         for holder, contents in self._saved:
-            _refill(holder, contents)
+            _restore(holder, contents)
 
 
 @contextmanager
-def undone(block: mx.gluon.Block, start: PythonState | None = None) -> Iterator[None]:
-    """Run from an earlier state, or from the present one, and come back to the present."""
+def restoring_state(block: mx.gluon.Block, start: PythonState | None = None) -> Iterator[None]:
+    """Restores the block's Python state afterwards. With `start`, it begins from that state."""
     present = PythonState(block)
     try:
         if start is not None:
@@ -139,8 +143,8 @@ def undone(block: mx.gluon.Block, start: PythonState | None = None) -> Iterator[
 
 
 @contextmanager
-def arrays_kept(block: mx.gluon.Block) -> Iterator[list[str]]:
-    """Undo what a block's own Python writes to its statistics. Afterwards the list names them."""
+def restoring_statistics(block: mx.gluon.Block) -> Iterator[list[str]]:
+    """Undoes what a block's Python writes to its statistics. The list then names them."""
     copies: dict[str, list[Any]] = {}  # one for each context
     for name, layer in layers(block):
         for attribute, value in vars(layer).items():
@@ -165,16 +169,18 @@ def arrays_kept(block: mx.gluon.Block) -> Iterator[list[str]]:
 
 
 def plain_attributes(block: mx.gluon.Block) -> tuple[Any, ...]:
-    """The numbers, flags and words in a block and its classes, which a trace would freeze."""
+    """Returns the numbers, flags and words in a block and its classes, which a trace freezes."""
     kinds = dict.fromkeys(type(layer) for _, layer in layers(block))
     of_classes = [vars(kind) for kind in kinds if not kind.__module__.startswith("mxnet.")]
     identities = tuple(id(layer) for _, layer in layers(block))
-    return identities, *map(_summary, [*_holders(block), *map(dict, of_classes)])
+    holders = _mutable_objects(block) + [dict(attributes) for attributes in of_classes]
+    return identities, tuple(map(_summary, holders))
 
 
 def _summary(holder: Any) -> Any:
+    """Returns a hashable digest of a mutable object's plain contents."""
     if isinstance(holder, _GENERATORS):
-        return msgspec.json.encode(_contents(holder), enc_hook=np.ndarray.tolist)
+        return msgspec.json.encode(_snapshot(holder), enc_hook=np.ndarray.tolist)
     if isinstance(holder, np.ndarray):
         return holder.tobytes()
     if len(holder) > _MOST_ITEMS:

@@ -37,13 +37,22 @@ class FitSettings(RunSettings):
         return {name: getattr(self, name) for name in names}
 
     def identity(self) -> dict[str, Any]:
-        shared = self._named("seed", "contexts", "clip", "num_batch", "accumulate")
-        labels = self._named("invalid_label", "ignore_label")
-        return {"optimizer": self.optimizer_settings, **shared, **labels}
+        shared = self._named(
+            "seed", "contexts", "clip", "num_batch", "accumulate", "invalid_label", "ignore_label"
+        )
+        return {"optimizer": self.optimizer_settings, **shared}
 
     def as_json(self) -> dict[str, Any]:
         optimizer = dict(self.optimizer_settings)
-        shown = self._named("seed", "clip", "num_epoch", "num_batch", "accumulate", "patience")
-        shown |= self._named("checkpoint_every", "precision")
+        shown = self._named(
+            "seed",
+            "clip",
+            "num_epoch",
+            "num_batch",
+            "accumulate",
+            "patience",
+            "checkpoint_every",
+            "precision",
+        )
         shown["optimizer"] = optimizer.pop("name")
         return shown | optimizer

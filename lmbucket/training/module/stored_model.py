@@ -18,7 +18,7 @@ from lmbucket.training.module.task import ModuleTask
 
 
 class NotStorable(Exception):
-    """Says why."""
+    """The block cannot be stored as a model. The message says why."""
 
 
 def _require_language_model(task: ModuleTask, data: Any) -> None:
@@ -36,14 +36,23 @@ def _require_language_model(task: ModuleTask, data: Any) -> None:
 
 
 def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
-    """Without weights. `example` has the shapes of the default bucket."""
+    """Returns the block as a model without weights, or raises NotStorable.
+
+    `example` has the shapes of the default bucket.
+    """
     _require_language_model(task, data)
     assert example is not None
-    bucketed, bucket = task.bucketed, example.bucket
-    weights = {name: Kind(own.shape, np.float32) for name, own in bucketed.parameters.items()}
+    bucketed = task.bucketed
+    bucket = example.bucket
+    weights = {
+        name: Kind(parameter.shape, np.float32) for name, parameter in bucketed.parameters.items()
+    }
     axes = batch_axes(data.init_states)
-    states = [StateShape(own.shape, at) for own, at in zip(data.init_states, axes, strict=True)]
-    inputs, rows = GraphInputs(data.layout, data.dtype.name, states), data.batch_size
+    states = [
+        StateShape(state.shape, axis) for state, axis in zip(data.init_states, axes, strict=True)
+    ]
+    inputs = GraphInputs(data.layout, data.dtype.name, states)
+    rows = data.batch_size
 
     def graph_at(key: int) -> SymbolGraph:
         trace = bucketed.trial_trace(replace(example, bucket=bucket._replace(key=key)))
@@ -51,8 +60,8 @@ def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
             raise NotStorable(f"it has no graph, since {trace}")
         if '"op": "Custom"' in trace.graph.text:
             raise NotStorable("it has an operator that is written in Python")
-        is_whole = len(trace.graph.heads) > len(states)
-        return trace.graph.first_outputs(1 + len(states) if is_whole else 1)
+        returns_states = len(trace.graph.heads) > len(states)
+        return trace.graph.first_outputs(1 + len(states) if returns_states else 1)
 
     @in_classic_mode
     def runs(graph: SymbolGraph, rows: int, length: int) -> bool:
@@ -63,14 +72,16 @@ def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
             return False
         return shape[:-1] in (given["data"].shape, (rows * length,))
 
-    longest, widest = bucket.key, graph_at(bucket.key)
+    longest = bucket.key
+    widest = graph_at(longest)
     graphs = {key: graph_at(key) for key in getattr(data, "buckets", [longest])}
     if not runs(widest, rows, longest):
         raise NotStorable("the shapes in its graph cannot be worked out")
     same = all(graph == widest for graph in graphs.values())
     if same and runs(widest, rows, 1) and runs(widest, rows, longest + 1):
-        graphs = {0: widest}
-    graphs = {key: own for key, own in graphs.items() if runs(own, rows, key or longest)}
+        graphs = {0: widest}  # the key of a graph that serves every length
+    else:
+        graphs = {key: graph for key, graph in graphs.items() if runs(graph, rows, key)}
     any_rows = runs(widest, 1, longest) and runs(widest, rows + 1, longest)
     carries = isinstance(data, WindowIter) and len(widest.heads) > 1
     used = {name for graph in graphs.values() for name in graph.variables}

@@ -19,10 +19,11 @@ from lmbucket.models.weights import Arrays
 from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_seed
 from lmbucket.training.module.agreement import Purpose
-from lmbucket.training.module.batches import Part
+from lmbucket.training.module.batches import Part, real_labels
 from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
 from lmbucket.training.module.losses import LabelLoss, softmax_losses
-from lmbucket.training.module.passes import BlockPass, zero_gradient
+from lmbucket.training.module.parameters import any_deferred, zero_gradient
+from lmbucket.training.module.passes import BlockPass
 from lmbucket.training.module.windows import CarriedStates
 from lmbucket.training.optimizer import as_float
 
@@ -38,7 +39,7 @@ class ServedBatch(Batch):
 
 
 def by_task(given: Any, tasks: Sequence[str], what: str) -> dict[str, Any]:
-    """One for all tasks, or a dict of them, in which a task that is left out gets None."""
+    """Returns a value for each task, from one for all or from a dict, where None fills gaps."""
     if not isinstance(given, Mapping):
         return dict.fromkeys(tasks, given)
     if "" in tasks:
@@ -47,11 +48,11 @@ def by_task(given: Any, tasks: Sequence[str], what: str) -> dict[str, Any]:
 
 
 def new_metrics(given: Any, tasks: Sequence[str]) -> dict[str, Any]:
-    """By task. A lone task has the very metric that was given."""
+    """Returns a reset metric for each task that has one. A lone task's is not a copy."""
     metrics = {}
-    for task, own in by_task(given, tasks, "metric").items():
-        if own is not None:
-            metrics[task] = mx.metric.create(deepcopy(own) if task else own)
+    for task, metric in by_task(given, tasks, "metric").items():
+        if metric is not None:
+            metrics[task] = mx.metric.create(deepcopy(metric) if task else metric)
             metrics[task].reset()
     return metrics
 
@@ -60,7 +61,9 @@ class ModuleTask(Task):
     diverged_loss = 1e38  # only what is not finite: a user's block may start anywhere
 
     def __init__(self, bucketed: BucketedBlock, losses: Mapping[str, LabelLoss]) -> None:
-        self.block, self.bucketed, self.losses = bucketed.block, bucketed, losses
+        self.block = bucketed.block
+        self.bucketed = bucketed
+        self.losses = losses
         self.carried = CarriedStates()
         self.task_metrics: Mapping[str, Any] = {}
         # By task, for a loss that is not the softmax's: that one's (sum, count) for each batch.
@@ -72,7 +75,7 @@ class ModuleTask(Task):
         self._seeded: int | None = None
 
     def tokens(self, batch: Any) -> int:
-        return sum(int(part.real.sum()) for part in batch.parts)
+        return real_labels(batch.parts)
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {LOSS: self.tokens(batch)}
@@ -95,7 +98,8 @@ class ModuleTask(Task):
                 parameter.grad_req = "add"
                 self.made_to_add.add(parameter)
             if parameter.grad_req == "add":
-                zero_gradient(parameter)
+                for gradient in parameter._grad or ():
+                    zero_gradient(gradient)
             if parameter.grad_req != "null":
                 for array in parameter._data or ():
                     if array._fresh_grad:  # a callback's backward pass wrote to rows of its own
@@ -109,7 +113,7 @@ class ModuleTask(Task):
         self.made_to_add.clear()
 
     def reseed(self, seed: int) -> None:
-        """On all contexts, once a batch: late weights and then dropout draw from one stream."""
+        """Seeds all contexts, once a batch: deferred weights and dropout draw from one stream."""
         if seed != self._seeded:
             mx.random.seed(seed)
         self._seeded = seed
@@ -120,49 +124,56 @@ class ModuleTask(Task):
         return {LOSS: self.total(batch.parts, scales[LOSS], seed)}
 
     def total(self, parts: Sequence[Part], scale: float = 0.0, seed: int | None = None) -> Any:
-        """The summed loss. With a `seed` it trains, and a sum on devices stays there."""
-        task, sums = parts[0].bucket.task, []
+        """Returns the summed loss. With a `seed` it trains, and a sum on devices stays there."""
+        task = parts[0].bucket.task
+        sums = []
         loss = self.losses[task]
         shows_outputs = task in self.task_metrics or not loss.is_softmax
         purpose = Purpose(seed is not None, loss, shows_outputs)
-        for number, part in enumerate(parts):
-            part = self.carried.continued(part)
+        for number, part in enumerate(map(self.carried.continued, parts)):
             with clear_block_failures(part):
                 run = self._start(part, purpose, None if seed is None else (seed, number))
                 run.old_rows = self._touched
-                onlooker = partial(self._see_outputs, task) if shows_outputs else None
-                sums.append(total(run.losses(loss, scale, onlooker)))
+                output_hook = partial(self._update_metrics, task) if shows_outputs else None
+                sums.append(total(run.losses(loss, scale, output_hook)))
             self.carried.keep(part, run.states)
             self._touched = run.touched_rows() if self.tracks_rows else {}
-        if pending := [value for value in sums if isinstance(value, mx.nd.NDArray)]:
-            whole = gathered(pending).sum() + sum(v for v in sums if isinstance(v, float))
-            return float(whole.asscalar()) if seed is None else whole
-        return sum(sums)
+        on_devices = [value for value in sums if isinstance(value, mx.nd.NDArray)]
+        if not on_devices:
+            return sum(sums)
+        on_host = sum(value for value in sums if isinstance(value, float))
+        summed = gathered(on_devices).sum() + on_host
+        return float(summed.asscalar()) if seed is None else summed
 
     def _start(self, part: Part, purpose: Purpose, place: tuple[int, int] | None) -> BlockPass:
-        """In training, `place` is the batch's seed and the part's number."""
+        """Begins a part's pass. In training, `place` is the batch's seed and the part's number."""
         if place is None:
             return self.bucketed.route(part, purpose).start(part, Mode())
         seed, number = place
-        if any(parameter._deferred_init for parameter in self.bucketed.parameters.values()):
+        if any_deferred(self.bucketed.parameters):
             self.reseed(seed)
-        route, part_seed = self.bucketed.route(part, purpose), seed + 1_000_003 * number
+        route = self.bucketed.route(part, purpose)
+        part_seed = seed + 1_000_003 * number
         if route.samples:  # a first-run check may have drawn from the generator
             mx.random.seed(part_seed % 2**31)
         elif route.draws:
             self.reseed(seed)
         return route.start(part, Mode(part_seed, has_gradients=True))
 
-    def _see_outputs(self, task: str, labels: np.ndarray, outputs: NDArray) -> None:
+    def _update_metrics(self, task: str, labels: np.ndarray, outputs: NDArray) -> None:
         loss = self.losses[task]
         if not loss.is_softmax and loss.reads_logits(outputs.shape[1]):
             nll = total(softmax_losses(outputs, labels))
             self.nlls.setdefault(task, []).append((nll, len(labels)))
-        if (metric := self.task_metrics.get(task)) is not None:
+        metric = self.task_metrics.get(task)
+        if metric is not None:
             metric.update([to_ndarray(labels)], [outputs.softmax() if loss.is_softmax else outputs])
 
     def nll_sums(self) -> dict[str, tuple[float, int]]:
-        """By task, for the losses that are not the softmax's. This waits for a device."""
+        """Returns the softmax's summed loss and count for each task that trains on another loss.
+
+        This waits for a device.
+        """
         for task, batches in self.nlls.items():
             nll = sum(as_float(value) for value, _ in batches)
             self.nlls[task] = [(nll, sum(count for _, count in batches))]
@@ -182,7 +193,7 @@ class ModuleTask(Task):
             arrays[name][:] = values
 
     def _further_statistics(self) -> dict[str, NDArray]:
-        """Each context has running statistics of its own, and the weights hold only the first's."""
+        """Returns the further contexts' running statistics. The weights hold only the first's."""
         return {
             f"{name}:{number}": array
             for name, parameter in self.bucketed.parameters.items()
@@ -191,11 +202,17 @@ class ModuleTask(Task):
         }
 
     def results(self, sums: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
-        """From each task's summed loss and count: the totals, and under "tasks" each one's own."""
-        tasks, nlls = {}, self.nll_sums()
+        """Returns a result from each task's summed loss and count.
+
+        With several tasks it holds their totals, and each task's result under "tasks".
+        """
+        nlls = self.nll_sums()
+        tasks = {}
         for task, (loss, count) in sums.items():
             metric = self.task_metrics.get(task)
-            values = {n: float(v) for n, v in metric.get_global_name_value()} if metric else {}
+            values = {}
+            if metric is not None:
+                values = {name: float(value) for name, value in metric.get_global_name_value()}
             nll, seen = nlls.get(task, (None, 0))
             tasks[task] = values | self.losses[task].totals(
                 loss, count, nll if seen == count else None
@@ -204,19 +221,21 @@ class ModuleTask(Task):
             return tasks[""]
         loss = sum(loss for loss, _ in sums.values())
         count = sum(count for _, count in sums.values())
-        whole = LabelLoss(None).totals(loss, count)
+        overall = LabelLoss(None).totals(loss, count)
         if not all(self.losses[task].is_softmax for task in tasks):
-            whole = {"tokens": whole["tokens"]}
-        return whole | {"loss": loss / count, "tasks": tasks}
+            overall = {"tokens": overall["tokens"]}
+        return overall | {"loss": loss / count, "tasks": tasks}
 
 
 def dropout_seed(seed: int, step: int, batch: int = 0) -> int:
-    """For one of the batches of a step, which is counted from 1."""
+    """Returns the seed for one of the batches of a step. Steps are counted from 1."""
     return keyed_seed(seed, "dropout", batch, step - 1)
 
 
 def require_tasks(named: Any, tasks: Sequence[str]) -> None:
-    """A misspelt task's loss or metric would be ignored."""
-    for name in named if isinstance(named, Mapping) and "" not in tasks else ():
+    """Raises if a dict of losses or metrics names an unknown task, which would be ignored."""
+    if not isinstance(named, Mapping) or "" in tasks:
+        return
+    for name in named:
         if name not in tasks:
             raise unknown_choice("task", name, tasks)

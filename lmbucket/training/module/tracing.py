@@ -12,7 +12,7 @@ from lmbucket.models.graphs.graph import SymbolGraph, cause_of, input_names
 from lmbucket.models.weights import named_parameters
 from lmbucket.numpy_mode import EitherModeParameter
 from lmbucket.training.module.batches import Bucket
-from lmbucket.training.module.calling import Block, Caller, flattened, watching
+from lmbucket.training.module.calling import Block, Caller, flattened, forward_hooks
 from lmbucket.training.module.python_state import PythonState, layers, plain_attributes
 
 _MOST_TRACES = 256
@@ -22,7 +22,7 @@ _MODELESS = (_nn.Dense, _nn.Embedding, _nn.LayerNorm, _nn.Activation, _nn.Hybrid
 
 
 class NoGraph(Exception):
-    """Says why the block must run on arrays."""
+    """The block must run on arrays. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Trace:
     start: PythonState | None  # from before the block's Python ran, unless that changed nothing
 
     def give_shapes(self, block: Block, data: Sequence[NDArray]) -> None:
-        """Initialise the parameters that waited for their shapes, without running anything."""
+        """Initialises the parameters that waited for their shapes, without running anything."""
         names = self.symbol.list_arguments() + self.symbol.list_auxiliary_states()
         given = zip(input_names(len(data)), data, strict=True)
         known = {name: array.shape for name, array in given if name in names}
@@ -57,7 +57,7 @@ def call_on_symbols(caller: Caller, bucket: Bucket, inputs: int, training: bool)
 
 
 def _dropped_weight(parameter: Any) -> mx.sym.Symbol:
-    """GluonNLP drops a weight each time that its array is asked for. This is that, as a symbol."""
+    """Returns as a symbol what GluonNLP's weight drop does each time its array is asked for."""
     weight = mx.gluon.Parameter.var(parameter)
     if mx.autograd.is_training() or parameter._mode == "always":
         return mx.sym.Dropout(weight, parameter._rate, parameter._mode, parameter._axes)
@@ -65,7 +65,7 @@ def _dropped_weight(parameter: Any) -> mx.sym.Symbol:
 
 
 def graph_of(block: Block, outputs: Sequence[mx.sym.Symbol], inputs: int) -> SymbolGraph:
-    """With each parameter named by its place in the block."""
+    """Returns the graph of `outputs`, with each parameter named by its place in the block."""
     names = {parameter.name: name for name, parameter in named_parameters(block).items()}
     names |= {name: name for name in input_names(inputs)}
     return SymbolGraph.parse(mx.sym.Group(outputs).tojson(), names)
@@ -76,32 +76,39 @@ class Tracer:
     block is traced for every batch, so that its Python runs as often as it would have."""
 
     def __init__(self, caller: Caller, hybridize: bool) -> None:
-        self._caller, self._hybridize = caller, hybridize
+        self._caller = caller
+        self._hybridize = hybridize
         self.traces: dict[Any, Trace] = {}
 
     def obstacle(self, task: str) -> str:
-        """What rules out a graph before any is tried."""
+        """Returns what rules out a graph before any is tried, or ""."""
         if not self._hybridize:
             return "hybridize is False"
+        if name := self.hooked_layer(task):
+            return f"{name} has forward hooks, which want to see arrays"
+        return ""
+
+    def hooked_layer(self, task: str) -> str:
+        """Returns the name of the first layer that has forward hooks, or ""."""
         for name, layer in layers(self._caller.head(task)):
             if layer._forward_hooks or layer._forward_pre_hooks:
-                return f"{name} has forward hooks, which want to see arrays"
+                return name
         return ""
 
     def __call__(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
-        """Raises NoGraph, and then leaves the block as it was."""
+        """Returns the block's trace for a bucket. If it raises NoGraph, the block is as it was."""
         if obstacle := self.obstacle(bucket.task):
             raise NoGraph(obstacle)
         head = self._caller.head(bucket.task)
-        self._caller.announce(bucket)
+        self._caller.set_bucket(bucket)
         if not isinstance(head, mx.gluon.HybridBlock):
-            return self._traced(bucket, inputs, training)
+            return self._new_trace(bucket, inputs, training)
         attributes = plain_attributes(head)
-        heeded_key = repr(bucket.key) if hasattr(head, "bucket_key") else None
-        key = bucket._replace(key=heeded_key), inputs, training, attributes
+        bucket_key = repr(bucket.key) if hasattr(head, "bucket_key") else None
+        key = bucket._replace(key=bucket_key), inputs, training, attributes
         if key in self.traces:
             return self.traces[key]
-        trace = self._traced(bucket, inputs, training)
+        trace = self._new_trace(bucket, inputs, training)
         assert trace.start is not None
         if plain_attributes(head) == attributes and not trace.start.generators.have_moved():
             if len(self.traces) == _MOST_TRACES:
@@ -109,9 +116,10 @@ class Tracer:
             self.traces[key] = Trace(trace.symbol, trace.graph, None)
         return trace
 
-    def _traced(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
+    def _new_trace(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
         head = self._caller.head(bucket.task)
-        start, switched = PythonState(head), []
+        start = PythonState(head)
+        switched = []  # the layers that were called in another autograd mode
 
         def note_mode(name: str, layer: Block, _: Any) -> None:
             acts_otherwise = mx.autograd.is_training() != training and type(layer) not in _MODELESS
@@ -119,14 +127,13 @@ class Tracer:
                 switched.append(name)
 
         try:
-            with watching(head, note_mode):
+            with forward_hooks(head, note_mode):
                 outputs = call_on_symbols(self._caller, bucket, inputs, training)
             if switched:
                 raise NoGraph(f"it calls {switched[0]} in an autograd mode of its own")
             _require_no_kept_symbols(head)
-            return Trace(
-                mx.sym.Group(outputs), graph_of(self._caller.block, outputs, inputs), start
-            )
+            graph = graph_of(self._caller.block, outputs, inputs)
+            return Trace(mx.sym.Group(outputs), graph, start)
         except (NoGraph, LmbucketError):
             start.restore()
             raise
@@ -142,5 +149,6 @@ def _require_no_kept_symbols(block: Block) -> None:
             continue
         for attribute, value in vars(layer).items():
             kept = flattened(list(value.values()) if isinstance(value, dict) else value)
-            if attribute != "_cached_graph" and any(isinstance(x, mx.sym.Symbol) for x in kept):
+            holds_symbol = any(isinstance(leaf, mx.sym.Symbol) for leaf in kept)
+            if holds_symbol and attribute != "_cached_graph":
                 raise NoGraph(f"{name} keeps a state of its own, in {attribute}")

@@ -10,6 +10,7 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError, unknown_choice
 from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
 from lmbucket.numpy_mode import as_classic
+from lmbucket.training.module.parameters import has_fresh_gradient, zero_gradient
 from lmbucket.training.optimizer import Optimizer, Step, Updates
 
 
@@ -28,20 +29,22 @@ class AdamW(mx.optimizer.Adam):
 
 
 def _next_rule(optimizer: Any, index: int, weight: NDArray, scale: float) -> Rule:
-    """Counts a step of one parameter, as the optimizer's own `update` would."""
+    """Counts a step of one parameter, as the optimizer's `update` would, and returns its rule."""
     optimizer._update_count(index)
-    rate, decay = optimizer._get_lr(index), optimizer._get_wd(index)
+    rate = optimizer._get_lr(index)
+    decay = optimizer._get_wd(index)
     rule = Rule(scale, rate, decay=decay, keeps_gradient=True)
     if isinstance(optimizer, mx.optimizer.SGD):
         return rule._replace(beta1=optimizer.momentum)
     rule = rule._replace(beta1=optimizer.beta1, beta2=optimizer.beta2, epsilon=optimizer.epsilon)
-    if is_adamw := isinstance(optimizer, AdamW):
+    is_adamw = isinstance(optimizer, AdamW)
+    if is_adamw:
         rule = rule._replace(decay=0.0, shrink=1 - rate * decay if weight.ndim > 1 else 1.0)
     return rule.unbiased(optimizer._index_update_count[index], with_epsilon=is_adamw)
 
 
 class _AnyGradient(StockUpdate):
-    """For the norm and the clipping alone. The gradient may be sparse, and of any type."""
+    """Serves only for the norm and the clipping, of a gradient of any type, sparse too."""
 
     def sum_of_squares(self, rows: np.ndarray | None = None) -> "float | NDArray":
         if self.gradient.stype == "default":
@@ -50,7 +53,7 @@ class _AnyGradient(StockUpdate):
 
 
 class _Trainer(mx.gluon.Trainer):
-    """One that can be made before the parameters have values."""
+    """A Trainer that can be made before the parameters have values."""
 
     def __init__(self, contexts: list[mx.Context], *arguments: Any) -> None:
         self.contexts = contexts
@@ -68,25 +71,26 @@ def new_trainer(
         if optimizer.lower() not in known:
             raise unknown_choice("optimizer", optimizer, sorted(known))
         try:
-            optimizer, settings = known[optimizer.lower()](**settings), {}
+            optimizer = known[optimizer.lower()](**settings)
         except TypeError as error:
             raise LmbucketError(
                 f"optimizer_params do not suit {optimizer!r} ({error}); use MXNet's names, such "
                 "as learning_rate and wd"
             ) from error
+        settings = {}
     return _Trainer(contexts, block.collect_params(), optimizer, settings)
 
 
 def is_outdated(trainer: mx.gluon.Trainer | None, block: mx.gluon.Block) -> bool:
-    """Whether we made it before the block got a parameter. A user's may leave some out."""
+    """Returns whether a Trainer of ours lacks one of the block's parameters. A user's may."""
     parameters = set(block.collect_params().values())
     return isinstance(trainer, _Trainer) and not parameters <= set(trainer._params)
 
 
-def _arrays(state: Any) -> Iterator[NDArray]:
+def _state_arrays(state: Any) -> Iterator[NDArray]:
     if isinstance(state, list | tuple):
         for part in state:
-            yield from _arrays(part)
+            yield from _state_arrays(part)
     elif state is not None:
         yield state
 
@@ -103,24 +107,34 @@ class TrainerOptimizer(Optimizer):
         clip: float | None,
         use_kernels: bool,
     ) -> None:
-        self._trainer, self._clip, self._use_kernels = trainer, clip, use_kernels
-        self.parameters = {n: p for n, p in parameters.items() if p.name in trainer._param2idx}
+        self._trainer = trainer
+        self._clip = clip
+        self._use_kernels = use_kernels
+        self.parameters = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if parameter.name in trainer._param2idx
+        }
 
     @cached_property
     def fuses(self) -> bool:
-        optimizer, parameters = self._trainer.optimizer, self.parameters.values()
+        """Whether the C kernel can do the update in the Trainer's place."""
+        optimizer = self._trainer.optimizer
         return (
             self._use_kernels
             and type(self._trainer) in (_Trainer, mx.gluon.Trainer)
             and type(optimizer) in (mx.optimizer.SGD, mx.optimizer.Adam, AdamW)
             and not optimizer.clip_gradient
             and all(
-                p._grad_stype == "default" and np.dtype(p.dtype) == "float32" for p in parameters
+                parameter._grad_stype == "default" and np.dtype(parameter.dtype) == "float32"
+                for parameter in self.parameters.values()
             )
         )
 
     def _moments(self, copy: int, parameter: mx.gluon.Parameter) -> list[NDArray]:
-        updater, index = self._trainer._updaters[copy], self._trainer._param2idx[parameter.name]
+        """Returns the Trainer's state arrays for a parameter on context number `copy`."""
+        updater = self._trainer._updaters[copy]
+        index = self._trainer._param2idx[parameter.name]
         weight = as_classic(parameter.list_data()[copy])
         if index not in updater.states:
             updater.states[index] = updater.optimizer.create_state_multi_precision(index, weight)
@@ -129,15 +143,19 @@ class TrainerOptimizer(Optimizer):
                 updater.states[index], weight.context
             )
         updater.states_synced[index] = True
-        return list(_arrays(updater.states[index]))
+        return list(_state_arrays(updater.states[index]))
 
     def _prepare(self) -> Updates:
-        """Only for the parameters that this step's batches used."""
-        used = {name: p for name, p in self.parameters.items() if _has_gradient(p)}
+        """Returns each context's updates, for the parameters that this step's batches used."""
+        used = {
+            name: parameter
+            for name, parameter in self.parameters.items()
+            if has_fresh_gradient(parameter)
+        }
         for parameter in used.values():
             for weight, gradient in zip(parameter.list_data(), parameter.list_grad(), strict=True):
                 if not weight._fresh_grad:  # this context's rows went another way through the block
-                    mx.nd.zeros_like(as_classic(gradient), out=as_classic(gradient))
+                    zero_gradient(gradient)
                     weight._fresh_grad = True
         self._trainer.allreduce_grads()
         return [
@@ -146,7 +164,8 @@ class TrainerOptimizer(Optimizer):
         ]
 
     def _update(self, copy: int, parameter: mx.gluon.Parameter) -> StockUpdate:
-        weight, gradient = parameter.list_data()[copy], as_classic(parameter.list_grad()[copy])
+        weight = parameter.list_data()[copy]
+        gradient = as_classic(parameter.list_grad()[copy])
         if self.fuses:
             return FusedUpdate(weight, gradient, self._moments(copy, parameter))
         return _AnyGradient(weight, gradient)
@@ -168,10 +187,15 @@ class TrainerOptimizer(Optimizer):
             trainer.update(1, ignore_stale_grad=True)
 
     def get_state(self) -> dict[str, np.ndarray]:
-        """By the parameters' places in the block: their names, and so their indices, may differ."""
-        arrays, counts = {}, self._trainer.optimizer._index_update_count
+        """Returns the moments and counts, by each parameter's place in the block.
+
+        Gluon's names, and so the Trainer's indices, may be others in a resumed run.
+        """
+        counts = self._trainer.optimizer._index_update_count
+        arrays = {}
         for name, parameter in self.parameters.items():
-            if (index := self._trainer._param2idx[parameter.name]) in counts:
+            index = self._trainer._param2idx[parameter.name]
+            if index in counts:
                 arrays[f"{name}:count"] = np.array([counts[index]])
                 for number, moment in enumerate(self._moments(0, parameter)):
                     arrays[f"{name}:{number}"] = moment.asnumpy()
@@ -186,13 +210,10 @@ class TrainerOptimizer(Optimizer):
             optimizer._index_update_count.clear()
             self._trainer._updaters[copy].states.clear()
             for name, parameter in self.parameters.items():
-                if (count := arrays.get(f"{name}:count")) is not None:
+                count = arrays.get(f"{name}:count")
+                if count is not None:
                     index = self._trainer._param2idx[parameter.name]
                     optimizer._index_update_count[index] = int(count[0])
                     for number, moment in enumerate(self._moments(copy, parameter)):
                         saved = mx.nd.array(arrays[f"{name}:{number}"], ctx, moment.dtype)
                         saved.tostype(moment.stype).copyto(moment)
-
-
-def _has_gradient(parameter: mx.gluon.Parameter) -> bool:
-    return parameter.grad_req != "null" and any(copy._fresh_grad for copy in parameter._data or ())

@@ -24,7 +24,7 @@ class CarriedStates:
         self._states = {}
 
     def continued(self, part: Part) -> Part:
-        """With the last window's states in place of the first ones, if it goes on from there."""
+        """Returns the part with the last window's states, if it goes on from that window."""
         states = self._states.get(f"{part.bucket.task}/{part.ctx}")
         if not (part.continues and states):
             return part
@@ -32,14 +32,15 @@ class CarriedStates:
         return replace(part, data=[*inputs, *(state.as_in_context(part.ctx) for state in states)])
 
     def keep(self, part: Part, outputs: list[NDArray]) -> None:
-        """`outputs` followed the logits. The first are the states, and any others are not used."""
+        """Keeps the states for the next window: the first of the `outputs` after the logits."""
         count = part.bucket.states
         if part.continues is None or not count or not outputs:
             return
-        given, returned = ([a.shape for a in arrays] for arrays in (part.data[-count:], outputs))
-        if returned[:count] != given:
+        given = [state.shape for state in part.data[-count:]]
+        returned = [state.shape for state in outputs[:count]]
+        if returned != given:
             raise LmbucketError(
-                f"the block was given states of shapes {given}, and returned {returned[:count]} "
+                f"the block was given states of shapes {given}, and returned {returned} "
                 "after its logits; return the new states there, in the order of init_states"
             )
         self._states[f"{part.bucket.task}/{part.ctx}"] = outputs[:count]
@@ -58,21 +59,26 @@ class CarriedStates:
 
 
 @contextmanager
-def states_lent(caller: Caller, *datasets: Any) -> Iterator[None]:
-    """For this call, a WindowIter without `init_states` serves those of the block's
-    `begin_state`. The block would otherwise begin every window afresh."""
+def using_begin_state(caller: Caller, *datasets: Any) -> Iterator[None]:
+    """Has each WindowIter without `init_states` serve the block's `begin_state`, for a time.
+
+    The block would otherwise begin every window afresh.
+    """
     with ExitStack() as stack:
-        for data in filter(lambda data: data is not None, datasets):
+        for data in datasets:
+            if data is None:
+                continue
             for task, iterator in tasks_of(data).items():
                 if isinstance(iterator, WindowIter) and not iterator.init_states:
                     stack.callback(setattr, iterator, "init_states", ())
-                    _lend(caller.head(task), iterator)
+                    _set_init_states(caller.head(task), iterator)
         yield
 
 
-def _lend(block: mx.gluon.Block, iterator: WindowIter) -> None:
+def _set_init_states(block: mx.gluon.Block, iterator: WindowIter) -> None:
     rows = iterator.batch_size
-    states, wider = (flattened(first_states(block, count)) for count in (rows, rows + 1))
+    states = flattened(first_states(block, rows))
+    wider = flattened(first_states(block, rows + 1))  # to see which axis is the batch
     if not states or not (takes(block, 2) or takes(block, 1 + len(states))):
         return
     descriptions = []
@@ -81,4 +87,5 @@ def _lend(block: mx.gluon.Block, iterator: WindowIter) -> None:
             "C" if a == b else "N" for a, b in zip(state.shape, other.shape, strict=True)
         )
         descriptions.append(mx.io.DataDesc(f"state{number}", state.shape, state.dtype, layout))
-    iterator.init_states, iterator.init_state_arrays = descriptions, states
+    iterator.init_states = descriptions
+    iterator.init_state_arrays = states

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from threading import Timer
 from typing import Any, TypeVar
@@ -19,8 +19,11 @@ T = TypeVar("T")
 
 
 @contextmanager
-def _watched(seconds: float) -> Iterator[None]:
-    """KVStore waits for ever on a dead peer, and the waiting thread cannot be interrupted."""
+def _watchdog(seconds: float) -> Iterator[None]:
+    """Ends the process if the block takes longer than `seconds`.
+
+    KVStore waits for ever on a dead peer, and the waiting thread cannot be interrupted.
+    """
 
     def give_up() -> None:
         log.error(
@@ -29,27 +32,33 @@ def _watched(seconds: float) -> Iterator[None]:
         )
         os._exit(2)
 
-    with ExitStack() as stack:
-        stack.callback((timer := Timer(seconds, give_up)).cancel)
+    timer = Timer(seconds, give_up)
+    try:
         timer.start()
         yield
+    finally:
+        timer.cancel()
 
 
 class WorkerGroup:
-    """With several workers, every one of them must make each call, in the same order.
+    """The contexts and worker processes that share each batch.
 
-    Without a `timeout` to wait for others by, this process works alone.
+    With several workers, every one of them must make each call, in the same order. Without a
+    `timeout` to wait for others by, this process works alone.
     """
 
     def __init__(self, contexts: list[mx.Context], timeout: float | None = None) -> None:
-        self.contexts, self.rank, self.workers = contexts, 0, 1
+        self.contexts = contexts
+        self.rank = 0
+        self.workers = 1
         self._keys: dict[object, int] = {}
         self._waiting: Callable[[], AbstractContextManager[None]] = nullcontext
         self._store: Any = None
         on_gpus = contexts[0].device_type == "gpu"
         self._distributed = False
         if timeout and os.environ.get("DMLC_ROLE") == "worker":
-            self._distributed, self._waiting = True, partial(_watched, timeout)
+            self._distributed = True
+            self._waiting = partial(_watchdog, timeout)
             with self._waiting():
                 self._store = mx.kv.create("dist_device_sync" if on_gpus else "dist_sync")
             self.rank, self.workers = self._store.rank, self._store.num_workers
@@ -65,12 +74,12 @@ class WorkerGroup:
         return self.workers * len(self.contexts)
 
     def leave(self) -> None:
-        """Freeing a distributed store waits for the other workers, so all must do it together."""
+        """Frees the store. A distributed one waits for the other workers, so all must call this."""
         with self._waiting():
             self._store = None
 
     def places(self) -> Iterator[tuple[int, mx.Context]]:
-        """This worker's contexts, each with the number of the shard that it takes."""
+        """Yields this worker's contexts, each after the number of the shard that it takes."""
         return enumerate(self.contexts, self.rank * len(self.contexts))
 
     def shards(self, batch: Batch) -> Iterator[tuple[int, mx.Context, Batch]]:
@@ -87,14 +96,17 @@ class WorkerGroup:
             return
         with self._waiting():
             gradients = [parameter.list_grad() for parameter in parameters.values()]
-            keys = [self._key(n, each[0]) for n, each in zip(parameters, gradients, strict=True)]
+            keys = [
+                self._key(name, copies[0])
+                for name, copies in zip(parameters, gradients, strict=True)
+            ]
             self._store.push(keys, gradients)  # with no optimizer set, the server keeps the sum
             self._store.pull(keys, out=gradients)
             if self._distributed or any(map(is_host, self.contexts)):
                 mx.nd.waitall()  # for the timeout to see it, or for the kernels to read it
 
     def sum(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Numbers or arrays added up over the workers in float64, the same on all of them."""
+        """Returns the numbers or arrays summed over the workers in float64, alike on all."""
         if not self._distributed or not values:
             return dict(values)
         arrays = {name: np.asarray(value, np.float64) for name, value in sorted(values.items())}
@@ -124,7 +136,11 @@ class WorkerGroup:
             return shared.asnumpy()
 
     def from_leader(self, work: Callable[[], T], shape: Any) -> T:
-        """The leader alone does `work`; all get its result (as JSON of `shape`) or its error."""
+        """Runs `work` on the leader alone. Returns its result, or raises its error, on every
+        worker.
+
+        The result travels as JSON, and `shape` is its type.
+        """
         if not self._distributed:
             return work()
         outcome: tuple[Any, str | None] = None, None
@@ -134,7 +150,7 @@ class WorkerGroup:
         except LmbucketError as error:
             outcome = None, str(error)
         text = np.frombuffer(msgspec.json.encode(outcome), np.uint8)
-        size = int(self.sum({"size": len(text) * self.leads})["size"])
+        size = int(self.sum({"size": len(text) if self.leads else 0})["size"])
         text = self._broadcast(np.resize(text, size)).astype(np.uint8)
         result, problem = msgspec.json.decode(text.tobytes())
         if problem is not None:

@@ -49,7 +49,7 @@ class _Member:
 
 
 def cluster_environment(workers: int) -> dict[str, str]:
-    """The DMLC variables of a job on loopback, with a port that is free now."""
+    """Returns the DMLC variables of a job on loopback, with a port that is free now."""
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         port = probe.getsockname()[1]
@@ -64,8 +64,11 @@ def cluster_environment(workers: int) -> dict[str, str]:
 
 
 def inherited_environment() -> dict[str, str]:
-    """Ours, without what would make KVStore listen elsewhere: it binds `PORT`, which hosting
-    services set for web servers, and every address under `DMLC_USE_KUBERNETES`."""
+    """Returns this process's environment, without what would make KVStore listen elsewhere.
+
+    KVStore binds `PORT`, which hosting services set for web servers, and every address under
+    `DMLC_USE_KUBERNETES`.
+    """
     return {
         name: value
         for name, value in os.environ.items()
@@ -74,7 +77,10 @@ def inherited_environment() -> dict[str, str]:
 
 
 def _start(name: str, call: list[str], environment: dict[str, str], stack: ExitStack) -> _Member:
-    """Run code with arguments, on our own import path; `-m` would search the current folder."""
+    """Starts a member, which `stack` ends. `call` is Python code and then its arguments.
+
+    The code runs on our own import path; `-m` would search the current folder.
+    """
     code, *arguments = call
     output = tempfile.TemporaryFile()  # noqa: SIM115  (closed when the member ends)
     process = subprocess.Popen(
@@ -110,7 +116,7 @@ def _check_alive(members: list[_Member]) -> None:
 
 
 def worker_contexts(ctx: str, workers: int) -> list[str]:
-    """Several GPUs are shared out, so that each worker has its own."""
+    """Returns each worker's `ctx`. Several GPUs are shared out, so that each has its own."""
     names = [name.strip() for name in ctx.split(",")]
     if len(names) == 1 or not all(name.startswith("gpu") for name in names):
         return [ctx] * workers
@@ -119,25 +125,26 @@ def worker_contexts(ctx: str, workers: int) -> list[str]:
             f"{workers} workers cannot each have as many GPUs of their own from {ctx}; change "
             "--workers or --ctx"
         )
-    each = len(names) // workers
-    return [",".join(names[at : at + each]) for at in range(0, len(names), each)]
+    per_worker = len(names) // workers
+    starts = range(0, len(names), per_worker)
+    return [",".join(names[start : start + per_worker]) for start in starts]
 
 
 def supervise(settings: RunSettings) -> dict[str, Any]:
-    values = {name: own for name, own in settings.as_json().items() if name in settings.given}
+    values = {name: value for name, value in settings.as_json().items() if name in settings.given}
     if "-" in values.values():
         raise LmbucketError("workers cannot share standard input; `prepare` it into a store first")
     environment = cluster_environment(settings.workers)
     threads = settings.threads or max(1, thread_count() // settings.workers)
     shape = f"{type(settings).__module__}:{type(settings).__qualname__}"
     calls = [
-        [_WORK, shape, msgspec.json.encode(values | {"ctx": own}).decode(), str(number)]
-        for number, own in enumerate(worker_contexts(settings.ctx, settings.workers))
+        [_WORK, shape, msgspec.json.encode(values | {"ctx": ctx}).decode(), str(number)]
+        for number, ctx in enumerate(worker_contexts(settings.ctx, settings.workers))
     ]
     with ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
         serving = {**environment, "OMP_NUM_THREADS": "1"}
-        hubs = [_start(role, [_SERVE], serving, stack) for role in ("scheduler", "server")]
+        services = [_start(role, [_SERVE], serving, stack) for role in ("scheduler", "server")]
         working = {**environment, "OMP_NUM_THREADS": str(threads)}
         workers = [_start(f"worker {n}", call, working, stack) for n, call in enumerate(calls)]
         told = False
@@ -148,7 +155,7 @@ def supervise(settings: RunSettings) -> dict[str, Any]:
                     worker.process.send_signal(signal.SIGTERM)
             if told and any(worker.process.poll() == -signal.SIGTERM for worker in workers):
                 raise Interrupted("stopped outside training, with nothing to save", signals[0])
-            _check_alive(workers + hubs)
+            _check_alive(workers + services)
             time.sleep(0.05)
         outcomes = [worker.outcome() for worker in workers]
     if "stopped" in outcomes[0]:
@@ -158,7 +165,7 @@ def supervise(settings: RunSettings) -> dict[str, Any]:
 
 
 def work(shape: str, settings: str, number: str) -> None:
-    """As a worker, whose one line of standard output tells the supervisor how it ended."""
+    """Runs a worker, whose one line of standard output tells the supervisor how it ended."""
     handler = logging.StreamHandler()
     if number != "0":  # notices about the data would come once from each worker
         handler.addFilter(lambda record: record.module in _ABOUT_THE_RUN)

@@ -29,7 +29,10 @@ _COUNTED_AT_A_TIME = 1 << 22
 
 
 class PretrainData:
-    """Without a tokenizer, one is taken from the settings or learnt from the training files."""
+    """Loads the tasks' files, and makes their streams.
+
+    Without a tokenizer, one is taken from the settings or learnt from the training files.
+    """
 
     def __init__(
         self,
@@ -37,8 +40,10 @@ class PretrainData:
         tasks: dict[str, TaskSettings],
         tokenizer: Tokenizer | None,
     ) -> None:
-        self._settings, self._tasks = settings, tasks
-        self._held_out, self._bad_pairs = settings.held_out(tasks.values()), 0
+        self._settings = settings
+        self._tasks = tasks
+        self._held_out = settings.held_out(tasks.values())
+        self._bad_pairs = 0
         documents = list({task.train: None for task in tasks.values() if task.reads_documents})
         if tokenizer is None:
             stores = self._with_new_tokenizer(documents)
@@ -67,7 +72,7 @@ class PretrainData:
         )
 
     def _with_new_tokenizer(self, documents: list[str]) -> list[Store]:
-        """The documents' stores, then perhaps one of the pairs' text, whose words count too."""
+        """Returns the documents' stores, and perhaps one of the pairs, whose words count too."""
         options: TextOptions = self._settings
         tables = [task for task in self._tasks.values() if not task.reads_documents]
         if not documents:
@@ -96,7 +101,7 @@ class PretrainData:
             yield from read_labelled_pairs(path, bad=bad, **self._pair_options(task))
 
     def streams(self, split: str, max_length: int) -> dict[str, PairStream]:
-        """A stream for each task that has this split. Held-out ones do not depend on the seed."""
+        """Returns a stream for each task that has this split. Held-out ones ignore the seed."""
         streams = {}
         for number, (name, task) in enumerate(self._tasks.items()):
             if getattr(task, split) is None:
@@ -117,9 +122,15 @@ class PretrainData:
     def _stream(self, task: TaskSettings, source: str, options: dict[str, Any]) -> PairStream:
         settings = self._settings
         if not task.reads_documents:
-            options |= {"ranking": task.kind == "ranking", "held_out": self._held_out}
-            options |= {"skip_bad_records": settings.skip_bad_records, **self._pair_options(task)}
-            stream = LabelledPairStream(source, self.tokenizer, **options)
+            stream = LabelledPairStream(
+                source,
+                self.tokenizer,
+                ranking=task.kind == "ranking",
+                held_out=self._held_out,
+                skip_bad_records=settings.skip_bad_records,
+                **self._pair_options(task),
+                **options,
+            )
             self._bad_pairs += stream.bad_records
             return stream
         if source not in self._stores:
@@ -143,25 +154,23 @@ class PretrainData:
         )
 
     def reports(self, fine_tunes: bool) -> dict[str, Any]:
-        """On the documents' unknown words, and on the bad records of all files."""
-        stores = {
-            split: {
-                name: self._stores[path]
-                for name, task in self._tasks.items()
-                if (path := getattr(task, split)) in self._stores
-            }
-            for split in ("train", "valid", "test")
-        }
-        found = text_reports(self._tasks, stores, fine_tunes)
-        skipped = found.get("bad_records", 0) + self._bad_pairs
-        return found | ({"bad_records": skipped} if skipped else {})
+        """Returns reports on the documents' unknown words, and on the bad records of all files."""
+        stores = {split: self._stores_of(split) for split in ("train", "valid", "test")}
+        reports = text_reports(self._tasks, stores, fine_tunes)
+        skipped = reports.get("bad_records", 0) + self._bad_pairs
+        return reports | {"bad_records": skipped} if skipped else reports
+
+    def _stores_of(self, split: str) -> dict[str, Store]:
+        paths = {name: getattr(task, split) for name, task in self._tasks.items()}
+        return {name: self._stores[path] for name, path in paths.items() if path in self._stores}
 
     def unigram_losses(self) -> dict[str, np.ndarray]:
-        """By task, each word's loss under add-one counts of the training text's ordinary words."""
+        """Returns, by task, each word's loss under add-one counts of its text's ordinary words."""
         losses = {}
         for name, task in self._tasks.items():
             if "masked_words" in task.heads:
-                tokens, counts = self._stores[task.train].tokens, np.ones(len(self.tokenizer.vocab))
+                tokens = self._stores[task.train].tokens
+                counts = np.ones(len(self.tokenizer.vocab))
                 for start in range(0, len(tokens), _COUNTED_AT_A_TIME):
                     part = tokens[start : start + _COUNTED_AT_A_TIME]
                     counts += np.bincount(part, minlength=len(counts))

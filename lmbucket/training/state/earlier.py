@@ -12,28 +12,35 @@ from lmbucket.training.state.run_folder import Checkpoints, RunRecord, read_reco
 
 
 def _meant_language(saved: str | None) -> str | None:
-    """A stored run may spell its language in any way. One that is none had the English rules."""
+    """Returns the code of a stored run's language, which it may spell in any way.
+
+    A run whose language is not known had the English rules.
+    """
     try:
-        return saved and language_code(saved)
+        return language_code(saved) if saved else saved
     except LmbucketError:
         return "en"
 
 
 def resumed_record(settings: RunSettings, alike_in: Sequence[str]) -> RunRecord | None:
-    """If the folder holds a run to go on with, in which these settings were the same."""
+    """Returns the record of the run that these settings would resume.
+
+    Returns None if there is no such run, or if it differs in a setting that `alike_in` names.
+    """
     if settings.out is None or not Checkpoints(settings.folder).paths():
         return None
-    record, now = read_record(settings.folder), settings.as_json()
-    defaults = {each.name: each.default for each in fields(settings)}
+    record = read_record(settings.folder)
     if record is None:
         return None
-    saved = record.settings | {"language": _meant_language(record.settings.get("language"))}
-    before = (saved.get(name, defaults[name]) for name in alike_in)
-    return (
-        record
-        if [now[name] or None for name in alike_in] == [own or None for own in before]
-        else None
-    )
+    defaults = {field.name: field.default for field in fields(settings)}
+    saved = defaults | record.settings
+    saved["language"] = _meant_language(record.settings.get("language"))
+    now = settings.as_json()
+    for name in alike_in:
+        are_both_unset = not now[name] and not saved[name]
+        if now[name] != saved[name] and not are_both_unset:
+            return None
+    return record
 
 
 def resumes(settings: RunSettings) -> bool:
@@ -41,7 +48,10 @@ def resumes(settings: RunSettings) -> bool:
 
 
 def resumed_tokenizer(settings: RunSettings) -> Tokenizer | None:
-    """Its file may have moved since, and another release may learn another from the same text."""
+    """Returns the tokenizer in the folder of the run that is being resumed, or None.
+
+    Its first file may have moved since, and another release may learn another from the same text.
+    """
     if resumed_record(settings, (*TOKENIZER_SETTINGS, *TEXT_RULES, "unit", "init")):
         with suppress(LmbucketError):  # it is then made anew, and checked by the data's fingerprint
             return Tokenizer.load(settings.folder)

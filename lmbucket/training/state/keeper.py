@@ -20,24 +20,33 @@ from lmbucket.training.state.run_folder import Checkpoints, Header, RunRecord
 
 
 class Keeper(Observer):
-    """The checkpoint is the truth: the model and the metrics are written from it, after it."""
+    """Checkpoints a loop as it runs, and resumes it.
+
+    The checkpoint is the truth: the model and the metrics are written from it, after it.
+    """
 
     def __init__(self, settings: RunSettings, job: Job, loop: Loop, identity: Identity) -> None:
-        self._settings, self._job, self._identity = settings, job, identity
-        self.loop, self._group = loop, loop.learner.group
+        self._settings = settings
+        self._job = job
+        self._identity = identity
+        self.loop = loop
+        self._group = loop.learner.group
         self._checkpoints = Checkpoints(settings.folder, settings.keep_checkpoints)
         self.best_weights: Arrays = {}
         self._monitor: Monitor | None = None
 
     def resume(self) -> None:
-        """From the newest whole checkpoint, if there is one. A refusal comes before any writing."""
-        folder, found = self._settings.folder, dict[str, np.ndarray]()
+        """Loads the newest whole checkpoint, if any. A refusal comes before any writing."""
+        folder = self._settings.folder
+        leaders_arrays: dict[str, np.ndarray] = {}
 
         def read() -> Header | None:
-            header, arrays = self._checkpoints.newest() or (None, {})
-            if header is not None:
-                require_same(header.identity, self._identity, self.loop.schedule, folder)
-                found.update(arrays)
+            checkpoint = self._checkpoints.newest()
+            if checkpoint is None:
+                return None
+            header, arrays = checkpoint
+            require_same(header.identity, self._identity, self.loop.schedule, folder)
+            leaders_arrays.update(arrays)
             return header
 
         def write() -> None:
@@ -46,8 +55,9 @@ class Keeper(Observer):
                 log.info("resuming from step %d", header.progress.step)
                 self._job.publish(self._settings.folder, self.best_weights)
 
-        if (header := self._group.from_leader(read, Header | None)) is not None:
-            state = run_folder.regroup(self._group.arrays_from_leader(found))
+        header = self._group.from_leader(read, Header | None)
+        if header is not None:
+            state = run_folder.regroup(self._group.arrays_from_leader(leaders_arrays))
             self._job.stream.load_state_dict(header.data_state)
             self.loop.learner.set_state(state)
             self.loop.progress = header.progress
@@ -66,17 +76,15 @@ class Keeper(Observer):
             if self._group.leads:
                 self._monitor = Monitor(self._settings.folder, self.loop.progress, steps)
                 stack.enter_context(self._monitor.open(self._settings.tensorboard))
-            self._signals, self._saved_at = (
-                stack.enter_context(deferred_signals()),
-                time.monotonic(),
-            )
+            self._signals = stack.enter_context(deferred_signals())
+            self._saved_at = time.monotonic()
             turns = stack.enter_context(closing(self._job.turns(self._settings.accumulate)))
             self.loop.run(turns, self)
             if self._monitor:
                 self._monitor.write_metrics()
 
     def votes(self) -> dict[str, float]:
-        """Workers save and stop together, so what one of them sees is put to all."""
+        """Returns this worker's reasons to save or stop. Workers do either together."""
         return {
             "due": time.monotonic() - self._saved_at > 60 * self._settings.checkpoint_minutes,
             "interrupt": signal.SIGINT in self._signals,
@@ -85,14 +93,16 @@ class Keeper(Observer):
 
     def after(self, turn: Turn, result: StepResult | None) -> None:
         self._job.after(turn, result)
-        step, every = self.loop.progress.step, self._settings.checkpoint_every
+        step = self.loop.progress.step
+        every = self._settings.checkpoint_every
         votes = {name for name, count in result.votes.items() if count} if result else set()
         if self._monitor and result and self.loop.latest:
             self._monitor.stepped(turn.epoch, self.loop.latest.losses)
         if self._monitor and turn.ends_epoch:
             self._monitor.ended_epoch(turn.epoch)
         ends_run = step == self.loop.schedule.stop
-        if turn.ends_epoch or ends_run or votes or (result and every and step % every == 0):
+        is_due = result and every and step % every == 0
+        if turn.ends_epoch or ends_run or votes or is_due:
             self._save()
         if votes - {"due"} and not ends_run:
             raise Interrupted(

@@ -31,7 +31,7 @@ class RunRecord:
 
 
 def read_record(folder: Path) -> RunRecord | None:
-    """None also for a damaged one, where checkpoints can stand in for it."""
+    """Returns the run's record, or None if it is missing, or damaged beside checkpoints."""
     if not (folder / RECORD).exists():
         return None
     try:
@@ -48,7 +48,7 @@ def write_record(folder: Path, record: RunRecord) -> None:
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Hold a new, empty or earlier run's folder. The lock is the kernel's, and dies with us."""
+    """Locks a new, empty or earlier run's folder. The system frees the lock if we die."""
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -96,7 +96,11 @@ class Header:
 
 
 def flatten(groups: Mapping[str, Arrays]) -> dict[str, np.ndarray]:
-    return {f"{group}/{name}": own[name] for group, own in groups.items() for name in own}
+    return {
+        f"{group}/{name}": array
+        for group, arrays in groups.items()
+        for name, array in arrays.items()
+    }
 
 
 def regroup(arrays: Arrays) -> dict[str, dict[str, np.ndarray]]:
@@ -109,10 +113,11 @@ def regroup(arrays: Arrays) -> dict[str, dict[str, np.ndarray]]:
 
 class Checkpoints:
     def __init__(self, model_folder: Path, keep: int = 3) -> None:
-        self._folder, self._keep = model_folder / "checkpoints", keep
+        self._folder = model_folder / "checkpoints"
+        self._keep = keep
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """Returns the checkpoints' files, oldest first."""
         return sorted(self._folder.glob(f"step-{'[0-9]' * 10}.safetensors"))
 
     def save(self, header: Header, arrays: Arrays) -> None:
@@ -121,20 +126,21 @@ class Checkpoints:
         text = manifests.encode_manifest("checkpoint", CHECKPOINT_VERSION, header).decode()
         write_tensors(path, arrays, text)
         # Any with a later step were passed over as damaged.
-        kept = [each for each in self.paths() if each <= path][-self._keep :]
-        for each in self.paths():
-            if each not in kept:
-                each.unlink()
+        kept = [checkpoint for checkpoint in self.paths() if checkpoint <= path][-self._keep :]
+        for checkpoint in self.paths():
+            if checkpoint not in kept:
+                checkpoint.unlink()
 
     def newest(self) -> tuple[Header, Arrays] | None:
-        """The newest one that is whole, or None if none was ever written."""
+        """Returns the newest whole checkpoint, or None if none was ever written."""
         paths = self.paths()
         for path in reversed(paths):
             try:
                 arrays, text = read_tensors(path)
-                return manifests.decode_manifest(
+                header = manifests.decode_manifest(
                     text, path, "checkpoint", CHECKPOINT_VERSION, Header
-                ), arrays
+                )
+                return header, arrays
             except manifests.NewerFormatError:
                 raise
             except LmbucketError:

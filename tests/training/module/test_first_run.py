@@ -196,7 +196,7 @@ def test_the_check_changes_no_weight_statistic_or_random_stream(body, accumulate
         module = BucketingModule(with_skip(body, drop=nn.Dropout(0.3), norm=nn.BatchNorm(2)))
         monkeypatch.setattr(Check, "__call__", checks)
         if checks is check:  # before every batch, also in the middle of a step
-            monkeypatch.setattr("lmbucket.training.module.bucketed_block.evidence", more_each_time)
+            monkeypatch.setattr("lmbucket.training.module.bucketed_block.coverage", more_each_time)
         module.fit(batches(), batches(), num_epoch=2, accumulate=accumulate)
         assert all(swap.swapped for swap in module.swaps)
         return get_weights(module.block), np.random.rand()
