@@ -12,7 +12,7 @@ class FixedAttributeError(LmbucketError, AttributeError):
     pass
 
 
-def passed(*names: str, **arguments: str) -> dict[str, str]:
+def constructor_remedies(*names: str, **arguments: str) -> dict[str, str]:
     """Returns `_fixed` entries whose remedy is to pass an argument to the constructor.
 
     Each of `names` follows from the argument of that name, and each keyword from the one it names.

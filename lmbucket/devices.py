@@ -57,7 +57,7 @@ def total(values: "NDArray | np.ndarray") -> "NDArray | float":
     return float(on_host(values).sum(dtype=np.float64))
 
 
-def gathered(numbers: Sequence[NDArray]) -> NDArray:
+def concat_scalars(numbers: Sequence[NDArray]) -> NDArray:
     """Joins arrays of one value each, on any devices, into one that a single read can fetch."""
     return mx.nd.concat(*(number.as_in_context(numbers[0].context) for number in numbers), dim=0)
 

@@ -23,7 +23,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def corpora():
     if not os.environ.get("LMBUCKET_CORPORA"):
-        pytest.skip("set LMBUCKET_CORPORA to a folder with the real corpora (see the README)")
+        pytest.skip(
+            "set LMBUCKET_CORPORA to a folder with the real corpora (see docs/architecture.md)"
+        )
     return Path(os.environ["LMBUCKET_CORPORA"])
 
 

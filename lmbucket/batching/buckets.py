@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lmbucket.corpus.blocks import distinct
+from lmbucket.corpus.blocks import unique_counts
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.rounding import ceil_div
 
@@ -38,7 +38,7 @@ def optimal_buckets(lengths: Iterable[int], num_buckets: int, *, batch_size: int
     """
     num_buckets = checked_count(num_buckets)
     batch_size = require_integer("batch_size", batch_size)
-    sizes, counts = distinct(_checked_lengths(lengths))
+    sizes, counts = unique_counts(_checked_lengths(lengths))
     if int(sizes[-1]) * (int(counts.sum()) + batch_size) >= 2**61:
         raise LmbucketError(
             f"lengths up to {sizes[-1]} in batches of {batch_size} need more slots than 64 bits "

@@ -40,7 +40,7 @@ def prefetch(
         worker.shutdown(cancel_futures=True)
 
 
-def own_iterator(iterator: Any, base: Any) -> Iterator[Any]:
+def base_iterator(iterator: Any, base: Any) -> Iterator[Any]:
     """Returns the iterator for `base.__iter__` to return.
 
     That is `iterator` itself, unless a subclass overrides `__iter__`: a loop over it would then
@@ -72,7 +72,7 @@ class EpochCursor(Resumable, Generic[T]):
         if self._stopped:
             self._end = None
             self._stopped = False
-        return own_iterator(self, EpochCursor)
+        return base_iterator(self, EpochCursor)
 
     def __next__(self) -> T:
         return self._advance(self.stream.batch_at)

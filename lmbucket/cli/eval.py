@@ -6,7 +6,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_result
 from lmbucket.inference.cache_options import CacheOptions
-from lmbucket.inference.score_options import SightOptions
+from lmbucket.inference.score_options import ContextOptions
 from lmbucket.text.reader import UnitOptions
 
 
@@ -27,7 +27,7 @@ class Flags(CacheOptions, UnitOptions, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    options = values_of(flags, UnitOptions, CacheOptions, SightOptions)
+    options = values_of(flags, UnitOptions, CacheOptions, ContextOptions)
     report = flags.load().evaluate(
         flags.input, batch_size=flags.batch_size, context=flags.context, **options
     )

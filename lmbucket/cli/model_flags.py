@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
-from lmbucket.inference.score_options import SightOptions
+from lmbucket.inference.score_options import ContextOptions
 from lmbucket.kernels.native import Precision
 from lmbucket.threads import use_threads
 
@@ -34,7 +34,7 @@ class ModelFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringFlags(SightOptions, ModelFlags):
+class ScoringFlags(ContextOptions, ModelFlags):
     pass
 
 

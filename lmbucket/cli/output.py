@@ -7,8 +7,6 @@ from typing import Any
 
 import msgspec
 
-from lmbucket.reports.progress import spell
-
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -68,4 +66,4 @@ def print_result(result: Mapping[str, Any], as_json: bool, indent: str = "") -> 
                 print(visible(f"{indent}{name}"))
             print_result(value, as_json=False, indent=indent + "  ")
         elif value not in (None, []):
-            print(visible(f"{label}  {spell(value)}"))
+            print(visible(f"{label}  {format_value(value)}"))

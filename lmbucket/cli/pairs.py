@@ -4,7 +4,7 @@ import tyro
 
 from lmbucket.cli.model_flags import EndFlags, ScoringFlags, values_of
 from lmbucket.cli.output import cell, print_json, print_result
-from lmbucket.inference.score_options import SightOptions
+from lmbucket.inference.score_options import ContextOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ def main(flags: Flags) -> None:
         encoding=flags.encoding,
         skip_bad_records=flags.skip_bad_records,
         batch_size=flags.batch_size,
-        **values_of(flags, EndFlags, SightOptions),
+        **values_of(flags, EndFlags, ContextOptions),
     )
     if flags.json:
         print_json(report)

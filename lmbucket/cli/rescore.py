@@ -10,7 +10,7 @@ from lmbucket.errors import LmbucketError, log, refuse_settings
 from lmbucket.inference.rescoring.lists import as_number
 from lmbucket.inference.rescoring.moses import moses_line
 from lmbucket.inference.rescoring.options import RescoreOptions
-from lmbucket.inference.score_options import SightOptions
+from lmbucket.inference.score_options import ContextOptions
 
 if TYPE_CHECKING:
     from lmbucket.inference.rescoring.reranking import Ranked
@@ -113,7 +113,7 @@ def main(flags: Flags) -> None:
         also=flags.also,
         weights=weights,
         batch_size=flags.batch_size,
-        **values_of(flags, RescoreOptions, EndFlags, SightOptions),
+        **values_of(flags, RescoreOptions, EndFlags, ContextOptions),
     )
     if result.tuned:
         more = "".join(f" --weight {name}={value:.6g}" for name, value in result.weights.items())

@@ -9,7 +9,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import cell, print_json, print_record
 from lmbucket.errors import LmbucketError, refuse_settings
-from lmbucket.inference.score_options import InputOptions, ScoreOptions, SightOptions
+from lmbucket.inference.score_options import ContextOptions, InputOptions, ScoreOptions
 from lmbucket.models.perplexity import perplexity
 from lmbucket.text.lines import Record
 from lmbucket.text.reader import Reading
@@ -135,7 +135,7 @@ def _annotated(
 def main(flags: Flags) -> None:
     model = flags.load()
     paths = [Path(name) for name in flags.input or ["-"]]
-    options = values_of(flags, InputOptions, ScoreOptions, SightOptions)
+    options = values_of(flags, InputOptions, ScoreOptions, ContextOptions)
     prints_records = flags.annotate is not None or (flags.filters and not flags.json)
     scores = model.score_stream(
         paths, batch_size=flags.batch_size, whole_records=prints_records, **options

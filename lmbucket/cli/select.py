@@ -5,7 +5,7 @@ import tyro
 from lmbucket.cli.model_flags import ScoringFlags, values_of
 from lmbucket.cli.output import print_json, print_record
 from lmbucket.errors import log
-from lmbucket.inference.score_options import SightOptions
+from lmbucket.inference.score_options import ContextOptions
 from lmbucket.text.reader import UnitOptions
 
 
@@ -24,7 +24,7 @@ class Flags(UnitOptions, ScoringFlags):
 
 
 def main(flags: Flags) -> None:
-    options = values_of(flags, UnitOptions, SightOptions)
+    options = values_of(flags, UnitOptions, ContextOptions)
     selection = flags.load().select(
         flags.input, flags.keep, against=flags.against, batch_size=flags.batch_size, **options
     )

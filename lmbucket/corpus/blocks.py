@@ -28,7 +28,7 @@ def counted(values: np.ndarray, size: int = 0) -> np.ndarray:
     return counts
 
 
-def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unique_counts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Works as `np.unique` with `return_counts`, without first sorting a copy of all the values."""
     parts = [np.unique(block, return_counts=True) for block in mapped_blocks(values)]
     block_values, block_counts = zip(*parts, strict=True)

@@ -32,7 +32,7 @@ from lmbucket.inference.generation import generate
 from lmbucket.inference.minimal_pairs import judge_pairs
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.reranking import Rescoring, rescore
-from lmbucket.inference.score_options import InputOptions, ScoreOptions, SightOptions
+from lmbucket.inference.score_options import ContextOptions, InputOptions, ScoreOptions
 from lmbucket.inference.scoring import Score, TextScorer
 from lmbucket.inference.selection import Selection, select
 from lmbucket.kernels.native import Precision
@@ -247,7 +247,7 @@ class LoadedModel:
         """
         if isinstance(texts, os.PathLike):
             raise LmbucketError("score takes texts; score_stream takes a path")
-        require_keywords(how, ScoreOptions, SightOptions)
+        require_keywords(how, ScoreOptions, ContextOptions)
         listed = [texts] if isinstance(texts, str) else texts
         scorer, prefixes = self._scorer_and_prefixes(batch_size, per_token, how)
         _require_prefix(scorer, prefixes is not None)
@@ -283,7 +283,7 @@ class LoadedModel:
         tokenizer that joins lines reads a file's paragraphs, and each line gets its own tokens'
         share. With `whole_records`, a table's other columns are read as well.
         """
-        require_keywords(reading, ScoreOptions, SightOptions, InputOptions)
+        require_keywords(reading, ScoreOptions, ContextOptions, InputOptions)
         reading |= {"prefix_field": prefix_field, "separate_lines": separate_lines}
         options = options_from(InputOptions, reading)
         scorer, prefixes = self._scorer_and_prefixes(batch_size, per_token, reading)
@@ -296,7 +296,7 @@ class LoadedModel:
         if not paths:
             refuse_settings(options, _FOR_FILES, "these texts are no file")
             passages = listed_passages(source, prefixes)  # type: ignore[arg-type]
-            return scorer.passages(filter(Shard(*options.share()), passages), is_paced=True)
+            return scorer.passages(filter(Shard(*options.parsed_shard()), passages), is_paced=True)
         if prefixes is not None:
             raise LmbucketError("a file's records bring their own prefixes; give prefix_field")
         return scorer.files(paths, options, whole_records)

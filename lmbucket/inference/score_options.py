@@ -11,7 +11,7 @@ from lmbucket.tokenization.splitting import TextRules
 
 
 @dataclass(frozen=True, kw_only=True)
-class SightOptions:
+class ContextOptions:
     """What a model sees of a text when it scores a token."""
 
     pll: Pll | None = None
@@ -70,7 +70,7 @@ class InputOptions(UnitOptions):
         super().__post_init__()
         if self.unit not in (None, "line"):
             refuse_settings(self, ["separate_lines"], f"a text is a {self.unit}, not a line")
-        self.share()
+        self.parsed_shard()
 
     def reading(self, rules: TextRules, whole_records: bool) -> Reading:
         """Returns how to read the input's files. A second field is the prefix."""
@@ -80,7 +80,7 @@ class InputOptions(UnitOptions):
             self, *more_fields, keeps_blanks=True, unit=unit, whole_records=whole_records
         )
 
-    def share(self) -> tuple[int, int]:
+    def parsed_shard(self) -> tuple[int, int]:
         """Returns the shard's index, and the number of shards."""
         if self.shard is None:
             return 0, 1

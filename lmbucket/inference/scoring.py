@@ -90,7 +90,7 @@ class TextScorer(ScoreOptions):
         With `whole_records`, each score's `read` can be written again.
         """
         tokenizer = self.scorer.tokenizer
-        shard = Shard(*options.share())
+        shard = Shard(*options.parsed_shard())
         join_lines = tokenizer.rules.join_lines and not options.separate_lines
 
         def read(source: Any) -> Iterator[Passage]:

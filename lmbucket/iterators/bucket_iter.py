@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lmbucket.attributes import passed
+from lmbucket.attributes import constructor_remedies
 from lmbucket.backend import mx
 from lmbucket.batching.buckets import checked_buckets
 from lmbucket.batching.language.rows import Delimiters
@@ -38,7 +38,7 @@ class BucketSentenceIter(LanguageIter):
     `max_length` and `overlong`.
     """
 
-    _fixed = passed(
+    _fixed = constructor_remedies(
         "buckets", "text2id", "read_content", data="other sentences", bucket_plan="seed or shuffle"
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lmbucket.attributes import passed
+from lmbucket.attributes import constructor_remedies
 from lmbucket.backend import mx
 from lmbucket.batching.stream import StreamOf
 from lmbucket.errors import LmbucketError, require_integer
@@ -19,7 +19,7 @@ class DummyIter(EpochIter):
     reset afterwards if its place cannot be restored.
     """
 
-    _fixed = passed("real_iter", "length")
+    _fixed = constructor_remedies("real_iter", "length")
 
     def __init__(self, real_iter: Any, length: int | None = None) -> None:
         self.real_iter = real_iter

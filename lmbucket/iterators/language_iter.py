@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lmbucket.attributes import passed
+from lmbucket.attributes import constructor_remedies
 from lmbucket.backend import mx
 from lmbucket.batching.language.rows import Delimiters
 from lmbucket.batching.language.windows import WindowStream
@@ -36,7 +36,7 @@ class LanguageIter(StreamIter):
     stream: Any  # of sentences, pairs or windows
     _serves_labels = True
     _labels_are_ids = True
-    _fixed = passed(
+    _fixed = constructor_remedies(
         "data_name", "label_name", "invalid_label", "dtype", "tokenizer", time_major="it or layout"
     )
 

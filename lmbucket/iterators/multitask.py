@@ -7,9 +7,9 @@ from typing import Any
 
 from more_itertools import ilen
 
-from lmbucket.attributes import FixedAttributes, passed
+from lmbucket.attributes import FixedAttributes, constructor_remedies
 from lmbucket.backend import mx
-from lmbucket.batching.cursor import own_iterator
+from lmbucket.batching.cursor import base_iterator
 from lmbucket.batching.mixing.task_orders import task_names
 from lmbucket.batching.state import Resumable, State, counters
 from lmbucket.errors import LmbucketError, require_integer
@@ -25,7 +25,7 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
     `provide_data` and its like are the first task's.
     """
 
-    _fixed = passed("iterators", "sampler", "steps_per_epoch")
+    _fixed = constructor_remedies("iterators", "sampler", "steps_per_epoch")
 
     def __init__(
         self, iterators: Mapping[str, Any], sampler: Any, *, steps_per_epoch: int | None = None
@@ -76,7 +76,7 @@ class MultiTaskIter(FixedAttributes, Resumable, BatchParts):
     def __iter__(self) -> Iterator[mx.io.DataBatch]:
         if self._stopped:
             self.reset()
-        return own_iterator(self, MultiTaskIter)
+        return base_iterator(self, MultiTaskIter)
 
     def next(self) -> mx.io.DataBatch:
         if self._turns is None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lmbucket.attributes import FixedAttributes, passed
+from lmbucket.attributes import FixedAttributes, constructor_remedies
 from lmbucket.backend import Contexts, mx
 from lmbucket.batching.cursor import EpochCursor
 from lmbucket.batching.stream import Batch, Stream
@@ -63,7 +63,7 @@ class StreamIter(EpochIter):
     A rank gets its share of the rows of every batch; `prefetch` batches are collated ahead.
     """
 
-    _fixed = passed(
+    _fixed = constructor_remedies(
         "layout",
         "rank",
         "world_size",

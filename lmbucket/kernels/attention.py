@@ -38,7 +38,7 @@ class AttentionLayout:
         self.keys = int(key_counts.sum())  # the rows that the keys' array must have
         self.sequences = len(key_counts)
         self.longest = int(key_counts.max())
-        self.is_in_turn = key_rows is None
+        self.is_in_order = key_rows is None
         if key_rows is not None:
             if len(key_rows) != self.keys or key_rows.min() < 0:
                 raise ValueError("each key needs its row")
@@ -81,7 +81,7 @@ class Attention:
     def forward(
         self,
         inputs: Triple,
-        reach: AttentionLayout,
+        layout: AttentionLayout,
         out: np.ndarray,
         rate: float = 0.0,
         seed: int = 0,
@@ -91,13 +91,13 @@ class Attention:
         queries, keys, values = inputs
         if (
             (keys.shape, keys.strides) != (values.shape, values.strides)
-            or len(keys) < reach.keys
+            or len(keys) < layout.keys
             or keys.shape[1] % self._heads
-            or not queries.shape == out.shape == (reach.queries, keys.shape[1])
+            or not queries.shape == out.shape == (layout.queries, keys.shape[1])
         ):
             raise ValueError(f"attention cannot use {[array.shape for array in (*inputs, out)]}")
         self._inputs = inputs
-        self._layout = reach
+        self._layout = layout
         self._rate = rate
         self._seed = seed
         self._attend(out)
@@ -111,7 +111,7 @@ class Attention:
             for gradient, array in zip(d_inputs, self._inputs, strict=True)
         ):
             raise ValueError("attention's gradients must lie as its arrays did")
-        if not self._layout.is_in_turn:
+        if not self._layout.is_in_order:
             raise ValueError("keys that were kept from earlier calls cannot be learnt")
         d_queries, d_keys, d_values = (strided_rows(gradient)[0] for gradient in d_inputs)
         self._attend(d_out, d_queries=d_queries, d_keys=d_keys, d_values=d_values)

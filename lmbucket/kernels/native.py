@@ -45,7 +45,6 @@ PRECISIONS: dict[Precision, PrecisionTraits] = {
     "int16": PrecisionTraits(2, is_quantized=True, can_train=True, can_unpack=True),
     "int8": PrecisionTraits(1, is_quantized=True, can_train=False, can_unpack=True),
 }
-BYTES_PER_WEIGHT = {name: traits.bytes_per_weight for name, traits in PRECISIONS.items()}
 
 
 def _built_file(name: str) -> str:

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 
 from lmbucket.files.atomic import write_atomically
 from lmbucket.reports.figures import History, curves_figure, length_figure
-from lmbucket.reports.progress import spell
 from lmbucket.tokenization.vocabulary import Vocabulary
 
 Tables = Mapping[str, Mapping[str, Any]]
@@ -33,7 +32,7 @@ _RULES = {
 
 
 def _row(cells: Iterable[Any], tag: str) -> str:
-    html = "".join(f"<{tag}>{escape(spell(cell))}</{tag}>" for cell in cells)
+    html = "".join(f"<{tag}>{escape(format_value(cell))}</{tag}>" for cell in cells)
     return f"<tr>{html}</tr>"
 
 

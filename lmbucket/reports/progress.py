@@ -10,7 +10,7 @@ Metrics = dict[str, dict[str, float]]  # by source, then by name
 Sums = dict[str, tuple[float, float]]
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Returns a value as tables and terminals show it."""
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return ", ".join(value)

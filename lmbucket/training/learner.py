@@ -8,7 +8,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.batching.stream import Batch, Stream
-from lmbucket.devices import gathered, on_host
+from lmbucket.devices import concat_scalars, on_host
 from lmbucket.errors import LmbucketError
 from lmbucket.models.task import Task
 from lmbucket.models.weights import get_weights, set_weights
@@ -32,7 +32,7 @@ class StepResult:
     def __post_init__(self) -> None:
         # At once, so that it does not queue behind the next step's work.
         pending = [value for _, value in self.parts if isinstance(value, mx.nd.NDArray)]
-        self.pending = gathered(pending) if pending else None
+        self.pending = concat_scalars(pending) if pending else None
 
 
 def _added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Learner:
     def read(self, results: Sequence[StepResult]) -> None:
         """Fills in the results, with one wait for them all. Raises if training has diverged."""
         pending = [result.pending for result in results if result.pending is not None]
-        fetched = iter(gathered(pending).asnumpy().tolist() if pending else ())
+        fetched = iter(concat_scalars(pending).asnumpy().tolist() if pending else ())
         for result in results:
             totals = _added(
                 {name: next(fetched) if isinstance(value, mx.nd.NDArray) else value}

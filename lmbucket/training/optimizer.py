@@ -16,6 +16,7 @@ from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
 from lmbucket.models.weights import named_parameters, note_update
 from lmbucket.models.write_counts import write_count
+from lmbucket.rounding import ceil_div
 from lmbucket.training.settings import DEFAULT_EPOCHS, RunSettings
 
 PLATEAU_FACTOR = 0.25
@@ -37,7 +38,7 @@ class LearningRateSchedule:
             horizon = 0
             for epoch in range(settings.epochs or DEFAULT_EPOCHS):
                 batches = stream.epoch_start(epoch + 1) - stream.epoch_start(epoch)
-                horizon += math.ceil(batches / settings.accumulate)
+                horizon += ceil_div(batches, settings.accumulate)
         stop = min(horizon, settings.max_steps or horizon)
         return cls(settings.rates.lr, settings.schedule, settings.warmup, horizon, stop)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lmbucket import BucketingModule, BucketSentenceIter, temperature_weights
 from lmbucket.backend import gluonnlp, mx
 from lmbucket.errors import LmbucketError
-from lmbucket.training.module.places import numbers_of, restored
+from lmbucket.training.module.saved_numbers import numbers_of, restored
 from tests.compatibility import programs
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "numpy1-results.json.gz"

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from lmbucket.batching.language.sentences import BucketOptions, SentenceStream
-from lmbucket.corpus.blocks import BLOCK, distinct
+from lmbucket.corpus.blocks import BLOCK, unique_counts
 from lmbucket.corpus.store import Store
 
 
 def test_distinct_values_are_counted_across_blocks():
     values = np.random.default_rng(0).geometric(0.01, 2 * BLOCK + 5)
-    np.testing.assert_array_equal(distinct(values), np.unique(values, return_counts=True))
+    np.testing.assert_array_equal(unique_counts(values), np.unique(values, return_counts=True))
 
 
 @pytest.mark.parametrize("sentences", [5, 32, 77])

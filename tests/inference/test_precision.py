@@ -13,6 +13,7 @@ from lmbucket.inference.loaded import LoadedModel
 from lmbucket.kernels.product import PackedMatrix
 from lmbucket.models.weights import get_weights
 from tests.inference.models import KINDS, LEFT_TO_RIGHT, logprob, random_model
+from tests.kernels.test_product import packed_bytes
 from tests.training.support import ROOT
 
 GPT = ROOT / "tests" / "fixtures" / "gpt2-hub"
@@ -66,7 +67,7 @@ def test_weights_stored_in_16_bits_stay_so_and_score_the_same(tmp_path, dtype, m
         sizes = []
 
         def counted(matrix, source, **options):
-            sizes.append(pack(matrix, source, **options | forced).nbytes)
+            sizes.append(packed_bytes(pack(matrix, source, **options | forced)))
             return matrix
 
         monkeypatch.setattr(PackedMatrix, "pack", counted)

@@ -16,7 +16,7 @@ from lmbucket.adapters.deepspeed.partitions import (
     read_documents,
     read_pairs,
 )
-from lmbucket.attributes import FixedAttributes, passed
+from lmbucket.attributes import FixedAttributes, constructor_remedies
 from lmbucket.backend import mx, parse_contexts
 from lmbucket.batching.pairs.documents import DocumentRows, Pairing
 from lmbucket.batching.pairs.framing import (
@@ -48,7 +48,7 @@ class _FramedDataset(FixedAttributes, mx.gluon.data.Dataset):
     """Items start with the batch type, of shape (1,), and the ids, attention mask and segments."""
 
     batch_type: BatchType
-    _fixed: ClassVar = passed("tokenizer")
+    _fixed: ClassVar = constructor_remedies("tokenizer")
 
     def __init__(self, tokenizer: Any, max_seq_len: int, ctx: Any) -> None:
         self.tokenizer = tokenizer
@@ -152,7 +152,7 @@ class PreTrainingDataset(_FramedDataset):
     """
 
     batch_type = BatchType.PRETRAIN_BATCH
-    _fixed: ClassVar = passed(vocab_words="another tokenizer")
+    _fixed: ClassVar = constructor_remedies(vocab_words="another tokenizer")
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lmbucket.attributes import FixedAttributes, passed
+from lmbucket.attributes import FixedAttributes, constructor_remedies
 from lmbucket.batching.pairs.masking import TokenMasker
 from lmbucket.errors import LmbucketError
 from lmbucket.text.json_lines import decode_json
@@ -39,7 +39,7 @@ class LazyDataset(FixedAttributes):
     asked for the reader of that place first, so that its masks depend on nothing else.
     """
 
-    _fixed: ClassVar = passed("data_file")
+    _fixed: ClassVar = constructor_remedies("data_file")
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from lmbucket.attributes import passed
+from lmbucket.attributes import constructor_remedies
 from lmbucket.batching.pairs.framing import FRAME, Ids, room_for_pair, trimmed_lengths
 from lmbucket.batching.pairs.masking import TokenMasker
 from lmbucket.batching.pairs.pair_stream import PairStream
@@ -155,7 +155,7 @@ class DocumentPairStream(PairStream):
     "masked_weights", in the form that GluonNLP's BERT takes.
     """
 
-    _fixed: ClassVar = passed("store", "max_length")
+    _fixed: ClassVar = constructor_remedies("store", "max_length")
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lmbucket.attributes import passed
+from lmbucket.attributes import constructor_remedies
 from lmbucket.batching.pairs.labelled_pairs import LabelledPairs, read_labelled_pairs
 from lmbucket.batching.pairs.pair_stream import PairStream
 from lmbucket.batching.stream import Batch
@@ -30,7 +30,7 @@ class LabelledPairStream(PairStream):
     columns query, passage and label, in that order.
     """
 
-    _fixed: ClassVar = passed("batch_size")
+    _fixed: ClassVar = constructor_remedies("batch_size")
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-from lmbucket.attributes import FixedAttributes, passed
+from lmbucket.attributes import FixedAttributes, constructor_remedies
 from lmbucket.batching.pairs.mask_positions import choose_tokens, choose_words
 from lmbucket.errors import LmbucketError, require_choice, require_integer
 from lmbucket.randomness import keyed_generator
@@ -29,7 +29,7 @@ class TokenMasker(FixedAttributes):
     as near to that count as whole words allow. Spans have `mean_span` words on average.
     """
 
-    _fixed: ClassVar = passed("vocab_size")
+    _fixed: ClassVar = constructor_remedies("vocab_size")
 
     def __init__(
         self,

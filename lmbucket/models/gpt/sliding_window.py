@@ -5,7 +5,6 @@ that leaves it within the model's positions. So its score never depends on what 
 """
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from lmbucket.models.gpt.config import GptConfig
 from lmbucket.models.language.runner import Encoded, StateKind, States
 from lmbucket.models.output_head import OutputHead
 from lmbucket.models.transformer.kv_cache import KVCache, KVView, Sequences
+from lmbucket.rounding import ceil_div
 
 _PASS_TOKENS = 1536  # enough to spread the reading of the weights over
 _NO_IDS = np.zeros(0, np.int32)
@@ -66,7 +66,7 @@ class SlidingWindow(StateKind):
 
     def _window_start(self, length: int) -> int:
         """Returns where the window begins for the last of `length` tokens."""
-        return max(0, math.ceil((length - self.window) / self.stride) * self.stride)
+        return max(0, ceil_div(length - self.window, self.stride) * self.stride)
 
     def _passes(self, lengths: Sequence[int], key_counts: Sequence[int]) -> list[slice]:
         """Cuts sequences with so many new tokens, and so many keys, into runs for one pass each."""

@@ -49,7 +49,7 @@ class Flow:
     gradients: dict[Entry, np.ndarray] = field(default_factory=dict)
     # Gradients that still hold the last step's values, and in which rows. They are cleared as late
     # as can be, since one that is overwritten need not be.
-    stale: dict[Entry, Any] = field(default_factory=dict)
+    uncleared_rows: dict[Entry, Any] = field(default_factory=dict)
     # For a table whose whole gradient comes from one lookup, the rows that are not zero.
     touched: dict[Entry, np.ndarray] = field(default_factory=dict)
 
@@ -69,8 +69,8 @@ class Flow:
         """Returns the entry's gradient so far, with any stale rows cleared, to be added to."""
         if entry not in self.gradients:
             self.gradients[entry] = np.zeros(self.shapes[entry], np.float32)
-        if entry in self.stale:
-            self.gradients[entry][self.stale.pop(entry)] = 0
+        if entry in self.uncleared_rows:
+            self.gradients[entry][self.uncleared_rows.pop(entry)] = 0
         self.touched.pop(entry, None)
         return self.gradients[entry]
 

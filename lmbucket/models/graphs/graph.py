@@ -87,16 +87,16 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {mxnet_cause(error)}"
 
 
-class Kind(NamedTuple):
+class ArraySpec(NamedTuple):
     """An array's shape and dtype, which is all that a program needs to know before it runs."""
 
     shape: Shape
     dtype: Any
 
 
-def kinds_of(arrays: Mapping[str, Any]) -> tuple[tuple[str, Kind], ...]:
-    """Returns each array's name and `Kind`, in a form that can be a cache's key."""
-    return tuple((name, Kind(array.shape, array.dtype)) for name, array in arrays.items())
+def specs_of(arrays: Mapping[str, Any]) -> tuple[tuple[str, ArraySpec], ...]:
+    """Returns each array's name and `ArraySpec`, in a form that can be a cache's key."""
+    return tuple((name, ArraySpec(array.shape, array.dtype)) for name, array in arrays.items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +219,9 @@ class SymbolGraph:
         nodes = (self.nodes[number] for number in self.upstream(entries))
         return next((node.name for node in nodes if node.op == VARIABLE), None)
 
-    def infer(self, given: Mapping[str, Kind]) -> tuple[dict[Entry, Shape], dict[Entry, np.dtype]]:
+    def infer(
+        self, given: Mapping[str, ArraySpec]
+    ) -> tuple[dict[Entry, Shape], dict[Entry, np.dtype]]:
         """Returns the shape and the dtype of every entry, given those of the variables."""
         entries = sorted({*self.heads, *(entry for node in self.nodes for entry in node.inputs)})
         whole = SymbolGraph(self.nodes, entries).symbol()

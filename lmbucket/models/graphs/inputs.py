@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from lmbucket.models.graphs.graph import Kind, input_names
+from lmbucket.models.graphs.graph import ArraySpec, input_names
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class GraphInputs:
     dtype: Literal["int32", "int64", "float32", "float64"]
     states: list[StateShape]
 
-    def kinds(self, rows: int, length: int) -> dict[str, Kind]:
+    def kinds(self, rows: int, length: int) -> dict[str, ArraySpec]:
         """Returns the shape and dtype of each data variable, for `rows` texts of this length."""
         ids_shape = (length, rows) if self.layout == "TN" else (rows, length)
-        kinds = [Kind(ids_shape, np.dtype(self.dtype).type)]
+        kinds = [ArraySpec(ids_shape, np.dtype(self.dtype).type)]
         for state in self.states:
             shape = [
                 rows if axis == state.row_axis else size for axis, size in enumerate(state.shape)
             ]
-            kinds.append(Kind(tuple(shape), np.float32))
+            kinds.append(ArraySpec(tuple(shape), np.float32))
         return dict(zip(input_names(len(kinds)), kinds, strict=True))

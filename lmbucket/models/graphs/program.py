@@ -13,7 +13,7 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
 from lmbucket.models.graphs.flow import Flow, Step
-from lmbucket.models.graphs.graph import VARIABLE, Entry, Kind, SymbolGraph
+from lmbucket.models.graphs.graph import VARIABLE, ArraySpec, Entry, SymbolGraph
 from lmbucket.models.graphs.numpy_steps import numpy_step
 from lmbucket.models.graphs.padding import (
     KNOWN_OPERATORS,
@@ -77,13 +77,13 @@ class Program:
 
     The graph's first head is the output, which is asked for by its rows. Any others are states.
     `learned` names the variables with gradients. One pass at a time may use a set of `kernels`.
-    `draws` says whether a stock operator may draw from MXNet's random generator.
+    `may_use_rng` says whether a stock operator may draw from MXNet's random generator.
     """
 
     def __init__(
         self,
         graph: SymbolGraph,
-        given: Mapping[str, Kind],
+        given: Mapping[str, ArraySpec],
         learned: Collection[str],
         kernels: Kernels,
     ) -> None:
@@ -108,13 +108,13 @@ class Program:
         self.steps = self._schedule(live, ends)
 
         row_maps = {
-            number: step.reads
+            number: step.input_rows
             for number, step in self._swapped.items()
             if isinstance(step, Recurrent)
         }
         self._dependencies = RowDependencies(graph, self._shapes, graph.upstream(ends), row_maps)
         stock = {graph.nodes[number].op for number in live if number not in self._swapped}
-        self.draws = not stock <= _NEVER_RANDOM
+        self.may_use_rng = not stock <= _NEVER_RANDOM
 
     def _inputs_of(self, number: int) -> Sequence[Entry]:
         """Returns what a node reads. A kernel may read other entries than its operator did."""
@@ -132,7 +132,7 @@ class Program:
                 try:
                     step_kernels = partial(kernels, len(steps))
                     step = step_class(self.graph, number, self._shapes, step_kernels)
-                    self._require_float32(step.numbers)
+                    self._require_float32(step.float_inputs)
                     steps[number] = step
                 except NotSwapped as reason:
                     self._refusals[number] = str(reason)
@@ -162,7 +162,7 @@ class Program:
             if node.op != "FullyConnected":
                 raise NotSwapped(f"{node.op} comes between it and the loss")
             layer = OutputLayer(self.graph, entry[0], partial(kernels, _OUTPUT_LAYER))
-            self._require_float32(layer.numbers)
+            self._require_float32(layer.float_inputs)
         except NotSwapped as reason:
             dense = [number for number in live if nodes[number].op == "FullyConnected"]
             if dense:
@@ -262,12 +262,13 @@ class Program:
         ctx: mx.Context,
         seed: int | None = None,
         gradients: Mapping[str, np.ndarray] | None = None,
-        stale: Mapping[str, Any] | None = None,
+        uncleared_rows: Mapping[str, Any] | None = None,
     ) -> "Pass":
         """Runs the steps for these `rows` of the output, as in training if there is a `seed`.
 
         The backward pass will add to `gradients`, which holds those of the learned variables.
-        `stale` gives the rows of each that hold an earlier step's values, to be cleared first.
+        `uncleared_rows` gives the rows of each that hold an earlier step's values, to be cleared
+        first.
         """
         variables = self.graph.variables
         values = {(number, 0): given[name] for name, number in variables.items()}
@@ -276,8 +277,8 @@ class Program:
             flow.learned = self._learned
             for name, gradient in gradients.items():
                 flow.gradients[variables[name], 0] = gradient
-            for name, stale_rows in (stale or {}).items():
-                flow.stale[variables[name], 0] = stale_rows
+            for name, stale_rows in (uncleared_rows or {}).items():
+                flow.uncleared_rows[variables[name], 0] = stale_rows
         for step in self.steps:
             step.forward(flow)
         return Pass(self, flow, self._source_rows[rows])
@@ -316,7 +317,7 @@ class Pass:
     def backward(self, d_outputs: np.ndarray) -> None:
         """Does the backward pass, given the gradient of what `outputs` returned."""
         if layer := self.program.output_layer:
-            layer.pull(self.flow, d_outputs)
+            layer.backward(self.flow, d_outputs)
         else:
             d_head = self.flow.gradient(self.program.head)
             d_head.reshape(-1, self.program.shape[-1])[self.rows] += d_outputs
@@ -326,7 +327,9 @@ class Pass:
         if self.flow.learned:
             for step in reversed(self.program.steps):
                 step.backward(self.flow)
-        for entry in list(self.flow.stale):  # no step has added to these, so they are not yet clear
+        for entry in list(
+            self.flow.uncleared_rows
+        ):  # no step has added to these, so they are not yet clear
             self.flow.gradient(entry)
 
     def touched_rows(self) -> dict[str, np.ndarray]:

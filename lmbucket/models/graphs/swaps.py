@@ -28,7 +28,7 @@ class NotSwapped(Exception):
 class Embedding:
     def __init__(self, graph: SymbolGraph, number: int, *_: Any) -> None:
         self.inputs = graph.nodes[number].inputs
-        self.numbers = self.inputs[1:]  # the inputs that must be float32
+        self.float_inputs = self.inputs[1:]  # the inputs that must be float32
         self._output = number, 0
 
     def forward(self, flow: Flow) -> None:
@@ -41,7 +41,7 @@ class Embedding:
         if table not in flow.learned:
             return
         d_rows = flow.gradient(self._output).reshape(self._ids.size, -1)
-        is_first_lookup = table in flow.stale
+        is_first_lookup = table in flow.uncleared_rows
         add_rows(flow.gradient(table), self._ids.ravel(), d_rows)
         if is_first_lookup:
             flow.touched[table] = np.unique(self._ids)
@@ -72,7 +72,7 @@ class Recurrent:
         self._weights = self._unjoined(graph, flat_weights, shapes)
         # None stands for a first state of zeros.
         self._states = [None if graph.nodes[entry[0]].op == "_zeros" else entry for entry in states]
-        self.inputs = self.numbers = [self._data, *self._weights, *filter(None, self._states)]
+        self.inputs = self.float_inputs = [self._data, *self._weights, *filter(None, self._states)]
 
     def _unjoined(
         self, graph: SymbolGraph, flat: Entry, shapes: Mapping[Entry, Shape]
@@ -93,7 +93,7 @@ class Recurrent:
         """Why it reads padding whatever comes after it, or "" if it need not."""
         return "it reads both ways" if self._directions == 2 else ""
 
-    def reads(self, wanted: np.ndarray) -> np.ndarray:
+    def input_rows(self, wanted: np.ndarray) -> np.ndarray:
         """Returns a (time, row) mask of the inputs that the `wanted` outputs depend on."""
         up_to_last_wanted = np.logical_or.accumulate(wanted[::-1])[::-1]
         if self._directions == 1:
@@ -118,7 +118,9 @@ class Recurrent:
     def forward(self, flow: Flow) -> None:
         data, wanted = flow.array(self._data), flow.wanted[self._number]
         steps, rows, _ = data.shape
-        lengths = np.full(rows, steps) if isinstance(wanted, str) else self.reads(wanted).sum(0)
+        lengths = (
+            np.full(rows, steps) if isinstance(wanted, str) else self.input_rows(wanted).sum(0)
+        )
         if not lengths.any():
             lengths[0] = steps  # a kernel needs a token
         layout = TokenLayout(lengths)
@@ -166,7 +168,7 @@ class OutputLayer:
     """The last FullyConnected, on some of its rows: with the softmax and its loss, or without."""
 
     def __init__(self, graph: SymbolGraph, number: int, kernels: Kernels) -> None:
-        self.inputs = self.numbers = graph.nodes[number].inputs
+        self.inputs = self.float_inputs = graph.nodes[number].inputs
         self._softmax = kernels(0, FusedSoftmax)
         self._linear = kernels(0, Linear)
 
@@ -190,7 +192,7 @@ class OutputLayer:
         features = self.read(flow, rows)
         if not flow.learned:
             return softmax.score(features, labels)[0]
-        add = flow.stale.pop(self.inputs[1], None) is None
+        add = flow.uncleared_rows.pop(self.inputs[1], None) is None
         gradients = self._layer(flow.gradient)
         losses, d_features = softmax.learn(features, labels, gradients, scale, add=add)
         self._send_back(flow, d_features)
@@ -201,7 +203,7 @@ class OutputLayer:
         out = np.empty((len(rows), linear.shape[0]), np.float32)
         return linear.forward(self.read(flow, rows), out)
 
-    def pull(self, flow: Flow, d_outputs: np.ndarray) -> None:
+    def backward(self, flow: Flow, d_outputs: np.ndarray) -> None:
         linear, features = self._linear, self._features
         linear.weight_gradient(features, d_outputs, *self._layer(flow.gradient))
         self._send_back(flow, linear.input_gradient(d_outputs, np.empty_like(features)))

@@ -11,7 +11,7 @@ from lmbucket.errors import LmbucketError
 from lmbucket.kernels.fused_softmax import token_blocks
 from lmbucket.kernels.native import check_ids
 from lmbucket.kernels.rows import log_softmax
-from lmbucket.models.graphs.graph import Entry, Kind, Shape, SymbolGraph
+from lmbucket.models.graphs.graph import ArraySpec, Entry, Shape, SymbolGraph
 from lmbucket.models.graphs.program import Pass, Program, Swap
 from lmbucket.models.graphs.swaps import Kernels
 from lmbucket.models.own.tail import Tail
@@ -20,7 +20,7 @@ from lmbucket.resources import require_memory
 _MAX_VALUES = 2**31 - 1  # in one array of MXNet's
 
 
-class Reading(ABC):
+class ForwardResult(ABC):
     """The result of one forward pass, for the rows of the output that were asked for."""
 
     states: list[NDArray]
@@ -36,7 +36,7 @@ class Reading(ABC):
         raise LmbucketError("a cache needs a block that ends in a Dense layer; leave it out")
 
 
-class _FusedReading(Reading):
+class _FusedReading(ForwardResult):
     """The result of a graph that ends in a Dense layer, which is fused with the softmax."""
 
     def __init__(self, forward_pass: Pass) -> None:
@@ -55,7 +55,7 @@ class _FusedReading(Reading):
         return layer.read(self._pass.flow, self._pass.rows)
 
 
-class _TailReading(Reading):
+class _TailReading(ForwardResult):
     """The result of any other graph. Its `body` has the heads that `_body_heads` lists."""
 
     def __init__(
@@ -95,7 +95,9 @@ class _TailReading(Reading):
 class Plan:
     """Runs a graph as one program if it ends in a Dense layer, or else as a body and a `Tail`."""
 
-    def __init__(self, graph: SymbolGraph, given: Mapping[str, Kind], kernels: Kernels) -> None:
+    def __init__(
+        self, graph: SymbolGraph, given: Mapping[str, ArraySpec], kernels: Kernels
+    ) -> None:
         self._program = Program(graph, given, (), kernels)
         self._tail: Tail | None = None
         self._vocab_size = self._program.shape[-1]
@@ -117,7 +119,9 @@ class Plan:
         if self._largest > _MAX_VALUES:
             raise LmbucketError(f"{job} needs an array that is too large for MXNet; {remedy}")
 
-    def read(self, given: Mapping[str, NDArray], rows: np.ndarray, ctx: mx.Context) -> Reading:
+    def read(
+        self, given: Mapping[str, NDArray], rows: np.ndarray, ctx: mx.Context
+    ) -> ForwardResult:
         """Runs the graph on the `given` variables, for these rows of its output."""
         if self._tail is None:
             return _FusedReading(self._program.forward(given, rows, ctx))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.errors import LmbucketError
-from lmbucket.models.graphs.graph import Kind, SymbolGraph
+from lmbucket.models.graphs.graph import ArraySpec, SymbolGraph
 from lmbucket.models.graphs.lookups import Lookups
 
 
@@ -20,7 +20,7 @@ class Positions:
     """
 
     def __init__(
-        self, config: Any, graphs: Mapping[int, SymbolGraph], weights: Mapping[str, Kind]
+        self, config: Any, graphs: Mapping[int, SymbolGraph], weights: Mapping[str, ArraySpec]
     ) -> None:
         self._config = config
         self._graphs = graphs

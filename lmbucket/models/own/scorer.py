@@ -1,6 +1,5 @@
 """Scoring with a graph of which nothing is known but its inputs."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -21,13 +20,14 @@ from lmbucket.errors import LmbucketError, log
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.kernels.native import Precision
 from lmbucket.kernels.rows import log_softmax
-from lmbucket.models.graphs.graph import kinds_of
+from lmbucket.models.graphs.graph import specs_of
 from lmbucket.models.graphs.program import new_kernels, require_products_on_kernels
 from lmbucket.models.language.scorer import SteppingScorer
-from lmbucket.models.own.plan import Plan, Reading
+from lmbucket.models.own.plan import ForwardResult, Plan
 from lmbucket.models.own.positions import Positions
 from lmbucket.models.scorer import Losses, LossesWithFeatures
 from lmbucket.randomness import keyed_generator
+from lmbucket.rounding import ceil_div
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 _BATCH_SLOTS = 4096  # tokens in a batch, padding included
@@ -63,7 +63,7 @@ class GraphScorer(SteppingScorer):
         self.rules = ("sentence", "stream") if self._config.carries else ("sentence",)
         self._kernels = new_kernels(precision)
         self._plan = lru_cache(256)(self._new_plan)
-        self._positions = Positions(self._config, self._graphs, dict(kinds_of(self._arrays())))
+        self._positions = Positions(self._config, self._graphs, dict(specs_of(self._arrays())))
         self._told_of_pieces = False
 
     def _arrays(self) -> dict[str, NDArray]:
@@ -75,7 +75,7 @@ class GraphScorer(SteppingScorer):
         graph = self._graphs.get(0) or self._graphs[width]
         if not self._config.carries:
             graph = graph.logits_alone
-        given = dict(kinds_of(self._arrays())) | self._config.inputs.kinds(rows, width)
+        given = dict(specs_of(self._arrays())) | self._config.inputs.kinds(rows, width)
         try:
             plan = Plan(graph, given, self._kernels)
         except (LmbucketError, mx.MXNetError, KeyError) as error:
@@ -90,7 +90,7 @@ class GraphScorer(SteppingScorer):
 
     def _forward(
         self, ids: np.ndarray, wanted: np.ndarray, states: Sequence[Any] = ()
-    ) -> tuple[Reading, Any]:
+    ) -> tuple[ForwardResult, Any]:
         """Runs (rows, width) ids. Returns the pass, and the rows and times of its outputs."""
         plan = self._plan(*ids.shape)
         self._positions.require_unclipped(ids)
@@ -103,9 +103,9 @@ class GraphScorer(SteppingScorer):
             states = [mx.nd.zeros(kind.shape, self._ctx) for kind in state_kinds]
         data = [to_ndarray(ids.astype(ids_kind.dtype), self._ctx), *states]
         given = self._arrays() | dict(zip(kinds, data, strict=True))
-        reading = plan.read(given, np.flatnonzero(wanted), self._ctx)
+        result = plan.read(given, np.flatnonzero(wanted), self._ctx)
         places = np.nonzero(wanted)
-        return reading, places[::-1] if is_time_major else places
+        return result, places[::-1] if is_time_major else places
 
     @cached_property
     def _is_causal(self) -> bool:
@@ -148,12 +148,12 @@ class GraphScorer(SteppingScorer):
         return width
 
     def _free_width(self, length: int) -> int:
-        rounded = math.ceil(length / _WIDTH_STEP) * _WIDTH_STEP
+        rounded = ceil_div(length, _WIDTH_STEP) * _WIDTH_STEP
         return min(rounded, _WINDOW) if self._config.carries else rounded
 
     def _passes(
         self, texts: Sequence[np.ndarray], batch_size: int, last_only: bool
-    ) -> Iterator[tuple[Reading, np.ndarray, np.ndarray]]:
+    ) -> Iterator[tuple[ForwardResult, np.ndarray, np.ndarray]]:
         """Yields each pass, with the number of the text and the time of each of its outputs."""
         self.require_comparable()
         lengths = np.array([len(ids) for ids in texts])
@@ -171,10 +171,10 @@ class GraphScorer(SteppingScorer):
                         ids[row, : len(piece)] = piece
                         last = lengths[number] - 1
                         wanted[row] = times == last if last_only else times <= last
-                    reading, (rows, steps) = self._forward(ids, wanted, states)
-                    states = reading.states
+                    result, (rows, steps) = self._forward(ids, wanted, states)
+                    states = result.states
                     if len(rows):
-                        yield reading, group[rows], start + steps
+                        yield result, group[rows], start + steps
 
     def _scored(
         self, rows: Sequence[Row], batch_size: int, with_features: bool = False
@@ -185,11 +185,11 @@ class GraphScorer(SteppingScorer):
         starts = np.cumsum([0, *(len(row.labels) for row in rows)])
         losses = np.empty(len(labels), np.float32)
         features = np.empty((0, 0), np.float32)
-        for reading, numbers, times in self._passes(texts, batch_size, last_only=False):
+        for result, numbers, times in self._passes(texts, batch_size, last_only=False):
             places = starts[numbers] + times
-            losses[places] = reading.losses(labels[places])
+            losses[places] = result.losses(labels[places])
             if with_features:
-                pass_features = reading.features()
+                pass_features = result.features()
                 if not features.size:
                     features = np.empty((len(labels), pass_features.shape[1]), np.float32)
                 features[places] = pass_features
@@ -214,8 +214,8 @@ class GraphScorer(SteppingScorer):
     def next_log_probabilities(self, texts: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the (texts, vocabulary) log-probabilities of the token after each text."""
         logprobs = np.full((len(texts), self._vocab_size), -np.inf, np.float32)
-        for reading, numbers, _ in self._passes(texts, BATCH_SIZE, last_only=True):
-            scores = log_softmax(reading.logits())[:, : self._vocab_size]
+        for result, numbers, _ in self._passes(texts, BATCH_SIZE, last_only=True):
+            scores = log_softmax(result.logits())[:, : self._vocab_size]
             logprobs[numbers, : scores.shape[1]] = scores
         return logprobs
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from lmbucket.backend import mx
-from lmbucket.kernels.native import BYTES_PER_WEIGHT, Precision
+from lmbucket.kernels.native import PRECISIONS, Precision
 from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.transformer.spec import Part, TransformerSpec
@@ -51,4 +51,4 @@ class TransformerBlock(Architecture):
 
     def scoring_bytes(self, precision: Precision) -> float:
         """A scorer keeps the large matrices only in their packed form."""
-        return weight_bytes(self) / 4 * BYTES_PER_WEIGHT[precision]
+        return weight_bytes(self) / 4 * PRECISIONS[precision].bytes_per_weight

@@ -1,6 +1,5 @@
 """The weights that a new Transformer starts from."""
 
-import math
 from collections.abc import Collection
 
 import numpy as np
@@ -8,11 +7,12 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.models.weights import named_parameters
 from lmbucket.randomness import keyed_generator
+from lmbucket.rounding import ceil_div
 
 
 def _sinusoids(positions: int, width: int) -> np.ndarray:
     """Near positions then start alike. Random embeddings take far longer to learn that."""
-    frequencies = np.geomspace(1.5, 1 / positions, math.ceil(width / 2)).repeat(2)[:width]
+    frequencies = np.geomspace(1.5, 1 / positions, ceil_div(width, 2)).repeat(2)[:width]
     phases = np.arange(width) % 2 * np.pi / 2
     return np.sin(np.arange(positions)[:, None] * frequencies + phases).astype(np.float32)
 

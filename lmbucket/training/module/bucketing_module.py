@@ -23,7 +23,7 @@ from lmbucket.training.module.fitting import BatchCallback, Callbacks, EpochCall
 from lmbucket.training.module.iterables import IterableIter, as_data_iter, require_epochs
 from lmbucket.training.module.job import digests, fit_job
 from lmbucket.training.module.parameters import any_deferred
-from lmbucket.training.module.places import settings_of
+from lmbucket.training.module.saved_numbers import settings_of
 from lmbucket.training.module.settings import FitSettings
 from lmbucket.training.module.task import dropout_seed, require_tasks
 from lmbucket.training.module.update import is_outdated, new_trainer

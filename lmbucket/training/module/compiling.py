@@ -14,7 +14,7 @@ from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
-from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, kinds_of
+from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, specs_of
 from lmbucket.models.graphs.lookups import Lookups
 from lmbucket.models.graphs.program import Program, Swap, new_kernels
 from lmbucket.numpy_mode import in_classic_mode
@@ -33,7 +33,7 @@ class Route:
 
     start: Callable[[Part, Mode], BlockPass]
     swaps: list[Swap]
-    draws: bool = True  # whether training may draw from MXNet's generator
+    may_use_rng: bool = True  # whether training may draw from MXNet's generator
     samples: bool = False  # whether even a trial does
     lookups: Lookups | None = None
 
@@ -69,7 +69,7 @@ class Compiler:
         given = graph_inputs(part, used)
         learned = frozenset(name for name in used if used[name].grad_req != "null")
         obstacle = "it is only a trial" if stock else self._obstacle(used, part.ctx)
-        return self._route(graph, kinds_of(given), learned, part.labels.shape, obstacle)
+        return self._route(graph, specs_of(given), learned, part.labels.shape, obstacle)
 
     def _obstacle(self, used: Parameters, ctx: mx.Context) -> str:
         """Returns why the kernels cannot run with these parameters on `ctx`, or ""."""
@@ -103,7 +103,7 @@ class Compiler:
             graph = SymbolGraph([*graph.nodes, axis], [(len(graph.nodes), 0), *graph.heads[1:]])
         program = Program(graph, dict(kinds), learned, self._kernels)
         run = partial(KernelPass, program=program, shape=shape, parameters=used)
-        return Route(run, program.report(), program.draws, graph.samples, lookups)
+        return Route(run, program.report(), program.may_use_rng, graph.samples, lookups)
 
     @in_classic_mode
     def _call_stock(self, graph: SymbolGraph, used: Parameters, part: Part) -> list[NDArray]:

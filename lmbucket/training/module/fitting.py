@@ -19,7 +19,7 @@ from lmbucket.training.loop import Loop, Turn
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.epochs import Epochs, Served
 from lmbucket.training.module.evaluating import Evaluator
-from lmbucket.training.module.places import numbers_of, restored
+from lmbucket.training.module.saved_numbers import numbers_of, restored
 from lmbucket.training.module.settings import FitSettings
 from lmbucket.training.module.task import LOSS
 

@@ -124,8 +124,10 @@ class KernelPass(BlockPass):
     def _forward(self, rows: np.ndarray) -> Any:
         ctx = self._part.ctx
         given = graph_inputs(self._part, self._parameters)
-        gradients, stale = self._gradients() if self._mode.has_gradients else (None, {})
-        self._pass = self._program.forward(given, rows, ctx, self._mode.seed, gradients, stale)
+        gradients, uncleared_rows = self._gradients() if self._mode.has_gradients else (None, {})
+        self._pass = self._program.forward(
+            given, rows, ctx, self._mode.seed, gradients, uncleared_rows
+        )
         self.states = self._pass.states()
         return self._pass
 
@@ -133,15 +135,15 @@ class KernelPass(BlockPass):
         """Returns the arrays to add to, and the rows in them that hold an earlier step's values."""
         ctx = self._part.ctx
         gradients = {}
-        stale = {}
+        uncleared_rows = {}
         mx.nd.waitall()  # no operator may be left to read or write what the kernels will
         for name, parameter in self._parameters.items():
             if parameter.grad_req != "null":
                 gradients[name] = numpy_view(parameter.grad(ctx), awaits_readers=False)
                 raw_data(parameter, ctx)._fresh_grad = True  # as autograd marks it for the Trainer
             if parameter.grad_req == "write":
-                stale[name] = self.old_rows.get(name, ...)
-        return gradients, stale
+                uncleared_rows[name] = self.old_rows.get(name, ...)
+        return gradients, uncleared_rows
 
     def touched_rows(self) -> dict[str, np.ndarray]:
         return self._pass.touched_rows()

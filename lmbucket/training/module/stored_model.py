@@ -9,7 +9,7 @@ from lmbucket.devices import on_host
 from lmbucket.errors import LmbucketError
 from lmbucket.iterators.language_iter import WindowIter
 from lmbucket.models.folder import Model
-from lmbucket.models.graphs.graph import Kind, SymbolGraph
+from lmbucket.models.graphs.graph import ArraySpec, SymbolGraph
 from lmbucket.models.graphs.inputs import GraphInputs, StateShape
 from lmbucket.models.registry import architecture_of, make_config
 from lmbucket.numpy_mode import in_classic_mode
@@ -45,7 +45,8 @@ def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
     bucketed = task.bucketed
     bucket = example.bucket
     weights = {
-        name: Kind(parameter.shape, np.float32) for name, parameter in bucketed.parameters.items()
+        name: ArraySpec(parameter.shape, np.float32)
+        for name, parameter in bucketed.parameters.items()
     }
     axes = batch_axes(data.init_states)
     states = [

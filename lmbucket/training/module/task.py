@@ -10,7 +10,7 @@ import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.batching.stream import Batch
-from lmbucket.devices import gathered, total
+from lmbucket.devices import concat_scalars, total
 from lmbucket.errors import LmbucketError, unknown_choice
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Mode
@@ -142,7 +142,7 @@ class ModuleTask(Task):
         if not on_devices:
             return sum(sums)
         on_host = sum(value for value in sums if isinstance(value, float))
-        summed = gathered(on_devices).sum() + on_host
+        summed = concat_scalars(on_devices).sum() + on_host
         return float(summed.asscalar()) if seed is None else summed
 
     def _start(self, part: Part, purpose: Purpose, place: tuple[int, int] | None) -> BlockPass:
@@ -156,7 +156,7 @@ class ModuleTask(Task):
         part_seed = seed + 1_000_003 * number
         if route.samples:  # a first-run check may have drawn from the generator
             mx.random.seed(part_seed % 2**31)
-        elif route.draws:
+        elif route.may_use_rng:
             self.reseed(seed)
         return route.start(part, Mode(part_seed, has_gradients=True))
 

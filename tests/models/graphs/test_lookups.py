@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lmbucket.backend import mx
-from lmbucket.models.graphs.graph import Kind, SymbolGraph
+from lmbucket.models.graphs.graph import ArraySpec, SymbolGraph
 from lmbucket.models.graphs.lookups import Lookups
 
 IDS = np.arange(15, dtype=np.float32).reshape(3, 5) * 2
@@ -13,8 +13,8 @@ WEIGHTS = {"words": (10, 4), "table": (7, 4)}
 
 def lookups_of(symbol, **options):
     graph = SymbolGraph.parse(symbol.tojson())
-    kinds = {name: Kind(shape, np.float32) for name, shape in WEIGHTS.items()}
-    kinds |= {name: Kind(IDS.shape, np.float32) for name in ("data", "data1")}
+    kinds = {name: ArraySpec(shape, np.float32) for name, shape in WEIGHTS.items()}
+    kinds |= {name: ArraySpec(IDS.shape, np.float32) for name in ("data", "data1")}
     return Lookups(graph, *graph.infer(kinds), **options)
 
 
