@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from lmbucket.reports.progress import format_value
+
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from lmbucket.files.atomic import write_atomically
 from lmbucket.reports.figures import History, curves_figure, length_figure
+from lmbucket.reports.progress import format_value
 from lmbucket.tokenization.vocabulary import Vocabulary
 
 Tables = Mapping[str, Mapping[str, Any]]

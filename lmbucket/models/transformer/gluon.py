@@ -60,7 +60,7 @@ class GluonOperations:
         key_positions = F.contrib.arange_like(cached, axis=1).reshape((1, 1, 1, -1))
         query_positions = self._positions.astype("float32").reshape((0, 1, -1, 1))
         is_later = F.broadcast_greater(key_positions, query_positions)
-        weights = F.broadcast_sub(scores, 1e18 * is_later).softmax()
+        weights = F.broadcast_sub(scores, is_later * 1e18).softmax()
         weights = self.dropout(weights, self._spec.attention_dropout).reshape((-3, 0, 0))
         attended = F.batch_dot(weights, self._split_heads(values))
         return attended.reshape((-4, -1, heads, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3))
