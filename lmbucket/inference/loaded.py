@@ -134,7 +134,7 @@ class LoadedModel:
     def scorer(self) -> Scorer:
         """For decoders of your own. Ask for it again after changing the block's weights."""
         with self._scorer.lock:
-            self._weights.check()
+            self._weights.refresh_version()
         return self._scorer
 
     def _scorer_for(self, pll: Pll | None = None, stride: int | None = None) -> Scorer:

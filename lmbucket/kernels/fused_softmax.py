@@ -53,9 +53,9 @@ class FusedSoftmax:
         self._sampled = Linear(precision)
         self._space = Workspace()
 
-    def use(self, weight: np.ndarray, bias: np.ndarray) -> "FusedSoftmax":
+    def set_weights(self, weight: np.ndarray, bias: np.ndarray) -> "FusedSoftmax":
         self._bias = bias
-        self._full.use(weight, bias)
+        self._full.set_weights(weight, bias)
         return self
 
     def drop_unpacked(self) -> None:
@@ -98,7 +98,9 @@ class FusedSoftmax:
         if candidates is None:
             return self._learn(self._full, features, labels, gradients, scale, add=add)
         ids = candidates.ids
-        layer = self._sampled.use(self._full.weight, self._bias[ids] + candidates.corrections, ids)
+        layer = self._sampled.set_weights(
+            self._full.weight, self._bias[ids] + candidates.corrections, ids
+        )
         d_weight = self._space("d_weight", *layer.shape)
         d_bias = np.zeros(len(ids), np.float32)
         losses, d_features = self._learn(

@@ -132,7 +132,11 @@ def enum_value(enum: str, name: str) -> int:
         constant.lower().removeprefix(f"{enum}_"): value
         for constant, value in interface().typeof(f"enum {enum}").relements.items()
     }
-    require_choice(enum, name, sorted(values))
+    if name not in values:
+        raise LmbucketError(
+            f"the compiled kernels have no {enum.upper()}_{name.upper()}; add it to "
+            "kernels/csrc/interface.h and to the C that reads it, and run `make install`"
+        )
     return values[name]
 
 

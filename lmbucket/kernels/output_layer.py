@@ -40,7 +40,7 @@ def score_output(
     ctx, words = features.context, decoder.weight.shape[0]
     weight, bias = decoder.weight.data(ctx), decoder.bias.data(ctx)
     if runs_kernels(ctx, use_kernels):
-        softmax = _per_thread.softmax.use(numpy_view(weight), numpy_view(bias))
+        softmax = _per_thread.softmax.set_weights(numpy_view(weight), numpy_view(bias))
         return softmax.score(numpy_view(features), labels)
     check_ids(labels, words)
     losses = np.empty(len(labels), np.float32)
@@ -67,7 +67,9 @@ def learn_output(
     """
     ctx, weight, bias = features.context, decoder.weight, decoder.bias
     if runs_kernels(ctx, use_kernels):
-        softmax = _per_thread.softmax.use(numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx)))
+        softmax = _per_thread.softmax.set_weights(
+            numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx))
+        )
         gradients = numpy_view(weight.grad(ctx)), numpy_view(bias.grad(ctx))
         losses, d_features = softmax.learn(
             numpy_view(features), labels, gradients, scale, candidates

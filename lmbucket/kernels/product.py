@@ -188,7 +188,7 @@ class Linear:
         self._current_forms: set[PackedMatrix] = set()  # packed since `use`
         self._packed_inputs = scratch or PackedMatrix(precision)
 
-    def use(
+    def set_weights(
         self, weight: np.ndarray, bias: np.ndarray | None = None, ids: np.ndarray | None = None
     ) -> "Linear":
         self.weight = weight
@@ -268,10 +268,10 @@ class JointLinear(Linear):
     """Several layers over the same inputs, as one product. Their outputs lie side by side, and
     may differ in width."""
 
-    def use_all(self, layers: Sequence[Pair]) -> None:
+    def set_joint_weights(self, layers: Sequence[Pair]) -> None:
         """Takes each layer's weight and bias."""
         self._weights = [weight for weight, _ in layers]
-        self.use(self._weights[0])
+        self.set_weights(self._weights[0])
         self.bias = np.concatenate([bias for _, bias in layers])
         self.shape = len(self.bias), self.shape[1]
 

@@ -74,15 +74,15 @@ class PackedRecurrent:
         self._dropped_h2h = Linear(precision)
         self._h2r = Linear(precision)
 
-    def use(self, weights: Mapping[str, np.ndarray]) -> "PackedRecurrent":
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> "PackedRecurrent":
         """Takes the parameters, by Gluon's names."""
-        self._i2h.use(weights["i2h_weight"], weights["i2h_bias"])
-        self._h2h.use(weights["h2h_weight"], weights["h2h_bias"])
+        self._i2h.set_weights(weights["i2h_weight"], weights["i2h_bias"])
+        self._h2h.set_weights(weights["h2h_weight"], weights["h2h_bias"])
         gates, width = self._h2h.shape
         hidden = gates // GATES[self._cell]
         self._is_projected = PROJECTION in weights
         if self._is_projected:
-            self._h2r.use(weights[PROJECTION])
+            self._h2r.set_weights(weights[PROJECTION])
             gives_width = self._h2r.shape == (width, hidden)
         else:
             gives_width = hidden == width
@@ -113,7 +113,7 @@ class PackedRecurrent:
         h2h = self._h2h
         if weight_drop:
             dropped = drop_out(h2h.weight, weight_drop, seed, space("dropped", *h2h.shape))
-            h2h = self._dropped_h2h.use(dropped)
+            h2h = self._dropped_h2h.set_weights(dropped)
         shape = tokens, h2h.shape[0]
         gates = histories[0][rows:] if GATES[self._cell] == 1 else space("gates", *shape)
         self._i2h.forward(inputs, gates)

@@ -40,9 +40,9 @@ class RecurrentStack:
         self._directions = directions
         self._workspace = Workspace()
 
-    def use(self, weights: Sequence[LayerArrays]) -> None:
+    def set_weights(self, weights: Sequence[LayerArrays]) -> None:
         for layer, layer_weights in zip(self.layers, weights, strict=True):
-            layer.use(layer_weights)
+            layer.set_weights(layer_weights)
 
     def forward(
         self,

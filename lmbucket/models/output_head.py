@@ -51,7 +51,9 @@ class PackedHead(PackedPart):
 
     def _load(self) -> None:
         decoder = self._block.decoder
-        self._softmax.use(self._dense_value(decoder.weight), self._dense_value(decoder.bias))
+        self._softmax.set_weights(
+            self._dense_value(decoder.weight), self._dense_value(decoder.bias)
+        )
         if self._drops_unpacked:
             self._softmax.drop_unpacked()
 

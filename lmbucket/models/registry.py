@@ -127,7 +127,7 @@ def preset_config(name: str, vocab_size: int, **given: Any) -> Any:
     architecture, preset = find_preset(name)
     chosen = {**preset.settings, **config_settings(architecture, given, name)}
     return make_config(
-        architecture, {**preset.following(chosen), **chosen, "vocab_size": vocab_size}, name
+        architecture, {**preset.derived_defaults(chosen), **chosen, "vocab_size": vocab_size}, name
     )
 
 

@@ -20,7 +20,7 @@ class Preset:
 
     settings: Settings = field(default_factory=dict)
     dataset: str | None = None  # of the pretrained weights that the bare name means
-    following: Callable[[Settings], Settings] = dict  # defaults that follow from other settings
+    derived_defaults: Callable[[Settings], Settings] = dict  # from the settings that were chosen
     hub: str | None = None  # where those weights are, if not in GluonNLP's store
 
 
@@ -54,11 +54,11 @@ def check_settings(config: Any) -> None:
             check(declared.name, value)
 
 
-def forget_implied(config: Any, **implied: Any) -> None:
+def reset_if_default(config: Any, **defaults: Any) -> None:
     """Sets a frozen Config's fields to None where they hold what None stands for.
 
     Each model then has one spelling, and a rate that equals `dropout` follows a later --dropout.
     """
-    for name, value in implied.items():
+    for name, value in defaults.items():
         if getattr(config, name) == value:
             object.__setattr__(config, name, None)

@@ -102,7 +102,7 @@ class RunnerTask(Task, Generic[R]):
         """Returns a runner that will see the weights as they are now."""
         runner = self._runner(ctx, precision or self._precision)
         if not runner.uses_operators:
-            weights_of(self.block).check()
+            weights_of(self.block).refresh_version()
         return runner
 
     def uses_operators(self, ctx: mx.Context) -> bool:

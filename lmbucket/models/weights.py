@@ -63,7 +63,7 @@ class Weights:
     """Owns a block's weights, whether they are in Gluon's arrays or still in their file.
 
     Whatever is worked out from the weights, such as a packed matrix, holds for one `version`.
-    `check` raises the version if the weights have changed since it last looked.
+    `refresh_version` increments it if the weights have changed since it last looked.
     """
 
     # Without a __dict__, BucketingModule does not take it for state of the block's own.
@@ -108,8 +108,8 @@ class Weights:
             view = self._views[key] = _View(array, write_count(array), values)
         return view.values
 
-    def check(self) -> None:
-        """Raises the version if any weight on a CPU was replaced, written to or updated."""
+    def refresh_version(self) -> None:
+        """Increments the version if any weight on a CPU was replaced, written to or updated."""
         if self._unplaced:  # then nobody has had Gluon's arrays to change
             return
         before = self._stamps
@@ -130,12 +130,12 @@ class Weights:
         self.version += 1
 
     def assign(
-        self, arrays: Mapping[str, Any], place: object, contexts: Sequence[mx.Context] | None
+        self, arrays: Mapping[str, Any], source: object, contexts: Sequence[mx.Context] | None
     ) -> None:
         """See `set_weights`."""
         parameters = named_parameters(self._block)
         for name, parameter in parameters.items():
-            _require_fit(name, parameter, arrays, place)
+            _require_fit(name, parameter, arrays, source)
         for name, parameter in parameters.items():
             if contexts is None:
                 _fill(parameter, arrays[name])
@@ -158,16 +158,18 @@ class Weights:
         self._take_stamps()
 
 
-def _require_fit(name: str, parameter: Parameter, arrays: Mapping[str, Any], place: object) -> None:
+def _require_fit(
+    name: str, parameter: Parameter, arrays: Mapping[str, Any], source: object
+) -> None:
     if name not in arrays:
-        raise LmbucketError(f"{place} has no weights for {name}; is it this model's file?")
+        raise LmbucketError(f"{source} has no weights for {name}; is it this model's file?")
     shape = arrays[name].shape
     fits = len(shape) == len(parameter.shape) and all(
         wanted in (0, size) for wanted, size in zip(parameter.shape, shape, strict=True)
     )
     if not fits:
         raise LmbucketError(
-            f"{place}: {name} has shape {shape}, and the model needs {parameter.shape}; "
+            f"{source}: {name} has shape {shape}, and the model needs {parameter.shape}; "
             "check that the weights, settings and vocabulary belong together"
         )
 
@@ -194,12 +196,12 @@ def get_weights(block: mx.gluon.Block) -> dict[str, np.ndarray]:
 def set_weights(
     block: mx.gluon.Block,
     arrays: Mapping[str, Any],
-    place: object,
+    source: object,
     contexts: Sequence[mx.Context] | None = None,
 ) -> None:
-    """Gives every parameter its array. `place` names the arrays' source in errors.
+    """Gives every parameter its array. `source` says in errors where they came from.
 
     Pass `contexts` for a block that is not yet initialised. With an empty list, an Architecture's
     stored arrays stay in their file until `Weights.place`.
     """
-    weights_of(block).assign(arrays, place, contexts)
+    weights_of(block).assign(arrays, source, contexts)

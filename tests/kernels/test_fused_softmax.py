@@ -20,7 +20,9 @@ def problem(tokens, width, words, spread=1.0):
 def test_losses_and_gradients_match_finite_differences(variant, sizes):
     rng, features, weight, bias, labels = problem(*sizes)
     gradients = np.zeros_like(weight), np.zeros_like(bias)
-    losses, d_features = FusedSoftmax().use(weight, bias).learn(features, labels, gradients, 0.25)
+    losses, d_features = (
+        FusedSoftmax().set_weights(weight, bias).learn(features, labels, gradients, 0.25)
+    )
     np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5, 1e-5)
     reference.assert_gradients(
         lambda *arrays: reference.losses(*arrays, labels).sum() / 4,
@@ -34,7 +36,9 @@ def test_losses_and_gradients_match_finite_differences(variant, sizes):
 def test_extreme_logits_stay_exact(variant, spread):
     rng, features, weight, bias, labels = problem(9, 6, 1500, spread)
     gradients = np.zeros_like(weight), np.zeros_like(bias)
-    losses, d_features = FusedSoftmax().use(weight, bias).learn(features, labels, gradients, 1.0)
+    losses, d_features = (
+        FusedSoftmax().set_weights(weight, bias).learn(features, labels, gradients, 1.0)
+    )
     np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5)
     reference.assert_gradients(
         lambda x: reference.losses(x, weight, bias, labels).sum() / spread,
@@ -48,7 +52,7 @@ def test_scoring_finds_the_top_logit(variant):
     _, features, weight, bias, labels = problem(40, 4, 1200)
     top = (features @ weight.T + bias).argmax(axis=1)
     labels[::2] = top[::2]
-    losses, hits = FusedSoftmax().use(weight, bias).score(features, labels)
+    losses, hits = FusedSoftmax().set_weights(weight, bias).score(features, labels)
     assert hits.tolist() == (labels == top).tolist()
     np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5, 1e-5)
 
@@ -57,13 +61,15 @@ def test_scoring_finds_the_top_logit(variant):
 def test_a_nan_weight_shows_in_every_loss(precision, word):
     _, features, weight, bias, labels = problem(3, 4, 1031)
     weight[word, 1] = np.nan
-    assert np.isnan(FusedSoftmax(precision).use(weight, bias).score(features, labels)[0]).all()
+    assert np.isnan(
+        FusedSoftmax(precision).set_weights(weight, bias).score(features, labels)[0]
+    ).all()
 
 
 def test_a_stray_label_is_refused():
     _, features, weight, bias, _ = problem(2, 4, 10)
     with pytest.raises(LmbucketError, match="id 10 is outside"):
-        FusedSoftmax().use(weight, bias).score(features, np.array([1, 10]))
+        FusedSoftmax().set_weights(weight, bias).score(features, np.array([1, 10]))
 
 
 def test_blocks_cover_all_tokens_and_do_not_grow():
@@ -89,7 +95,7 @@ def test_the_true_distribution_is_where_the_sampled_gradient_vanishes():
             labels = (rng.random((tokens, 1)) > truth.cumsum(axis=1)[contexts]).sum(axis=1)
             drawn, features = sampler.draw(labels, rng), np.eye(8, dtype=np.float32)[contexts]
             drawn.corrections[np.isin(drawn.ids, labels)] *= correct_labels
-            softmax.use(*layer).learn(features, labels, gradients, 8 / tokens / 2000, drawn)
+            softmax.set_weights(*layer).learn(features, labels, gradients, 8 / tokens / 2000, drawn)
         return abs(gradients[0].T[rare].mean() / truth[rare].mean())
 
     assert pull_on_the_rare_words(True) < 0.015 < 0.03 < pull_on_the_rare_words(False)
@@ -99,7 +105,9 @@ def test_sampling_every_word_is_the_full_softmax():
     rng, features, weight, bias, labels = problem(6, 3, 20)
     candidates = CandidateSampler(np.arange(20.0), 500).draw(labels, rng)
     gradients = np.zeros_like(weight), np.zeros_like(bias)
-    losses, _ = FusedSoftmax().use(weight, bias).learn(features, labels, gradients, 1, candidates)
+    losses, _ = (
+        FusedSoftmax().set_weights(weight, bias).learn(features, labels, gradients, 1, candidates)
+    )
     np.testing.assert_allclose(losses, reference.losses(features, weight, bias, labels), 1e-5)
 
 
@@ -107,7 +115,7 @@ def test_sampling_every_word_is_the_full_softmax():
 def test_losses_and_log_probabilities_are_those_of_the_rounded_factors(float_precision, spread):
     precision = float_precision
     _, features, weight, bias, labels = problem(21, 35, 700, spread)
-    softmax = FusedSoftmax(precision).use(weight, bias)
+    softmax = FusedSoftmax(precision).set_weights(weight, bias)
     factors = (reference.rounded(array, precision) for array in (features, weight))
     expected = reference.losses(*factors, bias, labels)
     assert -softmax.log_probabilities(features)[np.arange(21), labels] == pytest.approx(
@@ -122,7 +130,7 @@ def test_losses_and_log_probabilities_are_those_of_the_rounded_factors(float_pre
 def test_a_certain_word_costs_nothing_and_never_less(precision):
     _, features, weight, bias, _ = problem(50, 35, 30, 1e3)
     labels = (features @ weight.T).argmax(axis=1)
-    losses, hits = FusedSoftmax(precision).use(weight, bias).score(features, labels)
+    losses, hits = FusedSoftmax(precision).set_weights(weight, bias).score(features, labels)
     assert losses.min() == 0 == np.median(losses) and hits.mean() > 0.9
 
 
@@ -131,7 +139,9 @@ def test_sampled_gradients_add_up_over_blocks(variant):
     labels = labels // 4 * 4
     ids, corrections = drawn = CandidateSampler(np.arange(40.0), 8).draw(labels, rng)
     gradients = np.zeros_like(weight), np.zeros_like(bias)
-    _, d_features = FusedSoftmax().use(weight, bias).learn(features, labels, gradients, 1, drawn)
+    _, d_features = (
+        FusedSoftmax().set_weights(weight, bias).learn(features, labels, gradients, 1, drawn)
+    )
 
     def loss(features, weight, bias):
         places = np.searchsorted(ids, labels)
@@ -142,7 +152,7 @@ def test_sampled_gradients_add_up_over_blocks(variant):
 
 def gradients_in(precision, features, weight, bias, labels, drawn=None):
     gradients = np.zeros_like(weight), np.zeros_like(bias)
-    softmax = FusedSoftmax(precision).use(weight, bias)
+    softmax = FusedSoftmax(precision).set_weights(weight, bias)
     losses, d_features = softmax.learn(features, labels, gradients, 0.5, drawn)
     return losses, d_features, *gradients
 

@@ -137,7 +137,7 @@ def test_a_weight_kept_packed_alone_gives_the_rows_that_it_multiplies_by(
     integer_precision, rows, depth
 ):
     weight, ids = uneven(rows, depth), np.arange(rows, dtype=np.int32)[::-1].copy()
-    layer = Linear(integer_precision).use(weight)
+    layer = Linear(integer_precision).set_weights(weight)
     layer.drop_unpacked()
     kept = layer.rows(ids, np.empty_like(weight))[::-1]
     assert (np.abs(kept - weight) <= 0.51 * right_steps(weight.T, integer_precision).T).all()

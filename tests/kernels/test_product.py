@@ -96,11 +96,11 @@ def test_a_weights_gradient_has_the_same_bits_on_many_threads(precision, monkeyp
 
 def test_a_layer_keeps_its_packing_until_it_is_given_weights_again(variant):
     weight, inputs, out = draw(5, 3), draw(2, 3), np.empty((2, 5), np.float32)
-    layer = Linear().use(weight)
+    layer = Linear().set_weights(weight)
     first = layer.forward(inputs, out).copy()
     weight *= 2
     assert np.array_equal(layer.forward(inputs, out), first)
-    assert np.array_equal(layer.use(weight).forward(inputs, out), 2 * first)
+    assert np.array_equal(layer.set_weights(weight).forward(inputs, out), 2 * first)
 
 
 def test_the_threads_serve_several_callers_and_a_forked_child(monkeypatch):
@@ -131,22 +131,22 @@ def test_a_product_of_no_depth_is_refused(shape, transposed):
         PackedMatrix().pack(draw(*shape), transposed=transposed)
 
 
-def test_an_unknown_activation_lists_the_choices():
-    with pytest.raises(LmbucketError, match="approx_gelu"):
-        Linear().use(draw(4, 3)).forward(draw(2, 3), draw(2, 4), "gelu_new")
+def test_an_activation_that_the_kernels_lack_names_the_remedy():
+    with pytest.raises(LmbucketError, match=r"ACTIVATION_GELU_NEW.*make install"):
+        Linear().set_weights(draw(4, 3)).forward(draw(2, 3), draw(2, 4), "gelu_new")
 
 
 @pytest.mark.parametrize("activation", ["identity", "tanh"])
 def test_slopes_are_refused_where_none_would_be_written(activation):
     with pytest.raises(ValueError, match="gives no slopes"):
-        Linear().use(draw(4, 3)).forward(draw(2, 3), draw(2, 4), activation, draw(2, 4))
+        Linear().set_weights(draw(4, 3)).forward(draw(2, 3), draw(2, 4), activation, draw(2, 4))
 
 
 def test_joint_layers_may_differ_in_width(variant):
     layers = [(draw(width, 5), draw(width)) for width in (7, 2, 3)]
     inputs, d_outputs = draw(4, 5), draw(4, 12)
     joint = JointLinear()
-    joint.use_all(layers)
+    joint.set_joint_weights(layers)
     expected = np.hstack([inputs @ weight.T + bias for weight, bias in layers])
     assert_close(joint.forward(inputs, np.empty_like(expected)), expected, 5)
     gradients = [(np.zeros_like(weight), np.zeros_like(bias)) for weight, bias in layers]
@@ -161,7 +161,7 @@ def test_a_recording_keeps_the_arrays_that_it_replays_on(variant):
     expected = 2 * inputs @ draw(4, 3).T + bias
     bias_reference, recording = weakref.ref(bias), Recording()
     with recording.capture():
-        Linear().use(draw(4, 3), bias).forward(inputs, out)
+        Linear().set_weights(draw(4, 3), bias).forward(inputs, out)
     del bias
     inputs *= 2
     recording.replay()
@@ -180,7 +180,7 @@ def test_an_unknown_build_lists_the_choices(monkeypatch):
 @pytest.mark.parametrize("rows", [1, 17, 50, 100, 145])
 def test_a_weight_that_is_kept_packed_alone_still_gives_its_rows(variant, rows):
     weight = np.random.default_rng(0).normal(size=(7, rows)).astype(np.float32).T
-    layer, ids = Linear().use(weight), np.arange(rows, dtype=np.int32)[::-1].copy()
+    layer, ids = Linear().set_weights(weight), np.arange(rows, dtype=np.int32)[::-1].copy()
     layer.drop_unpacked()
     assert not layer.weight.size
     np.testing.assert_array_equal(layer.rows(ids, np.empty((rows, 7), np.float32)), weight[ids])
@@ -194,7 +194,7 @@ def every_finite(dtype):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_every_16_bit_value_comes_back_from_half_the_memory(variant, dtype):
     weight = every_finite(dtype).reshape(-1, 256)
-    layer, ids = Linear().use(weight), np.arange(len(weight), dtype=np.int32)
+    layer, ids = Linear().set_weights(weight), np.arange(len(weight), dtype=np.int32)
     layer.drop_unpacked()
     assert packed_bytes(layer.packed(transposed=True)) <= 0.52 * weight.nbytes
     assert layer.rows(ids, np.empty_like(weight)).tobytes() == weight.tobytes()
@@ -215,6 +215,6 @@ def test_weights_kept_in_16_bits_give_float32s_own_bits(variant, dtype, rows, de
 def test_one_value_that_needs_more_bits_keeps_a_matrix_whole(variant, misfit):
     weight = np.ones((21, 35), np.float32)
     weight[-1, -1] = misfit
-    layer = Linear().use(weight)
+    layer = Linear().set_weights(weight)
     layer.drop_unpacked()
     assert layer.rows(np.array([20], np.int32), np.empty((1, 35), np.float32))[0, -1] == misfit

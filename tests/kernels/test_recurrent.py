@@ -48,7 +48,7 @@ def test_matches_a_plain_layer_and_its_finite_differences(
         named["h2h_weight"] = named["h2h_weight"] * mask
         return reference.recurrent(cell, inputs, layout.places, named, state)
 
-    layer = PackedRecurrent(cell).use(weights)
+    layer = PackedRecurrent(cell).set_weights(weights)
     outputs = layer.forward(layout, inputs, state if carried else None, weight_drop, 5)
     for ours, expected in zip(outputs, plain(inputs, *weights.values()), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
@@ -75,7 +75,7 @@ def test_gradients_pass_from_the_last_states_to_the_first(variant, kind, lengths
             last[-1][layout.order] = values[layout.last_tokens]
         return sum((a * b).sum() for a, b in zip([outputs[0], *last], [pull, *d_last], strict=True))
 
-    layer, d_states = PackedRecurrent(cell).use(weights), [array.copy() for array in d_last]
+    layer, d_states = PackedRecurrent(cell).set_weights(weights), [array.copy() for array in d_last]
     layer.forward(layout, inputs, state)
     gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
     d_arrays = [layer.backward(pull.copy(), gradients, d_states), *d_states]
@@ -89,7 +89,7 @@ def test_threads_change_no_bit_and_rounding_changes_little(precision, kind, monk
 
     def results(precision, threads):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-        layer = PackedRecurrent(cell, precision).use(weights)
+        layer = PackedRecurrent(cell, precision).set_weights(weights)
         gradients = {name: np.zeros_like(weight) for name, weight in weights.items()}
         outputs = layer.forward(TokenLayout(np.array(lengths)), inputs, state)
         return [*outputs, layer.backward(pull.copy(), gradients), *gradients.values()]
@@ -108,6 +108,6 @@ def test_threads_change_no_bit_and_rounding_changes_little(precision, kind, monk
 def test_saturated_gates_stay_finite(variant, cell):
     _, weights, state, _, _ = problem(cell, [3], 1, 2, False)
     inputs, layout = np.array([[1e6], [-1e6], [1e30]], np.float32), TokenLayout(np.array([3]))
-    outputs = PackedRecurrent(cell).use(weights).forward(layout, inputs)
+    outputs = PackedRecurrent(cell).set_weights(weights).forward(layout, inputs)
     expected = reference.recurrent(cell, inputs, layout.places, weights, state)
     np.testing.assert_allclose(outputs, expected, atol=1e-6)

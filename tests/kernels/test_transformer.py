@@ -54,7 +54,7 @@ def problem(spec, lengths, units, precision="float32", scratch=None):
     rng = np.random.default_rng(units)
     arrays = draw_arrays(spec, units, rng)
     stack = PackedTransformer(replace(spec, width=units), precision, scratch)
-    stack.use(by_part(spec, arrays))
+    stack.set_weights(by_part(spec, arrays))
     return stack, arrays, rng.normal(size=(sum(lengths), units)).astype(np.float32), rng
 
 
@@ -100,7 +100,7 @@ def test_the_backward_pass_drops_what_the_forward_one_did(variant, spec, rates):
     pull = rng.normal(size=(len(read), 12)).astype(np.float32)
 
     def loss(embedded, *arrays, seed=7):
-        stack.use(by_part(spec, arrays))
+        stack.set_weights(by_part(spec, arrays))
         features = stack.forward(embedded.copy(), lengths, read, seed)
         return (features * pull).sum(dtype=float)
 
@@ -130,7 +130,7 @@ def test_activations_and_their_slopes_hold_far_into_the_tails(variant, activatio
     points = np.append(np.linspace(-8, 8, 70), [-1e4, 1e4]).astype(np.float32).reshape(-1, 3)
     out, slopes = points * 0, points * 0
     function = partial(ACTIVATIONS[activation].formula, reference.Functions)
-    Linear().use(np.eye(3, dtype=np.float32)).forward(points, out, activation, slopes)
+    Linear().set_weights(np.eye(3, dtype=np.float32)).forward(points, out, activation, slopes)
     exact = points.astype(float)
     np.testing.assert_allclose(out, function(exact), 1e-6, 1e-6)
     expected = (function(exact + 1e-5) - function(exact - 1e-5)) / 2e-5
@@ -176,7 +176,7 @@ def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
             if step == 82:
                 stack.forward(embedded.copy(), np.array([300]))
             if step == 88:
-                stack.use(by_part(GPT, [array * 2 for array in arrays]))
+                stack.set_weights(by_part(GPT, [array * 2 for array in arrays]))
             if step == 94:
                 histories[0] = histories[1][:-3]  # as a beam's rows do
             new = np.array([next(free) for _ in histories])

@@ -71,7 +71,7 @@ def test_a_step_reads_weights_that_are_queued_or_in_new_arrays(kind, replaces):
     block, _, step = learner(kind)
     assert step() != expected
     change(block)
-    weights_of(block).check()
+    weights_of(block).refresh_version()
     assert step() == expected
 
 

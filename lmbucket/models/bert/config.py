@@ -9,8 +9,8 @@ from lmbucket.models.settings import (
     Preset,
     Settings,
     check_settings,
-    forget_implied,
     rate,
+    reset_if_default,
     setting,
     size,
 )
@@ -22,7 +22,8 @@ HEADS = ("masked_words", "next_sentence", *PAIR_HEADS)
 NO_SEGMENTS_OR_POOLER: dict[str, Any] = {"roberta": True}
 ROBERTA = NO_SEGMENTS_OR_POOLER | {"layer_norm_eps": 1e-5, "trained_heads": ("masked_words",)}
 # The Gluon form is GluonNLP's encoder, which has these of the Transformer's activations.
-_require_activation = partial(require_choice, choices=("gelu", "approx_gelu", "relu"))
+BERT_ACTIVATIONS = ("gelu", "approx_gelu", "relu")
+_require_activation = partial(require_choice, choices=BERT_ACTIVATIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class BertConfig:
             raise LmbucketError(f"units ({self.units}) must be a multiple of heads ({self.heads})")
         for head in self.trained_heads:
             require_choice("head", head, HEADS)
-        forget_implied(self, attention_dropout=self.dropout, head_activation="gelu", untied=False)
+        reset_if_default(self, attention_dropout=self.dropout, head_activation="gelu", untied=False)
 
     @property
     def has_segments(self) -> bool:
@@ -96,7 +97,7 @@ class BertConfig:
         return tuple(head for head in HEADS if head != "next_sentence" or self.has_pooler)
 
 
-def _following(chosen: Settings) -> Settings:
+def _derived_defaults(chosen: Settings) -> Settings:
     units = chosen["units"]
     return {"hidden": 4 * units, "heads": 1 if units % 32 else units // 32}
 
@@ -105,7 +106,7 @@ _LARGE = {"layers": 24, "units": 1024, "hidden": 4096, "heads": 16}
 _BOOKS = "book_corpus_wiki_en_uncased"
 _WEB = "openwebtext_ccnews_stories_books_cased"
 PRESETS = {
-    "bert": Preset({"layers": 2, "units": 128}, following=_following),
+    "bert": Preset({"layers": 2, "units": 128}, derived_defaults=_derived_defaults),
     "bert_12_768_12": Preset({}, _BOOKS),
     "bert_24_1024_16": Preset(_LARGE, _BOOKS),
     "roberta_12_768_12": Preset(ROBERTA, _WEB),

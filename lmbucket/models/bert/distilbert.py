@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from lmbucket.models.bert.config import NO_SEGMENTS_OR_POOLER, BertConfig
+from lmbucket.models.bert.config import BERT_ACTIVATIONS, NO_SEGMENTS_OR_POOLER, BertConfig
 from lmbucket.models.bert.hub import EMBEDDING_NAMES, EncoderForm
 from lmbucket.models.bert.network import BertNetwork
 from lmbucket.models.forms.hub import read_json
@@ -42,7 +42,7 @@ class _HubConfig:
 
 def _config(path: Path) -> BertConfig:
     theirs = read_json(path, _HubConfig, _ALIASES)
-    activation = activation_from_hub(theirs.activation, "activation", path)
+    activation = activation_from_hub(theirs.activation, "activation", path, BERT_ACTIVATIONS)
     return BertConfig(
         vocab_size=theirs.vocab_size,
         layers=theirs.n_layers,

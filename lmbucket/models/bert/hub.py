@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx
-from lmbucket.models.bert.config import HEADS, NO_SEGMENTS_OR_POOLER, BertConfig
-from lmbucket.models.forms.hub import HubForm, both_differ, read_json, require_settings
+from lmbucket.models.bert.config import BERT_ACTIVATIONS, HEADS, NO_SEGMENTS_OR_POOLER, BertConfig
+from lmbucket.models.forms.hub import HubForm, present_and_different, read_json, require_settings
 from lmbucket.models.transformer.activations import activation_from_hub
 from lmbucket.models.transformer.block import NameTable
 from lmbucket.models.transformer.checkpoint import (
@@ -93,11 +93,11 @@ class EncoderForm(HubForm):
         config = self.read_config(path)
         return replace(config, untied=not read_json(path, _Tying).tie_word_embeddings)
 
-    def fitted(self, config: BertConfig, tensors: Mapping[str, Any]) -> BertConfig:
+    def adjust_to_tensors(self, config: BertConfig, tensors: Mapping[str, Any]) -> BertConfig:
         tensors = _in_common_spelling(tensors)
         if config.untied and not any(name.startswith(self._head_prefix) for name in tensors):
             return replace(config, untied=False)  # it has no head to untie
-        if both_differ(tensors, _WORDS, self.names["decoder"] + "weight"):
+        if present_and_different(tensors, _WORDS, self.names["decoder"] + "weight"):
             return replace(config, untied=True)
         return config
 
@@ -176,7 +176,7 @@ class _HubConfig:
 
 def _bert_config(path: Path) -> BertConfig:
     theirs = read_json(path, _HubConfig)
-    activation = activation_from_hub(theirs.hidden_act, "hidden_act", path)
+    activation = activation_from_hub(theirs.hidden_act, "hidden_act", path, BERT_ACTIVATIONS)
     return BertConfig(
         vocab_size=theirs.vocab_size,
         layers=theirs.num_hidden_layers,

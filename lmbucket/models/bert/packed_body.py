@@ -38,12 +38,12 @@ class PackedEncoderBody(PackedTransformerBody):
 
     def _load(self) -> None:
         super()._load()
-        self._transform.use(*self._values(self._parts[_TRANSFORM]))
+        self._transform.set_weights(*self._values(self._parts[_TRANSFORM]))
         self._norm_weights = self._values(self._parts[_NORM])
         if self._block.config.has_pooler:
-            self._pooler.use(*self._values(self._parts[_POOLER]))
+            self._pooler.set_weights(*self._values(self._parts[_POOLER]))
         for head, linear in self._pair_heads.items():
-            linear.use(*self._values(self._parts[Part(head)]))
+            linear.set_weights(*self._values(self._parts[Part(head)]))
 
     def encode(
         self, rows: Rows, words: Places | None = None, pair_head: str = "", seed: int | None = None
@@ -59,10 +59,12 @@ class PackedEncoderBody(PackedTransformerBody):
         starts = starts_of(rows.lengths)[:-1]
         masked_tokens = starts[words[0]] + words[1] if words else starts[:0]
         first_tokens = starts if pair_head else starts[:0]
-        read, read_rows = np.unique(np.append(masked_tokens, first_tokens), return_inverse=True)
-        read_rows = read_rows.astype(np.int32)
-        self._masked_rows, self._first_rows = np.split(read_rows, [len(masked_tokens)])
-        features = self._forward(lookups, rows.lengths, read, seed)
+        output_tokens, output_rows = np.unique(
+            np.append(masked_tokens, first_tokens), return_inverse=True
+        )
+        output_rows = output_rows.astype(np.int32)
+        self._masked_rows, self._first_rows = np.split(output_rows, [len(masked_tokens)])
+        features = self._forward(lookups, rows.lengths, output_tokens, seed)
         self._features_shape = features.shape
         return Encoded(
             self._word_features(features) if words else None,

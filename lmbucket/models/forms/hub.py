@@ -31,7 +31,7 @@ class HubForm(ABC):
         Config then needs a `start_id`."""
         return None
 
-    def fitted(self, config: Any, tensors: Mapping[str, StoredArray]) -> Any:
+    def adjust_to_tensors(self, config: Any, tensors: Mapping[str, StoredArray]) -> Any:
         """Returns the config with the settings that only the weights show."""
         return config
 
@@ -60,7 +60,7 @@ def read_json(path: Path, shape: type[T], aliases: Mapping[str, str] | None = No
         raise LmbucketError(f"cannot use {path} ({error}); restore it") from error
 
 
-def both_differ(tensors: Mapping[str, StoredArray], first: str, second: str) -> bool:
+def present_and_different(tensors: Mapping[str, StoredArray], first: str, second: str) -> bool:
     """transformers unties two tensors whose stored values differ, whatever the config says."""
     return {first, second} <= tensors.keys() and not np.array_equal(tensors[first], tensors[second])
 

@@ -18,9 +18,13 @@ class DecoderBody(Body, Protocol):
     pads: bool  # whether it computes every sequence to the length of the longest
 
     def features(
-        self, ids: np.ndarray, lengths: np.ndarray, read: np.ndarray, cache: KVView | None = None
+        self,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        output_tokens: np.ndarray,
+        cache: KVView | None = None,
     ) -> Any:
-        """Returns the features of the tokens that `read` numbers, in rising order."""
+        """Returns the features of the tokens at the sorted indices `output_tokens`."""
 
     def new_table(self, rows: int) -> Any:
         """Returns an empty table for one layer's keys and values."""
@@ -38,10 +42,16 @@ class PackedDecoderBody(PackedTransformerBody):
     pads = False
 
     def features(
-        self, ids: np.ndarray, lengths: np.ndarray, read: np.ndarray, cache: KVView | None = None
+        self,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        output_tokens: np.ndarray,
+        cache: KVView | None = None,
     ) -> np.ndarray:
         lookups = {WORDS: ids, POSITIONS: _positions(lengths, cache)}
-        return self._forward(lookups, lengths, None if len(read) == len(ids) else read, cache=cache)
+        return self._forward(
+            lookups, lengths, None if len(output_tokens) == len(ids) else output_tokens, cache=cache
+        )
 
     def new_table(self, rows: int) -> np.ndarray:
         return np.empty((rows, 2 * self._width), np.float32)
@@ -63,7 +73,11 @@ class StockDecoderBody(StockBody):
     pads = True
 
     def features(
-        self, ids: np.ndarray, lengths: np.ndarray, read: np.ndarray, cache: KVView | None = None
+        self,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        output_tokens: np.ndarray,
+        cache: KVView | None = None,
     ) -> NDArray:
         check_ids(ids, self._block.config.vocab_size)
         real_slots = np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
@@ -81,7 +95,7 @@ class StockDecoderBody(StockBody):
         padded_ids = self._upload(_padded(ids, lengths))
         positions = self._upload(_padded(_positions(lengths, cache), lengths))
         features = self._block.transform(padded_ids, positions, extend_cache)
-        return features.reshape((-3, 0)).take(self._upload(real_slots[read]))
+        return features.reshape((-3, 0)).take(self._upload(real_slots[output_tokens]))
 
     def new_table(self, rows: int) -> NDArray:
         return mx.nd.empty((rows, 2 * self._block.config.hidden), self._ctx)

@@ -7,8 +7,8 @@ from lmbucket.models.settings import (
     Preset,
     Settings,
     check_settings,
-    forget_implied,
     rate,
+    reset_if_default,
     setting,
     size,
 )
@@ -30,7 +30,7 @@ class GptConfig:
     activation: str = setting("approx_gelu", check=require_activation)
     layer_norm_eps: float = 1e-5
     tie: bool = True
-    start_id: int | None = size(None, minimum=0)  # that a text is read after, if not the end token
+    start_id: int | None = size(None, minimum=0)  # the BOS token; None means the EOS token
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -38,7 +38,7 @@ class GptConfig:
             raise LmbucketError(
                 f"hidden ({self.hidden}) must be a multiple of heads ({self.heads}); change either"
             )
-        forget_implied(self, attention_dropout=self.dropout, embedding_dropout=self.dropout)
+        reset_if_default(self, attention_dropout=self.dropout, embedding_dropout=self.dropout)
 
     @property
     def spec(self) -> TransformerSpec:
@@ -60,13 +60,13 @@ class GptConfig:
         return self.dropout if special_rate is None else special_rate
 
 
-def _following(chosen: Settings) -> Settings:
+def _derived_defaults(chosen: Settings) -> Settings:
     return {"heads": 1 if chosen["hidden"] % 32 else chosen["hidden"] // 32}
 
 
 _WEB = "openai_webtext"
 PRESETS = {
-    "gpt": Preset({"layers": 2, "hidden": 256}, following=_following),
+    "gpt": Preset({"layers": 2, "hidden": 256}, derived_defaults=_derived_defaults),
     "gpt2_117m": Preset({"layers": 12, "hidden": 768}, _WEB, hub="openai-community/gpt2"),
     "gpt2_345m": Preset(
         {"layers": 24, "hidden": 1024, "heads": 16}, _WEB, hub="openai-community/gpt2-medium"

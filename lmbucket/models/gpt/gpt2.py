@@ -9,7 +9,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.files.tensors import StoredArray
-from lmbucket.models.forms.hub import CONFIG, HubForm, StatedIds, both_differ, read_json
+from lmbucket.models.forms.hub import CONFIG, HubForm, StatedIds, present_and_different, read_json
 from lmbucket.models.gpt.config import GptConfig
 from lmbucket.models.hub.delimiters import END_OF_TEXT_ID
 from lmbucket.models.transformer.activations import activation_from_hub
@@ -92,8 +92,8 @@ class Gpt2Form(HubForm):
             return StatedIds(theirs.bos_token_id, (theirs.eos_token_id,))
         return StatedIds(theirs.bos_token_id, theirs.eos_token_id or ())
 
-    def fitted(self, config: GptConfig, tensors: Mapping[str, StoredArray]) -> GptConfig:
-        is_untied = both_differ(_without_prefix(tensors), "wte.weight", "lm_head.weight")
+    def adjust_to_tensors(self, config: GptConfig, tensors: Mapping[str, StoredArray]) -> GptConfig:
+        is_untied = present_and_different(_without_prefix(tensors), "wte.weight", "lm_head.weight")
         return replace(config, tie=False) if is_untied else config
 
     def load(

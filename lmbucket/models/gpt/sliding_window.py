@@ -38,8 +38,8 @@ def _lengths(sequences: Sequence[Any]) -> np.ndarray:
 
 
 class SlidingWindow(StateKind):
-    """Between the batches of a stream, its one state is each row's window: ids plus 1, then 0s.
-    Between steps, the state is `Sequences` in a cache of keys and values."""
+    """Between the batches of a stream, its one state is each row's window. That stores id + 1, so
+    that 0 can mean padding. Between steps, the state is `Sequences` in a KV cache."""
 
     window: int
     stride: int
@@ -96,8 +96,10 @@ class SlidingWindow(StateKind):
             rows, ids, times = zip(*windows[group], strict=True)
             lengths, new_counts = _lengths(ids), _lengths(times)
             skipped = np.repeat(np.cumsum(lengths - new_counts), new_counts)
-            read = np.arange(new_counts.sum()) + skipped
-            features = self._body.features(np.concatenate(ids, dtype=np.int32), lengths, read)
+            output_tokens = np.arange(new_counts.sum()) + skipped
+            features = self._body.features(
+                np.concatenate(ids, dtype=np.int32), lengths, output_tokens
+            )
             yield Encoded(features, (np.repeat(rows, new_counts), np.concatenate(times)), states)
 
     def encode(
@@ -150,8 +152,10 @@ class SlidingWindow(StateKind):
         # A layer's keys are read within its own turn, so all layers can share a table.
         tables = [self._body.new_table(len(nodes))] * self._layers
         cache = KVView(tables, nodes, _lengths(paths), np.concatenate(paths))
-        read, row_of_edge = np.unique(tree.edge_nodes, return_inverse=True)
-        features = self._body.features(tree.ids, tree.new_nodes[tree.new_nodes > 0], read, cache)
+        output_tokens, row_of_edge = np.unique(tree.edge_nodes, return_inverse=True)
+        features = self._body.features(
+            tree.ids, tree.new_nodes[tree.new_nodes > 0], output_tokens, cache
+        )
         losses, _ = self._head.score(features[row_of_edge], tree.edge_labels)
         return tree.by_text(losses)
 

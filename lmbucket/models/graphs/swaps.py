@@ -128,7 +128,7 @@ class Recurrent:
         first_states = None
         if any(self._states):
             first_states = _states_by_layer(self._state_arrays(self._states, flow.array, rows))
-        self._stack.use(self._layer_arrays(flow.array))
+        self._stack.set_weights(self._layer_arrays(flow.array))
         tokens, last_states = self._stack.forward(
             layout, data[self._places], rows, first_states, self._masks(flow.seed)
         )
@@ -188,7 +188,7 @@ class OutputLayer:
 
     def losses(self, flow: Flow, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray:
         """Returns each row's loss, and adds any gradients of `scale` times their sum."""
-        softmax = self._softmax.use(*self._layer(flow.array))
+        softmax = self._softmax.set_weights(*self._layer(flow.array))
         features = self.read(flow, rows)
         if not flow.learned:
             return softmax.score(features, labels)[0]
@@ -199,7 +199,7 @@ class OutputLayer:
         return losses
 
     def outputs(self, flow: Flow, rows: np.ndarray) -> np.ndarray:
-        linear = self._linear.use(*self._layer(flow.array))
+        linear = self._linear.set_weights(*self._layer(flow.array))
         out = np.empty((len(rows), linear.shape[0]), np.float32)
         return linear.forward(self.read(flow, rows), out)
 

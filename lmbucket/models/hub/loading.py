@@ -76,7 +76,7 @@ def load_hf(
     """Opens a folder in transformers' form, or the hub's `[hf:]OWNER/NAME[@REVISION]`."""
     checkpoint, architecture, form, config, tokenizer = _described(name_or_folder)
     tensors = checkpoint.tensors()
-    config = form.fitted(config, tensors)
+    config = form.adjust_to_tensors(config, tensors)
     if overrides:
         config = make_config(architecture, {**asdict(config), **overrides}, name_or_folder)
     block = architecture(config)

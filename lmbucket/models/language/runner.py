@@ -12,7 +12,7 @@ from lmbucket.models.output_head import OutputHead
 
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # inputs and labels (rows, time), and lengths
 # What goes from one batch of a stream to the next: (rows, width) arrays. None stands for zeros.
-# They hold only for rows that fill their batch's width, which are the only rows that go on.
+# They are valid only for rows without padding. A padded row's text has ended.
 States = Sequence[np.ndarray]
 
 

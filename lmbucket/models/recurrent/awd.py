@@ -37,7 +37,7 @@ class _AwdRnnForm(RecurrentForm):
         return "AWDRNN", self.sizes(config) | rates | {"mode": "lstm", "tie_weights": config.tie}
 
 
-def _following(chosen: Settings) -> Settings:
+def _derived_defaults(chosen: Settings) -> Settings:
     rate = chosen["dropout"]
     return {**dict.fromkeys(DROP_RATES, rate), "drop_e": rate / 4, "embed": chosen["hidden"]}
 
@@ -54,7 +54,9 @@ class AwdLM(RecurrentBlock):
     penalties = ("alpha", "beta")
     gluonnlp = _AwdRnnForm()
     presets: ClassVar = {
-        "awd": Preset({"hidden": 256, "layers": 1, "dropout": 0.3}, following=_following),
+        "awd": Preset(
+            {"hidden": 256, "layers": 1, "dropout": 0.3}, derived_defaults=_derived_defaults
+        ),
         "awd_lstm_lm_600": Preset({"embed": 200, "hidden": 600, **_RATES_600}, "wikitext-2"),
         "awd_lstm_lm_1150": Preset({}, "wikitext-2"),
     }

@@ -60,14 +60,14 @@ class PackedRecurrentBody(PackedPart):
         table = self._block.embedding.weight
         self._word_embedding = self.head.word_embedding(table)
         self._embedding_width = table.shape[1]
-        self._layers.use(
+        self._layers.set_weights(
             [
                 {name: self._dense_value(parameter) for name, parameter in layer.items()}
                 for layer in stack.layers
             ]
         )
         if stack.projection is not None:
-            self._projection.use(self._dense_value(stack.projection))
+            self._projection.set_weights(self._dense_value(stack.projection))
 
     def encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
         layout = TokenLayout(lengths)

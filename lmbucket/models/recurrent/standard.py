@@ -77,7 +77,7 @@ class _StandardRnnForm(RecurrentForm):
 
 def _plain(cell: str) -> Preset:
     sizes = {"cell": cell, "hidden": 256, "dropout": 0.3}
-    return Preset(sizes, following=lambda chosen: {"embed": chosen["hidden"]})
+    return Preset(sizes, derived_defaults=lambda chosen: {"embed": chosen["hidden"]})
 
 
 def _standard(width: int, dropout: float) -> Preset:

@@ -5,14 +5,14 @@ kernels/csrc/activations.c, which also gives its derivative.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from lmbucket.errors import require_choice
 
 
 class Activation(NamedTuple):
-    # Of `F` and `x`, in arithmetic and the functions that MXNet and ONNX name alike, such as F.exp.
+    # formula(F, x). It may use arithmetic, and functions that MXNet and ONNX both have, as F.exp.
     formula: Callable[[Any, Any], Any]
     hub_names: tuple[str, ...]  # what a config.json of transformers calls it
 
@@ -36,10 +36,10 @@ def require_activation(setting: str, name: str) -> None:
     require_choice(setting, name, ACTIVATIONS)
 
 
-def activation_from_hub(hub_name: str, setting: str, place: object) -> str:
-    """Returns our name for the activation that a config.json gives under `setting`."""
-    our_names = {
-        theirs: ours for ours, activation in ACTIVATIONS.items() for theirs in activation.hub_names
-    }
-    require_choice(f"{setting} in {place}:", hub_name, our_names)
+def activation_from_hub(
+    hub_name: str, setting: str, source: object, allowed: Collection[str] = ACTIVATIONS
+) -> str:
+    """Returns our name, among `allowed`, for what a config.json gives under `setting`."""
+    our_names = {theirs: ours for ours in allowed for theirs in ACTIVATIONS[ours].hub_names}
+    require_choice(f"{setting} in {source}:", hub_name, our_names)
     return our_names[hub_name]

@@ -48,6 +48,7 @@ class GluonOperations:
         return residual + branch
 
     def self_attention(self, inputs: Any, layer: int) -> Any:
+        # In MXNet's reshape, 0 keeps an axis, -3 merges two, and -4 splits one into the next two.
         F, heads = self._F, self._spec.heads
         new_keys = self.linear(inputs, Part("key", layer))
         new_values = self.linear(inputs, Part("value", layer))

@@ -14,7 +14,7 @@ from lmbucket.models.transformer.packed_operations import (
     QUERY,
     Kernels,
     PackedOperations,
-    PairOf,
+    ParameterLookup,
     Tensor,
     attention_layouts,
 )
@@ -30,8 +30,8 @@ from lmbucket.models.transformer.spec import (
 
 
 class PackedTransformer:
-    """Call `use` first, and again whenever the weights have changed. What it returns lies in its
-    own buffers, until the next pass.
+    """Runs on tokens without padding. Call `set_weights` first, and again whenever the weights
+    have changed. What it returns lies in its own buffers, until the next pass.
 
     With a `scratch` matrix, each weight is packed there just before its product. That suits
     training, where it changes at every step anyway. Without one, each is packed once and kept.
@@ -57,18 +57,18 @@ class PackedTransformer:
             workspace=workspace,
         )
 
-    def use(self, weights: PairOf, *, drop_unpacked: bool = False) -> None:
+    def set_weights(self, weights: ParameterLookup, *, drop_unpacked: bool = False) -> None:
         """With `drop_unpacked`, each matrix is packed and let go before the next is asked for.
         No backward pass can follow then."""
         self._recorded = None
         kernels = self._kernels
         kernels.norm_weights = {part: weights(part) for part in kernels.norms}
         for (layer, names), projection in kernels.projections.items():
-            projection.use_all([weights(Part(name, layer)) for name in names])
+            projection.set_joint_weights([weights(Part(name, layer)) for name in names])
             if drop_unpacked:
                 projection.drop_unpacked()
         for part, linear in kernels.linears.items():
-            linear.use(*weights(part))
+            linear.set_weights(*weights(part))
             if drop_unpacked:
                 linear.drop_unpacked()
 
@@ -76,30 +76,35 @@ class PackedTransformer:
         self,
         embedded: np.ndarray,
         lengths: np.ndarray,
-        read: np.ndarray | None = None,
+        output_tokens: np.ndarray | None = None,
         seed: int | None = None,
         cache: KVView | None = None,
     ) -> np.ndarray:
-        """Returns the final features of the tokens that `read` numbers in rising order, or of all.
+        """Returns the final features at the sorted indices `output_tokens`, or of all.
 
         `embedded` is overwritten. A `seed` turns dropout on, and prepares for `backward`.
         """
         if cache:
             cache = cache._replace(new_rows=cache.new_rows.astype(np.int32))
-            if read is None and seed is None and self._keeps_packed and (lengths == 1).all():
+            if (
+                output_tokens is None
+                and seed is None
+                and self._keeps_packed
+                and (lengths == 1).all()
+            ):
                 return self._step(embedded.copy(), lengths, cache)
         self._recorded = None  # since its buffers may move
-        if read is not None:
-            read = read.astype(np.int32)
-        layouts = attention_layouts(lengths, read, cache, causal=self._spec.causal)
-        ops = PackedOperations(self._spec, self._kernels, layouts, read, seed, cache)
+        if output_tokens is not None:
+            output_tokens = output_tokens.astype(np.int32)
+        layouts = attention_layouts(lengths, output_tokens, cache, causal=self._spec.causal)
+        ops = PackedOperations(self._spec, self._kernels, layouts, output_tokens, seed, cache)
         inputs = Tensor(embedded)
         features = run_layers(ops, self._spec, inputs)
         if seed is not None:
             self._training_pass = ops, inputs, features
         return features.values
 
-    def backward(self, d_features: np.ndarray, gradients: PairOf) -> np.ndarray:
+    def backward(self, d_features: np.ndarray, gradients: ParameterLookup) -> np.ndarray:
         """Adds to the parameters' `gradients`, and returns the gradient of `embedded`."""
         ops, inputs, features = self._training_pass
         ops.backward(features, d_features, gradients)

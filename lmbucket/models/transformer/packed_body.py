@@ -21,7 +21,7 @@ SEGMENTS = Part("segment_embedding")
 
 
 class PackedTransformerBody(PackedPart):
-    """A body that `trains` keeps no packed copy of the layers' matrices. Any other keeps only that.
+    """Training packs the layers' matrices at each use. Inference keeps only their packed copy.
 
     It brings its output `head`, which holds the table of words if the two are tied.
     """
@@ -45,7 +45,7 @@ class PackedTransformerBody(PackedPart):
             for part in (POSITIONS, SEGMENTS)
             if part in self._parts
         }
-        self._layers.use(
+        self._layers.set_weights(
             lambda part: self._values(self._parts[part]), drop_unpacked=not self._trains
         )
 
@@ -53,7 +53,7 @@ class PackedTransformerBody(PackedPart):
         self,
         ids: Mapping[Part, np.ndarray],
         lengths: np.ndarray,
-        read: np.ndarray | None = None,
+        output_tokens: np.ndarray | None = None,
         seed: int | None = None,
         cache: KVView | None = None,
     ) -> np.ndarray:
@@ -64,7 +64,7 @@ class PackedTransformerBody(PackedPart):
         embedded = self._word_embedding(ids[WORDS], self._workspace("embedded", *shape))
         for part, table in self._tables.items():
             embedded += take_rows(table, ids[part], self._workspace("embedding term", *shape))
-        return self._layers.forward(embedded, lengths, read, seed, cache)
+        return self._layers.forward(embedded, lengths, output_tokens, seed, cache)
 
     def _backward(self, d_features: np.ndarray) -> None:
         """Adds the gradients of the last `_forward`, which had a seed, to the parameters'."""

@@ -18,8 +18,8 @@ from lmbucket.kernels.rows import add_rows, put_rows, take_rows
 from lmbucket.models.transformer.kv_cache import KVView
 from lmbucket.models.transformer.spec import PROJECTIONS, Part, TransformerSpec
 
-PairOf = Callable[[Part], Pair]  # gives a part's two parameters, or their gradients
-# Where only some tokens are read, the last layer projects their queries apart from all the keys.
+ParameterLookup = Callable[[Part], Pair]  # gives a part's two parameters, or their gradients
+# Where only some tokens are output, the last layer projects their queries apart from all the keys.
 QUERY, KEY_AND_VALUE = PROJECTIONS[:1], PROJECTIONS[1:]
 
 
@@ -41,7 +41,7 @@ class Tensor:
     gradient: np.ndarray | None = None
     # An activation's derivative. The next linear layer multiplies by it on the way back.
     slopes: np.ndarray | None = None
-    read_rows: "Tensor | None" = None  # the rows of the tokens that are read, once taken
+    output_rows: "Tensor | None" = None  # the rows of the output tokens, once taken
     # `norm` turns the values, which are still the branch's, into `residual + dropout(branch)`.
     branch: "Tensor | None" = None
     rate: float = 0.0
@@ -49,9 +49,9 @@ class Tensor:
 
 
 def attention_layouts(
-    lengths: np.ndarray, read: np.ndarray | None, cache: KVView | None, *, causal: bool
+    lengths: np.ndarray, output_tokens: np.ndarray | None, cache: KVView | None, *, causal: bool
 ) -> tuple[AttentionLayout, AttentionLayout]:
-    """Returns the layout for all tokens' queries, and for those of the tokens that are read."""
+    """Returns the layout for all tokens' queries, and for those of the output tokens."""
     key_counts = cache.key_counts if cache else lengths
     key_rows = cache.key_rows if cache else None
     starts = starts_of(lengths)
@@ -59,17 +59,17 @@ def attention_layouts(
     if causal:
         visible = np.arange(1, starts[-1] + 1) + np.repeat(key_counts - starts[1:], lengths)
     layout = AttentionLayout(lengths, key_counts, visible, key_rows)
-    if read is None:
+    if output_tokens is None:
         return layout, layout
-    if (np.diff(read) < 0).any():
-        raise ValueError("the tokens to read must be in order")
-    read_counts = np.diff(np.searchsorted(read, starts))
-    read_visible = None if visible is None else visible[read]
-    return layout, AttentionLayout(read_counts, key_counts, read_visible, key_rows)
+    if (np.diff(output_tokens) < 0).any():
+        raise ValueError("the output tokens must be in order")
+    output_counts = np.diff(np.searchsorted(output_tokens, starts))
+    output_visible = None if visible is None else visible[output_tokens]
+    return layout, AttentionLayout(output_counts, key_counts, output_visible, key_rows)
 
 
 class PackedOperations:
-    """`read` numbers the tokens whose features are wanted, or is None for all. From the last
+    """`output_tokens` holds the tokens whose features are wanted, or is None for all. From the last
     layer's attention on, only those are computed. With a `seed` the pass is one of training."""
 
     def __init__(
@@ -77,19 +77,19 @@ class PackedOperations:
         spec: TransformerSpec,
         kernels: Kernels,
         layouts: tuple[AttentionLayout, AttentionLayout],
-        read: np.ndarray | None,
+        output_tokens: np.ndarray | None,
         seed: int | None,
         cache: KVView | None,
     ) -> None:
         self._spec = spec
         self._kernels = kernels
-        self._layout, self._read_layout = layouts
-        self._read = read
+        self._layout, self._output_layout = layouts
+        self._output_tokens = output_tokens
         self._cache = cache
         self._trains = seed is not None
         self._seeds = count(seed or 0)
         self._is_past_last_attention = False
-        self._tape: list[Callable[[PairOf], None]] = []
+        self._tape: list[Callable[[ParameterLookup], None]] = []
         self._gradient_buffers: dict[str, np.ndarray] = {}  # those that are in use
 
     def linear(self, inputs: Tensor, part: Part, activation: str | None = None) -> Tensor:
@@ -100,7 +100,7 @@ class PackedOperations:
             out.slopes = self._buffer(f"{part.name} slopes", part.layer, shape)
         linear.forward(inputs.values, out.values, activation or "identity", out.slopes)
 
-        def backward(gradients: PairOf) -> None:
+        def backward(gradients: ParameterLookup) -> None:
             linear.weight_gradient(inputs.values, _gradient_of(out), *gradients(part))
             self._through_linear(linear, inputs, out)
 
@@ -113,7 +113,7 @@ class PackedOperations:
     def add(self, residual: Tensor, branch: Tensor) -> Tensor:
         if self._is_past_last_attention:
             self._is_past_last_attention = False
-            residual = self._read_rows(residual)
+            residual = self._take_output_rows(residual)
         return replace(branch, residual=residual)
 
     def norm(self, inputs: Tensor, part: Part) -> Tensor:
@@ -129,7 +129,7 @@ class PackedOperations:
             next(self._seeds),
         )
 
-        def backward(gradients: PairOf) -> None:
+        def backward(gradients: ParameterLookup) -> None:
             # The sum has a gradient already if it went on as the next branch's residual.
             d_out, d_carried = _gradient_of(out), inputs.gradient
             d_sum = d_out if d_carried is None else d_carried
@@ -146,10 +146,10 @@ class PackedOperations:
 
     def self_attention(self, inputs: Tensor, layer: int) -> Tensor:
         width, layout = self._spec.width, self._layout
-        if self._read is not None and layer == self._spec.layers - 1:
-            layout, self._is_past_last_attention = self._read_layout, True
+        if self._output_tokens is not None and layer == self._spec.layers - 1:
+            layout, self._is_past_last_attention = self._output_layout, True
             projected = [
-                self._project(self._read_rows(inputs), layer, QUERY),
+                self._project(self._take_output_rows(inputs), layer, QUERY),
                 self._project(inputs, layer, KEY_AND_VALUE),
             ]
         else:
@@ -164,7 +164,7 @@ class PackedOperations:
         rate = self._spec.attention_dropout if self._trains else 0.0
         attention.forward((queries, keys, values), layout, out.values, rate, next(self._seeds))
 
-        def backward(_: PairOf) -> None:
+        def backward(_: ParameterLookup) -> None:
             for tensor in projected:
                 tensor.gradient = self._new_gradient(tensor)
             d_projected = _split([_gradient_of(tensor) for tensor in projected], width)
@@ -174,7 +174,9 @@ class PackedOperations:
         self._record(backward)
         return out
 
-    def backward(self, features: Tensor, d_features: np.ndarray, gradients: PairOf) -> None:
+    def backward(
+        self, features: Tensor, d_features: np.ndarray, gradients: ParameterLookup
+    ) -> None:
         """Adds to the parameters' `gradients`, and gives the pass's input its own."""
         features.gradient = self._new_gradient(features)
         features.gradient[:] = d_features
@@ -187,7 +189,7 @@ class PackedOperations:
         out = Tensor(self._buffer(names[0], layer, (len(inputs.values), projection.shape[0])))
         projection.forward(inputs.values, out.values)
 
-        def backward(gradients: PairOf) -> None:
+        def backward(gradients: ParameterLookup) -> None:
             pairs = [gradients(Part(name, layer)) for name in names]
             projection.weight_gradients(inputs.values, _gradient_of(out), pairs)
             self._through_linear(projection, inputs, out)
@@ -195,21 +197,21 @@ class PackedOperations:
         self._record(backward)
         return out
 
-    def _read_rows(self, inputs: Tensor) -> Tensor:
-        """Returns the rows of the tokens that are read. They are taken once for each tensor."""
-        if inputs.read_rows:
-            return inputs.read_rows
-        read = self._read
-        assert read is not None
-        name = "read sum" if inputs.branch else "read norm"
-        buffer = self._buffer(name, None, (len(read), self._spec.width))
-        out = inputs.read_rows = Tensor(take_rows(inputs.values, read, buffer))
+    def _take_output_rows(self, inputs: Tensor) -> Tensor:
+        """Returns the rows of the output tokens. They are taken once for each tensor."""
+        if inputs.output_rows:
+            return inputs.output_rows
+        output_tokens = self._output_tokens
+        assert output_tokens is not None
+        name = "output sum" if inputs.branch else "output norm"
+        buffer = self._buffer(name, None, (len(output_tokens), self._spec.width))
+        out = inputs.output_rows = Tensor(take_rows(inputs.values, output_tokens, buffer))
 
-        def backward(_: PairOf) -> None:
+        def backward(_: ParameterLookup) -> None:
             if inputs.gradient is None:
                 inputs.gradient = self._new_gradient(inputs)
                 inputs.gradient.fill(0)
-            add_rows(inputs.gradient, read, _gradient_of(out))
+            add_rows(inputs.gradient, output_tokens, _gradient_of(out))
             self._release(_gradient_of(out))
 
         self._record(backward)
@@ -224,7 +226,7 @@ class PackedOperations:
         linear.input_gradient(d_out, inputs.gradient, add=has_gradient, slopes=inputs.slopes)
         self._release(d_out)
 
-    def _record(self, backward: Callable[[PairOf], None]) -> None:
+    def _record(self, backward: Callable[[ParameterLookup], None]) -> None:
         if self._trains:
             self._tape.append(backward)
 
@@ -247,7 +249,7 @@ class PackedOperations:
 
 
 def _gradient_of(tensor: Tensor) -> np.ndarray:
-    assert tensor.gradient is not None, "the tape has already passed all uses of this tensor"
+    assert tensor.gradient is not None, "no consumer has given this tensor a gradient"
     return tensor.gradient
 
 

@@ -86,7 +86,7 @@ def test_weights_that_were_overwritten_in_place_are_not_read(copy):
         ({"n_layer": 3}, "h.2.ln_1.weight is missing"),
         ({"n_positions": 9}, "wpe.weight has shape"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
-        ({"activation_function": "swish"}, "activation_function"),
+        ({"activation_function": "unheard_of"}, "activation_function"),
         ({"add_cross_attention": True}, "add_cross_attention"),
     ],
 )

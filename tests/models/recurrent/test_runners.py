@@ -137,7 +137,7 @@ def test_packed_dropout_has_the_gradient_of_its_own_mask(name, rate):
     path = block.runner(mx.cpu())
 
     def loss(seed=5):
-        weights_of(block).check()
+        weights_of(block).refresh_version()
         return path.learn(ROWS, None, 1.0, seed, None)[0]
 
     assert loss(6) != loss() != pytest.approx(path.losses(ROWS)[0].sum())
