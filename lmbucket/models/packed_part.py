@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lmbucket.backend import mx
+from lmbucket.errors import LmbucketError
 from lmbucket.models.weights import Parameter, weights_of
 
 
@@ -38,6 +39,11 @@ class PackedPart(ABC):
             self._loaded_version = version
 
     def _value(self, parameter: Parameter) -> np.ndarray:
+        if np.dtype(parameter.dtype) != np.float32:
+            raise LmbucketError(
+                f"{parameter.name} is {np.dtype(parameter.dtype)}, and the kernels read float32 "
+                'weights; call block.cast("float32"), and use `precision` for fewer bits'
+            )
         if self._trains:
             return self._weights.view(parameter, self._ctx)
         return self._weights.read(parameter)

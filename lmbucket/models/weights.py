@@ -9,7 +9,7 @@ import numpy as np
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
-from lmbucket.models.write_counts import write_count
+from lmbucket.models.write_counts import is_copy_under_way, write_count
 
 Arrays = Mapping[str, np.ndarray]
 Parameter: TypeAlias = mx.gluon.Parameter
@@ -116,6 +116,8 @@ class Weights:
         self._take_stamps()
         if self._stamps != before:
             self.version += 1
+            if is_copy_under_way():  # what is packed now may be old, though the count is new
+                self._stamps = []
 
     def _take_stamps(self) -> None:
         stamps, watched = [], []

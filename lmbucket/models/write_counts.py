@@ -7,6 +7,8 @@ it. Its C API does not give that count, so it is read from where the wheel's own
 
 import ctypes
 import itertools
+import sys
+import traceback
 from functools import cache
 
 from lmbucket.backend import NDArray, mx, numpy_view
@@ -44,9 +46,21 @@ def _has_known_layout() -> bool:
 
 
 def write_count(array: NDArray) -> int:
-    """Waits for the operators that write to the array, and returns a number that each one raises.
+    """Waits for the operators that write to the array, and returns a number that rises with each.
 
     On an unknown build of MXNet it rises with every call, which is slow and never wrong.
     """
     array.wait_to_read()
     return _engines_count(array) if _has_known_layout() else next(_ever_rising)
+
+
+def is_copy_under_way() -> bool:
+    """Whether some thread is copying a NumPy array into an NDArray.
+
+    MXNet counts that write first and then copies outside its engine, where no wait covers it.
+    """
+    return any(
+        frame.f_code.co_name == "_sync_copyfrom"
+        for innermost in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
+    )

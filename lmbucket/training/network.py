@@ -55,6 +55,8 @@ def fresh_config(settings: RunSettings, name: str) -> tuple[Any, Any]:
     """Returns the architecture and its config, before the size of the vocabulary is known."""
     architecture = find_preset(name)[0]
     _require_command(architecture, name, settings.COMMAND)
+    if "vocab_size" in settings.sizes:
+        raise LmbucketError("the network's vocab_size follows from the tokenizer; leave it out")
     return architecture, preset_config(name, 1, **settings.sizes)
 
 

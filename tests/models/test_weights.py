@@ -1,13 +1,13 @@
 """A loaded model sees each change to its block's weights once, and pays nothing otherwise."""
 
 import copy
+import threading
 
 import numpy as np
 import pytest
 
-from lmbucket import BucketingModule, BucketSentenceIter, LoadedModel, load_model
+from lmbucket import BucketingModule, BucketSentenceIter, LmbucketError, LoadedModel, load_model
 from lmbucket.backend import mx, numpy_view
-from lmbucket.kernels.product import PackedMatrix
 from lmbucket.models import write_counts
 from lmbucket.models.folder import save_model
 from lmbucket.models.weights import get_weights, named_parameters, set_weights, weights_of
@@ -15,19 +15,6 @@ from tests.inference.models import random_model, time_major
 
 KINDS = ["lstm", "gpt", "bert"]
 TEXT = "a b c d"
-
-
-@pytest.fixture
-def packings(monkeypatch):
-    """Grows by one entry for each matrix that is packed."""
-    packed, pack = [], PackedMatrix.pack
-
-    def counted(self, *arguments, **options):
-        packed.append(self)
-        return pack(self, *arguments, **options)
-
-    monkeypatch.setattr(PackedMatrix, "pack", counted)
-    return packed
 
 
 def stored(kind, folder):
@@ -119,6 +106,41 @@ def test_fit_is_seen_through_any_block_that_shares_a_parameter(tmp_path):
         scores.add(score := model.score(TEXT).logprob)
         assert score == score_of_a_new_model("lstm", model.block)
     assert len(scores) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_copy_from_numpy_is_seen_though_a_call_came_in_its_middle(kind, tmp_path, monkeypatch):
+    """MXNet counts the write, and then copies. Here another thread scores between the two."""
+    model = stored(kind, tmp_path)
+    matrix, before = inner_matrix(model.block), model.score(TEXT).logprob
+    memory, doubled = numpy_view(matrix.data()), matrix.data().asnumpy() * 2
+    copy_from_cpu = mx.base._LIB.MXNDArraySyncCopyFromCPU
+
+    def slow_copy(*arguments):
+        monkeypatch.undo()
+        status = copy_from_cpu(*arguments)
+        memory[:] = doubled / 2
+        other = threading.Thread(target=model.score, args=(TEXT,))
+        other.start()
+        other.join()
+        memory[:] = doubled
+        return status
+
+    monkeypatch.setattr(mx.base._LIB, "MXNDArraySyncCopyFromCPU", slow_copy)
+    matrix.set_data(doubled)
+    assert mx.base._LIB.MXNDArraySyncCopyFromCPU is copy_from_cpu
+    assert before != model.score(TEXT).logprob == score_of_a_new_model(kind, model.block)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_that_was_cast_is_refused_until_it_is_cast_back(kind, tmp_path):
+    model = stored(kind, tmp_path)
+    before = model.score(TEXT).logprob
+    model.block.cast("float64")
+    with pytest.raises(LmbucketError, match="is float64"):
+        model.score(TEXT)
+    model.block.cast("float32")
+    assert model.score(TEXT).logprob == before
 
 
 def test_a_write_behind_mxnets_back_needs_saying(tmp_path):

@@ -78,6 +78,7 @@ def test_a_flag_beats_the_tables_too(tmp_path):
         ({"epoch_task": "text"}, "leave out --epoch-task"),
         ({"model": "big_rnn_lm_2048_512", "tie": True}, "leave out tie"),
         ({"given": ["lr"]}, "unknown setting 'given'"),
+        ({"network": {"vocab_size": 3}}, "follows from the tokenizer"),
     ],
     ids=str,
 )

@@ -52,6 +52,8 @@ class Flow:
     uncleared_rows: dict[Entry, Any] = field(default_factory=dict)
     # For a table whose whole gradient comes from one lookup, the rows that are not zero.
     touched: dict[Entry, np.ndarray] = field(default_factory=dict)
+    # For parameters whose changes are tracked, their version. Kernels pack any others at each pass.
+    versions: dict[Entry, int] = field(default_factory=dict)
 
     @property
     def mode(self) -> Mode:

@@ -263,16 +263,20 @@ class Program:
         seed: int | None = None,
         gradients: Mapping[str, np.ndarray] | None = None,
         uncleared_rows: Mapping[str, Any] | None = None,
+        versions: Mapping[str, int] | None = None,
     ) -> "Pass":
         """Runs the steps for these `rows` of the output, as in training if there is a `seed`.
 
         The backward pass will add to `gradients`, which holds those of the learned variables.
         `uncleared_rows` gives the rows of each that hold an earlier step's values, to be cleared
-        first.
+        first. A parameter that is named in `versions` is packed once for each version.
         """
         variables = self.graph.variables
         values = {(number, 0): given[name] for name, number in variables.items()}
         flow = Flow(ctx, self._shapes, values, self._wanted_rows(rows), seed)
+        for name, version in (versions or {}).items():
+            if name in variables:
+                flow.versions[variables[name], 0] = version
         if gradients is not None:
             flow.learned = self._learned
             for name, gradient in gradients.items():
@@ -327,9 +331,8 @@ class Pass:
         if self.flow.learned:
             for step in reversed(self.program.steps):
                 step.backward(self.flow)
-        for entry in list(
-            self.flow.uncleared_rows
-        ):  # no step has added to these, so they are not yet clear
+        # No step has added to these, so they are not yet clear.
+        for entry in list(self.flow.uncleared_rows):
             self.flow.gradient(entry)
 
     def touched_rows(self) -> dict[str, np.ndarray]:

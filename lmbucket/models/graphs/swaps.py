@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,10 +20,23 @@ from lmbucket.models.graphs.graph import Entry, Shape, SymbolGraph
 Kernels = Callable[..., Any]
 _CELLS = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "rnn", "rnn_relu": "rnn_relu"}
 _LACKING = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max", "use_sequence_length")
+# By kernel, the version and address of each weight that it was last given.
+_held_weights: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class NotSwapped(Exception):
     """An operator stays on MXNet. The message says why."""
+
+
+def _give_weights(kernel: Any, flow: Flow, entries: Sequence[Entry], *arrays: Any) -> Any:
+    """Calls the kernel's `set_weights` on the arrays of these entries, unless it has them."""
+    stamps = None
+    if all(entry in flow.versions for entry in entries):
+        stamps = [(flow.versions[entry], flow.array(entry).ctypes.data) for entry in entries]
+    if stamps is None or _held_weights.get(kernel) != stamps:
+        kernel.set_weights(*arrays)
+        _held_weights[kernel] = stamps
+    return kernel
 
 
 class Embedding:
@@ -128,7 +142,7 @@ class Recurrent:
         first_states = None
         if any(self._states):
             first_states = _states_by_layer(self._state_arrays(self._states, flow.array, rows))
-        self._stack.set_weights(self._layer_arrays(flow.array))
+        _give_weights(self._stack, flow, self._weights, self._layer_arrays(flow.array))
         tokens, last_states = self._stack.forward(
             layout, data[self._places], rows, first_states, self._masks(flow.seed)
         )
@@ -188,7 +202,7 @@ class OutputLayer:
 
     def losses(self, flow: Flow, rows: np.ndarray, labels: np.ndarray, scale: float) -> np.ndarray:
         """Returns each row's loss, and adds any gradients of `scale` times their sum."""
-        softmax = self._softmax.set_weights(*self._layer(flow.array))
+        softmax = _give_weights(self._softmax, flow, self.inputs[1:], *self._layer(flow.array))
         features = self.read(flow, rows)
         if not flow.learned:
             return softmax.score(features, labels)[0]
@@ -199,7 +213,7 @@ class OutputLayer:
         return losses
 
     def outputs(self, flow: Flow, rows: np.ndarray) -> np.ndarray:
-        linear = self._linear.set_weights(*self._layer(flow.array))
+        linear = _give_weights(self._linear, flow, self.inputs[1:], *self._layer(flow.array))
         out = np.empty((len(rows), linear.shape[0]), np.float32)
         return linear.forward(self.read(flow, rows), out)
 

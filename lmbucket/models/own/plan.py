@@ -120,12 +120,18 @@ class Plan:
             raise LmbucketError(f"{job} needs an array that is too large for MXNet; {remedy}")
 
     def read(
-        self, given: Mapping[str, NDArray], rows: np.ndarray, ctx: mx.Context
+        self,
+        given: Mapping[str, NDArray],
+        rows: np.ndarray,
+        ctx: mx.Context,
+        versions: Mapping[str, int],
     ) -> ForwardResult:
         """Runs the graph on the `given` variables, for these rows of its output."""
         if self._tail is None:
-            return _FusedReading(self._program.forward(given, rows, ctx))
-        body = self._program.forward(given, self._tail.features[0].rows[rows], ctx)
+            return _FusedReading(self._program.forward(given, rows, ctx, versions=versions))
+        body = self._program.forward(
+            given, self._tail.features[0].rows[rows], ctx, versions=versions
+        )
         return _TailReading(body, self._tail, rows, self._vocab_size, ctx)
 
 

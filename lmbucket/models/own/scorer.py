@@ -26,6 +26,7 @@ from lmbucket.models.language.scorer import SteppingScorer
 from lmbucket.models.own.plan import ForwardResult, Plan
 from lmbucket.models.own.positions import Positions
 from lmbucket.models.scorer import Losses, LossesWithFeatures
+from lmbucket.models.weights import weights_of
 from lmbucket.randomness import keyed_generator
 from lmbucket.rounding import ceil_div
 from lmbucket.tokenization.tokenizer import Tokenizer
@@ -103,7 +104,8 @@ class GraphScorer(SteppingScorer):
             states = [mx.nd.zeros(kind.shape, self._ctx) for kind in state_kinds]
         data = [to_ndarray(ids.astype(ids_kind.dtype), self._ctx), *states]
         given = self._arrays() | dict(zip(kinds, data, strict=True))
-        result = plan.read(given, np.flatnonzero(wanted), self._ctx)
+        versions = dict.fromkeys(self._config.shapes, weights_of(self._block).version)
+        result = plan.read(given, np.flatnonzero(wanted), self._ctx, versions)
         places = np.nonzero(wanted)
         return result, places[::-1] if is_time_major else places
 

@@ -185,3 +185,29 @@ def test_weights_in_new_arrays_are_read():
     model.block.collect_params().reset_ctx(mx.cpu())
     model.block.params["out.bias"].set_data(mx.nd.arange(WORDS))
     assert model.score("a b").logprob != before
+
+
+@pytest.mark.parametrize("end", [None, ENDS["halved"], tied])
+def test_each_weight_is_packed_once_for_each_change(end, packings):
+    block, texts = Block(end=end), [text_of(3), text_of(30)]
+    model = stored(block)
+    theirs = named_parameters(block)
+    for name, parameter in named_parameters(model.block).items():
+        for changed in (parameter, theirs[name]):
+            changed.data()[:] *= -1.2
+        assert_scores(model, block, texts)
+        assert packings
+        packings.clear()
+        assert_scores(model, block, texts[::-1])
+        assert not packings
+
+
+def test_a_weight_that_the_graph_works_out_is_packed_at_each_pass():
+    def from_the_batch(F, out, hidden, embedded, table):
+        weight = F.broadcast_mul(table.slice_axis(0, 0, WORDS), F.ones_like(hidden).sum() / 99)
+        return F.FullyConnected(hidden, weight, num_hidden=WORDS, no_bias=True, flatten=False)
+
+    block = Block(end=from_the_batch)
+    model = stored(block)
+    for length in (7, 15, 7):  # which fill their windows
+        assert_scores(model, block, [text_of(length)])
