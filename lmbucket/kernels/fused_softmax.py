@@ -45,7 +45,7 @@ def token_blocks(tokens: int, words: int) -> list[slice]:
 
 
 class FusedSoftmax:
-    """Call `use` first, and again whenever the weights have changed."""
+    """Call `set_weights` first, and again whenever the weights have changed."""
 
     def __init__(self, precision: Precision = "float32") -> None:
         self._traits = PRECISIONS[precision]

@@ -174,7 +174,7 @@ def multiply_transposed(
 
 class Linear:
     """`inputs @ weight[ids].T + bias`. Each form of the weight is packed when it is first needed,
-    and kept until `use` is called again, as it must be whenever the weight has changed.
+    and kept until `set_weights` is called again, as it must be after any change to it.
 
     Layers that share a `scratch` keep nothing, and pack each factor there just before its product.
     """
@@ -185,7 +185,7 @@ class Linear:
         self._keeps_forms = scratch is None
         self._plain = scratch or PackedMatrix(precision)
         self._transposed = scratch or PackedMatrix(precision)
-        self._current_forms: set[PackedMatrix] = set()  # packed since `use`
+        self._current_forms: set[PackedMatrix] = set()  # packed since `set_weights`
         self._packed_inputs = scratch or PackedMatrix(precision)
 
     def set_weights(

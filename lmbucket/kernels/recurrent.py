@@ -8,9 +8,9 @@ import numpy as np
 
 from lmbucket.kernels.native import Pointer, Precision, Workspace, address, enum_value, new_struct
 from lmbucket.kernels.product import Linear
+from lmbucket.kernels.recording import launch
 from lmbucket.kernels.rows import drop_out
 from lmbucket.kernels.token_layout import TokenLayout
-from lmbucket.threads import thread_count
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1, "rnn_relu": 1}
 PARAMETERS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias")
@@ -60,7 +60,7 @@ class _Saved(NamedTuple):
 
 
 class PackedRecurrent:
-    """Call `use` first, and again whenever the weights have changed.
+    """Call `set_weights` first, and again whenever the weights have changed.
 
     What a layer returns lives in its own buffers, until its next `forward`.
     """
@@ -131,6 +131,11 @@ class PackedRecurrent:
         )
         self._run_time_loop(self._saved, is_forward=True)
         return [history[rows:] for history in histories]
+
+    @property
+    def histories(self) -> list[np.ndarray]:
+        """The last pass's h (and c): each row's first state, and then each token's."""
+        return self._saved.histories
 
     def backward(
         self,
@@ -214,4 +219,4 @@ class PackedRecurrent:
             **gradients,
         )
         kernel = h2h.kernels.recurrent_forward if is_forward else h2h.kernels.recurrent_backward
-        kernel(thread_count(), layer)
+        launch(kernel, layer)

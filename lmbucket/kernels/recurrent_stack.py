@@ -88,7 +88,7 @@ class RecurrentStack:
         """
         for depth in reversed(range(self._depth)):
             d_inputs = []
-            by_direction = np.hsplit(d_outputs, self._directions)
+            by_direction = [d_outputs] if self._directions == 1 else np.hsplit(d_outputs, 2)
             for number, d_layer in zip(self._layers_at(depth), by_direction, strict=True):
                 d_layer_inputs = self.layers[number].backward(
                     self._in_reading_order(d_layer, number),

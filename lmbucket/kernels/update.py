@@ -1,6 +1,7 @@
 """One parameter's share of an optimizer step: in C on a CPU, else in stock operators."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +65,12 @@ class StockUpdate:
             self.gradient[:] = 0
 
 
+@lru_cache(4)
+def _rule_struct(rule: Rule) -> Pointer:
+    """A step has only a few rules for all its parameters."""
+    return new_struct("update_rule", **rule._asdict())
+
+
 class FusedUpdate(StockUpdate):
     """Holds its arrays' addresses: make a new one once Gluon has replaced an array, or MKLDNN may
     have rearranged one. Operators that are still queued on them are waited for."""
@@ -75,6 +82,9 @@ class FusedUpdate(StockUpdate):
         names = "weight", "gradient", "mean", "variance"
         self._addresses = {name: address(view) for name, view in zip(names, views, strict=False)}
         self._whole = new_struct("parameter", size=views[0].size, **self._addresses)
+        kernels = library()
+        self._sum_of_squares = kernels.sum_of_squares
+        self._update = kernels.adam_update if len(moments) == 2 else kernels.sgd_update
 
     def _parameter(self, rows: np.ndarray | None) -> Pointer:
         """Returns the C struct for these rows, or for all."""
@@ -87,11 +97,10 @@ class FusedUpdate(StockUpdate):
 
     def sum_of_squares(self, rows: np.ndarray | None = None) -> float:
         self.gradient.wait_to_read()
-        return library().sum_of_squares(thread_count(), self._parameter(rows))
+        return self._sum_of_squares(thread_count(), self._parameter(rows))
 
     def apply(self, rule: Rule, rows: np.ndarray | None = None) -> None:
         mx.nd.waitall()  # also for readers; waiting on each array would wake MXNet's threads
         moves_all_rows = self.moments or rule.shrink != 1 or rule.decay
-        kernel = library().adam_update if len(self.moments) == 2 else library().sgd_update
         parameter = self._parameter(None if moves_all_rows else rows)
-        kernel(thread_count(), parameter, new_struct("update_rule", **rule._asdict()))
+        self._update(thread_count(), parameter, _rule_struct(rule))

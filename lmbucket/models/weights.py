@@ -1,7 +1,7 @@
 """A block's weights: their names, their one owner, and NumPy arrays of them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,22 +9,23 @@ import numpy as np
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
-from lmbucket.models.write_counts import is_copy_under_way, write_count
+from lmbucket.models.write_counts import is_copy_under_way, write_count, write_stamps
 
 Arrays = Mapping[str, np.ndarray]
 Parameter: TypeAlias = mx.gluon.Parameter
 
 
-def parameter_paths(block: mx.gluon.Block, prefix: str = "") -> Iterator[tuple[str, Parameter]]:
-    """Yields each parameter with its path of attributes. A tied one comes under every path."""
+def parameter_paths(block: mx.gluon.Block, prefix: str = "") -> list[tuple[str, Parameter]]:
+    """Returns each parameter with its path of attributes. A tied one comes under every path."""
     # Gluon's own walk would rename the parameters of recurrent layers.
-    for name, parameter in block._reg_params.items():
-        yield prefix + name, parameter
+    attributes = block._reg_params
+    paths = [(prefix + name, parameter) for name, parameter in attributes.items()]
     for name, parameter in block.params.items():  # also those that no attribute holds
-        if parameter not in block._reg_params.values():
-            yield prefix + name.removeprefix(block.prefix), parameter
+        if parameter not in attributes.values():
+            paths.append((prefix + name.removeprefix(block.prefix), parameter))
     for name, child in block._children.items():
-        yield from parameter_paths(child, f"{prefix}{name}.")
+        paths += parameter_paths(child, f"{prefix}{name}.")
+    return paths
 
 
 def named_parameters(block: mx.gluon.Block) -> dict[str, Parameter]:
@@ -54,8 +55,11 @@ def _updates_of(parameter: Parameter) -> int:
 
 
 class _View(NamedTuple):
-    array: NDArray
-    write_count: int
+    """It ends when Gluon replaces the array, or an operator writes to it: MKLDNN may have moved or
+    rearranged its memory."""
+
+    array: NDArray  # kept alive, so that its id stays its own
+    stamps: list[tuple[int, int]]
     values: np.ndarray
 
 
@@ -67,14 +71,25 @@ class Weights:
     """
 
     # Without a __dict__, BucketingModule does not take it for state of the block's own.
-    __slots__ = ("_block", "_stamps", "_unplaced", "_views", "_watched", "version")
+    __slots__ = (
+        "_block",
+        "_gradients",
+        "_stamps",
+        "_unplaced",
+        "_updates",
+        "_views",
+        "_watched",
+        "version",
+    )
 
     def __init__(self, block: mx.gluon.Block) -> None:
         self._block = block
         self.version = 0
         self._unplaced: dict[Parameter, Any] = {}  # NumPy arrays or StoredArrays, on no context
-        self._views: dict[tuple[Parameter, mx.Context, str], _View] = {}
-        self._stamps: list[tuple[int, int, int]] = []
+        self._views: dict[tuple[Parameter, mx.Context], np.ndarray] = {}  # until `_stamps` change
+        self._gradients: dict[tuple[Parameter, mx.Context], _View] = {}
+        self._stamps: list[tuple[int, int]] = []  # each array's id and write count
+        self._updates = 0  # by our optimizers, of all parameters together
         self._watched: list[NDArray] = []  # kept alive, so that their ids stay their own
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,44 +107,48 @@ class Weights:
 
     def view(self, parameter: Parameter, ctx: mx.Context) -> np.ndarray:
         """Returns the memory of the parameter's array on a CPU, to read until the next version."""
-        return self._view_of(parameter.data(ctx), (parameter, ctx, "data"))
+        values = self._views.get((parameter, ctx))
+        if values is None:
+            values = numpy_view(parameter.data(ctx), awaits_readers=False)
+            self._views[parameter, ctx] = values
+        return values
 
     def gradient(self, parameter: Parameter, ctx: mx.Context) -> np.ndarray:
         """Returns the memory of the parameter's gradient on a CPU, to add to at once."""
-        mx.nd.waitall()  # also for readers; waiting for those of one array wakes MXNet's threads
-        return self._view_of(parameter.grad(ctx), (parameter, ctx, "gradient"))
-
-    def _view_of(self, array: NDArray, key: tuple[Parameter, mx.Context, str]) -> np.ndarray:
-        """A view ends when Gluon replaces the array, or an operator writes to it: MKLDNN may have
-        moved or rearranged its memory."""
-        view = self._views.get(key)
-        if view is None or view.array is not array or view.write_count != write_count(array):
-            values = numpy_view(array, awaits_readers=False)
-            view = self._views[key] = _View(array, write_count(array), values)
+        array = parameter.grad(ctx)
+        stamps = write_stamps([array])  # which waits for readers too
+        view = self._gradients.get((parameter, ctx))
+        if view is None or view.stamps != stamps:
+            view = _View(array, stamps, numpy_view(array, awaits_readers=False))
+            self._gradients[parameter, ctx] = view
         return view.values
 
     def refresh_version(self) -> None:
         """Increments the version if any weight on a CPU was replaced, written to or updated."""
         if self._unplaced:  # then nobody has had Gluon's arrays to change
             return
-        before = self._stamps
+        stamps, updates = self._stamps, self._updates
         self._take_stamps()
-        if self._stamps != before:
-            self.version += 1
+        if self._stamps != stamps:
+            self.mark_changed()
             if is_copy_under_way():  # what is packed now may be old, though the count is new
                 self._stamps = []
+        elif self._updates != updates:
+            self.version += 1  # an update in C moves no memory, so the views hold
 
     def _take_stamps(self) -> None:
-        stamps, watched = [], []
+        arrays, updates = [], 0
         for _, parameter in parameter_paths(self._block):
+            updates += _updates_of(parameter)
             for array, ctx in zip(parameter._data or (), parameter._ctx_list or (), strict=False):
                 if is_host(ctx):  # nothing is packed from a device, and looking would stall it
-                    stamps.append((id(array), write_count(array), _updates_of(parameter)))
-                    watched.append(array)
-        self._stamps, self._watched = stamps, watched
+                    arrays.append(array)
+        self._stamps = [(id(array), write_count(array)) for array in arrays]
+        self._watched, self._updates = arrays, updates
 
     def mark_changed(self) -> None:
         self.version += 1
+        self._views.clear()
 
     def assign(
         self, arrays: Mapping[str, Any], source: object, contexts: Sequence[mx.Context] | None

@@ -9,6 +9,7 @@ import ctypes
 import itertools
 import sys
 import traceback
+from collections.abc import Iterable
 from functools import cache
 
 from lmbucket.backend import NDArray, mx, numpy_view
@@ -18,16 +19,14 @@ _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 # the engine's variable. A build with MKLDNN has a std::shared_ptr there too.
 _WORDS_BEFORE_VARIABLE = 9 if mx.runtime.Features().is_enabled("MKLDNN") else 7
 _ever_rising = itertools.count()
-
-
-def _word(address: int, index: int) -> int:
-    return ctypes.c_size_t.from_address(address + index * _POINTER_BYTES).value
+# Reads the word at an address. This runs for each array at each step, so it avoids Python calls.
+_word_at = ctypes.c_size_t.from_address
 
 
 def _engines_count(array: NDArray) -> int:
-    chunk = _word(array.handle.value, 0)
-    variable = _word(chunk, _WORDS_BEFORE_VARIABLE)
-    return _word(variable, 1)  # after its table of virtual functions
+    chunk = _word_at(array.handle.value).value
+    variable = _word_at(chunk + _WORDS_BEFORE_VARIABLE * _POINTER_BYTES).value
+    return _word_at(variable + _POINTER_BYTES).value  # after its table of virtual functions
 
 
 @cache
@@ -37,7 +36,8 @@ def _has_known_layout() -> bool:
         return False
     probe = mx.nd.zeros(1, mx.cpu())
     address = numpy_view(probe).ctypes.data
-    if _word(_word(probe.handle.value, 0), 0) != address:
+    chunk = _word_at(probe.handle.value).value
+    if _word_at(chunk).value != address:
         return False
     before = _engines_count(probe)
     probe[:] = 1
@@ -52,6 +52,14 @@ def write_count(array: NDArray) -> int:
     """
     array.wait_to_read()
     return _engines_count(array) if _has_known_layout() else next(_ever_rising)
+
+
+def write_stamps(arrays: Iterable[NDArray]) -> list[tuple[int, int]]:
+    """Waits for all operators, and returns each array's id and its `write_count`."""
+    mx.nd.waitall()
+    if not _has_known_layout():
+        return [(0, next(_ever_rising))]
+    return [(id(array), _engines_count(array)) for array in arrays]
 
 
 def is_copy_under_way() -> bool:

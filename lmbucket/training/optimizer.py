@@ -15,7 +15,7 @@ from lmbucket.devices import is_host
 from lmbucket.kernels.output_layer import runs_kernels
 from lmbucket.kernels.update import FusedUpdate, Rule, StockUpdate
 from lmbucket.models.weights import named_parameters, note_update
-from lmbucket.models.write_counts import write_count
+from lmbucket.models.write_counts import write_stamps
 from lmbucket.rounding import ceil_div
 from lmbucket.training.settings import DEFAULT_EPOCHS, RunSettings
 
@@ -184,11 +184,8 @@ class RunOptimizer(Optimizer):
         return self._updates
 
     def _array_stamps(self) -> list[tuple[int, int]]:
-        return [
-            (id(array), write_count(array))
-            for parameter in self.parameters.values()
-            for array in parameter._data + parameter._grad
-        ]
+        parameters = self.parameters.values()
+        return write_stamps(array for held in parameters for array in held._data + held._grad)
 
     def _apply(self, updates: Updates, step: Step) -> None:
         number, rate, clip, touched_rows = step

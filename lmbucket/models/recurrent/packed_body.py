@@ -1,6 +1,6 @@
 """A recurrent model's embedding and layers on the kernels, over tokens without padding."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from lmbucket.kernels.token_layout import TokenLayout
 from lmbucket.models.language.runner import Encoded, States
 from lmbucket.models.output_head import PackedHead
 from lmbucket.models.packed_part import PackedPart
+from lmbucket.models.recurrent.recorded_step import RecordedStep
 from lmbucket.models.recurrent.stack import Regularisers, Stack, states_by_layer
 
 
@@ -54,8 +55,10 @@ class PackedRecurrentBody(PackedPart):
         self._layers = RecurrentStack(stack.cell, len(stack.layers), precision=precision)
         self._projection = Linear(precision)
         self._workspace = Workspace()
+        self._recorded: RecordedStep | None = None
 
     def _load(self) -> None:
+        self._recorded = None
         self._stack = stack = self._block.stack()
         table = self._block.embedding.weight
         self._word_embedding = self.head.word_embedding(table)
@@ -71,12 +74,25 @@ class PackedRecurrentBody(PackedPart):
 
     def encode(self, inputs: np.ndarray, lengths: np.ndarray, states: States | None) -> Encoded:
         layout = TokenLayout(lengths)
-        outputs, last_states = self._run(layout, inputs[layout.places], len(inputs), states)
-        return Encoded(self._projected(outputs), layout.places, last_states)
+        return self._encode(layout, self._embed(inputs[layout.places]), len(inputs), states)
 
     def encode_step(self, ids: np.ndarray, states: States | None) -> Encoded:
-        layout = _one_step(len(ids))
-        outputs, last_states = self._run(layout, ids, len(ids), states)
+        """Steps are replayed from C, since Python would otherwise be a third of their time."""
+        self.refresh()
+        if states and self._recorded and len(self._recorded.embedded) == len(ids):
+            self._word_embedding(ids, self._recorded.embedded)
+            return self._recorded.replay(states)
+        embedded = self._embed(ids)
+        run = partial(self._encode, _one_step(len(ids)), embedded, len(ids), states)
+        if not states:
+            return run()
+        self._recorded = RecordedStep(run, self._layers, embedded)
+        return self._recorded.first_result
+
+    def _encode(
+        self, layout: TokenLayout, embedded: np.ndarray, rows: int, states: States | None
+    ) -> Encoded:
+        outputs, last_states = self._run(layout, embedded, rows, states)
         return Encoded(self._projected(outputs), layout.places, last_states)
 
     def forward(
@@ -85,7 +101,7 @@ class PackedRecurrentBody(PackedPart):
         layout = TokenLayout(lengths)
         ids = inputs[layout.places].astype(np.int32, copy=False)
         masks = _Masks(self._stack.regularisers, layout, ids, seed)
-        outputs, last_states = self._run(layout, ids, len(inputs), states, masks)
+        outputs, last_states = self._run(layout, self._embed(ids), len(inputs), states, masks)
         dropped = masks.top.apply(outputs, self._workspace("dropped", *outputs.shape))
         self._training_pass = layout, ids, masks, outputs, dropped
         return Encoded(self._projected(dropped), layout.places, last_states)
@@ -111,18 +127,20 @@ class PackedRecurrentBody(PackedPart):
         d_embedded = masks.drop_embeddings(self._layers.backward(d_outputs, gradients))
         add_rows(self._gradient(self._block.embedding.weight), ids, d_embedded)
 
+    def _embed(self, ids: np.ndarray) -> np.ndarray:
+        self.refresh()
+        embedded = self._workspace("embedded", len(ids), self._embedding_width)
+        return self._word_embedding(ids, embedded)
+
     def _run(
         self,
         layout: TokenLayout,
-        ids: np.ndarray,
+        embedded: np.ndarray,
         rows: int,
         states: States | None,
         masks: _Masks | None = None,
     ) -> tuple[np.ndarray, States]:
         """Returns the top layer's (tokens, width) outputs, and the last states as a flat list."""
-        self.refresh()
-        embedded = self._workspace("embedded", len(ids), self._embedding_width)
-        self._word_embedding(ids, embedded)
         first_states = states_by_layer(states, len(self._stack.layers)) if states else None
         if masks is None:
             outputs, last_states = self._layers.forward(layout, embedded, rows, first_states)
