@@ -29,9 +29,7 @@ class Gated(Scaled):
     def hybrid_forward(self, F, ids):
         features = self.embedding(ids)
         hidden = self.body(features) + features
-        return self.output(
-            features * self.set_weights(F, hidden.detach() if self.is_reference else hidden)
-        )
+        return self.output(features * self.use(F, hidden.detach() if self.is_reference else hidden))
 
 
 @pytest.mark.parametrize(
