@@ -104,7 +104,10 @@ class GraphScorer(SteppingScorer):
             states = [mx.nd.zeros(kind.shape, self._ctx) for kind in state_kinds]
         data = [to_ndarray(ids.astype(ids_kind.dtype), self._ctx), *states]
         given = self._arrays() | dict(zip(kinds, data, strict=True))
-        versions = dict.fromkeys(self._config.shapes, weights_of(self._block).version)
+        # Stock operators read the arrays as they are now, so the packed weights must not lag.
+        weights = weights_of(self._block)
+        weights.refresh_version()
+        versions = dict.fromkeys(self._config.shapes, weights.version)
         result = plan.read(given, np.flatnonzero(wanted), self._ctx, versions)
         places = np.nonzero(wanted)
         return result, places[::-1] if is_time_major else places

@@ -202,6 +202,16 @@ def test_each_weight_is_packed_once_for_each_change(end, packings):
         assert not packings
 
 
+def test_a_scorer_that_is_held_never_mixes_old_and_new_weights():
+    model = stored(Block())
+    scorer = model.scorer()
+    scorer.read([[3, 4, 5]])
+    for parameter in model.block.collect_params().values():
+        parameter.data()[:] *= -1.2
+    held, _ = scorer.read([[3, 4, 5]])
+    assert np.array_equal(held, model.scorer().read([[3, 4, 5]])[0])
+
+
 def test_a_weight_that_the_graph_works_out_is_packed_at_each_pass():
     def from_the_batch(F, out, hidden, embedded, table):
         weight = F.broadcast_mul(table.slice_axis(0, 0, WORDS), F.ones_like(hidden).sum() / 99)
