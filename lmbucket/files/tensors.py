@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.numpy
@@ -17,6 +19,8 @@ from lmbucket.errors import LmbucketError
 from lmbucket.files.atomic import atomic_path
 
 _LENGTH_BYTES = 8
+_SLAB_VALUES = 1 << 20
+_FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class StoredArray:
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    read_slabs: Callable[[Sequence[slice]], Iterator[np.ndarray]] | None = None
 
     def __array__(self, dtype: Any = None) -> np.ndarray:
         return np.asarray(self.read(), dtype)
@@ -38,12 +43,31 @@ class StoredArray:
         return StoredArray(shape, lambda: view(self.read()))
 
 
+def row_slabs(array: np.ndarray | StoredArray, slabs: Sequence[slice]) -> Iterator[np.ndarray]:
+    """Yields each slice of the rows. Straight from a file, only that slice takes memory."""
+    if isinstance(array, StoredArray) and array.read_slabs:
+        return array.read_slabs(slabs)
+    whole = np.asarray(array)
+    return (whole[rows] for rows in slabs)
+
+
+def small_slabs(array: np.ndarray | StoredArray) -> Iterator[np.ndarray]:
+    """Yields the whole array, in at least one slab. Equal shapes are cut alike."""
+    size = math.prod(array.shape)
+    if size <= _SLAB_VALUES:
+        return iter([np.asarray(array)])
+    step = max(1, len(array) * _SLAB_VALUES // size)
+    return row_slabs(array, [slice(start, start + step) for start in range(0, len(array), step)])
+
+
 def _checksum(arrays: Mapping[str, Any], header: str) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(arrays):
-        array = np.asarray(arrays[name])
-        digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
-        digest.update(array.reshape(-1).data)
+        array = arrays[name]
+        for number, slab in enumerate(small_slabs(array)):
+            if number == 0:
+                digest.update(f"{name}{slab.dtype.str}{array.shape}".encode())
+            digest.update(slab.reshape(-1).data)
     return digest.hexdigest()
 
 
@@ -66,10 +90,73 @@ def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], header: str = "{
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (SafetensorError, OSError, TypeError) as error:
+    except (SafetensorError, OSError, TypeError, ValueError) as error:
         raise LmbucketError(
             f"cannot read {path} ({error}): it is missing or damaged, or not of floats; restore it"
         ) from error
+
+
+def _read_rows(file: BinaryIO, name: str, slabs: Sequence[slice]) -> Iterator[np.ndarray]:
+    """The library reads a whole array for any slice of it. It has checked this index."""
+    index_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    entry = json.loads(file.read(index_bytes))[name]
+    dtype = np.dtype(_FLOAT_TYPES[entry["dtype"]])
+    count, *row_shape = entry["shape"]
+    row_bytes = math.prod(row_shape) * dtype.itemsize
+    for rows in slabs:
+        start, stop, _ = rows.indices(count)
+        file.seek(_LENGTH_BYTES + index_bytes + entry["data_offsets"][0] + start * row_bytes)
+        content = file.read((stop - start) * row_bytes)
+        yield np.frombuffer(content, dtype).reshape(stop - start, *row_shape)
+
+
+class _OpenFile:
+    """A safetensors file that stays open, so it may be moved or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _reading(path):
+            self._opened = path.stat()
+            self._place = path.absolute()
+            # Mapped pages would stay in memory.
+            self.tensors = safe_open(path, framework="numpy", backend="pread")
+
+    def _require_unchanged(self) -> None:
+        with suppress(OSError):
+            now = self._place.stat()
+            if os.path.samestat(now, self._opened) and now.st_mtime_ns != self._opened.st_mtime_ns:
+                raise LmbucketError(
+                    f"{self._path} was written to after it was opened; load it again"
+                )
+
+    def _reopen(self) -> BinaryIO | None:
+        """Returns None if the file is no longer in its place."""
+        with suppress(OSError):
+            file = self._place.open("rb")
+            if os.path.samestat(os.fstat(file.fileno()), self._opened):
+                return file
+            file.close()
+        return None
+
+    def read(self, name: str) -> np.ndarray:
+        self._require_unchanged()
+        with _reading(self._path):
+            return self.tensors.get_tensor(name)
+
+    def read_slabs(self, name: str, slabs: Sequence[slice]) -> Iterator[np.ndarray]:
+        self._require_unchanged()
+        is_float = self.tensors.get_slice(name).get_dtype() in _FLOAT_TYPES
+        file = self._reopen() if is_float else None
+        if file is None:
+            yield from row_slabs(self.read(name), slabs)
+            return
+        with file, _reading(self._path):
+            yield from _read_rows(file, name, slabs)
+        self._require_unchanged()
+
+    def array(self, name: str) -> StoredArray:
+        shape = tuple(self.tensors.get_slice(name).get_shape())
+        return StoredArray(shape, partial(self.read, name), partial(self.read_slabs, name))
 
 
 def open_safetensors(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]]:
@@ -77,23 +164,9 @@ def open_safetensors(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]
 
     The file stays open, so it may be moved or replaced.
     """
-    with _reading(path):
-        opened = path.stat()
-        place = path.absolute()
-        file = safe_open(path, framework="numpy", backend="pread")  # mapped pages would stay
-
-    def read(name: str) -> np.ndarray:
-        with suppress(OSError):
-            now = place.stat()
-            if now.st_ino == opened.st_ino and now.st_mtime_ns != opened.st_mtime_ns:
-                raise LmbucketError(f"{path} was written to after it was opened; load it again")
-        with _reading(path):
-            return file.get_tensor(name)
-
-    names = file.keys()
-    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    arrays = {name: StoredArray(shapes[name], partial(read, name)) for name in names}
-    return arrays, file.metadata() or {}
+    file = _OpenFile(path)
+    names = file.tensors.keys()
+    return {name: file.array(name) for name in names}, file.tensors.metadata() or {}
 
 
 def _checked(path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> str:

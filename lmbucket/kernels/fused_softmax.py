@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmbucket.files.tensors import StoredArray
 from lmbucket.kernels.candidates import Candidates
 from lmbucket.kernels.native import (
     LINE_FLOATS,
@@ -58,13 +59,9 @@ class FusedSoftmax:
         self._full.set_weights(weight, bias)
         return self
 
-    def drop_unpacked(self) -> None:
-        """Packs the weight for scoring. The plain one is kept only in a precision whose packed
-        form cannot give the embeddings."""
-        if self._traits.can_unpack:
-            self._full.drop_unpacked()
-        else:
-            self._full.packed(transposed=True)
+    def set_packed_weights(self, weight: np.ndarray | StoredArray, bias: np.ndarray) -> None:
+        """For scoring alone, which needs no plain copy of the weight."""
+        self._full.set_packed_weights(weight, bias)
 
     def embeddings(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Returns the weight's rows in `out`, for a model that ties the two."""

@@ -36,14 +36,13 @@ class PrecisionTraits(NamedTuple):
     bytes_per_weight: int  # in a packed matrix, apart from its scales
     is_quantized: bool  # whether a block of values shares one scale
     can_train: bool
-    can_unpack: bool  # whether a packed matrix can give its columns back
 
 
 PRECISIONS: dict[Precision, PrecisionTraits] = {
-    "float32": PrecisionTraits(4, is_quantized=False, can_train=True, can_unpack=True),
-    "bf16": PrecisionTraits(2, is_quantized=False, can_train=True, can_unpack=False),
-    "int16": PrecisionTraits(2, is_quantized=True, can_train=True, can_unpack=True),
-    "int8": PrecisionTraits(1, is_quantized=True, can_train=False, can_unpack=True),
+    "float32": PrecisionTraits(4, is_quantized=False, can_train=True),
+    "bf16": PrecisionTraits(2, is_quantized=False, can_train=True),
+    "int16": PrecisionTraits(2, is_quantized=True, can_train=True),
+    "int8": PrecisionTraits(1, is_quantized=True, can_train=False),
 }
 
 
@@ -114,6 +113,26 @@ def usable_precision(wanted: Precision) -> Precision:
             "again with CC set to gcc 10 or later"
         )
     raise LmbucketError(f"cannot run in precision bf16: {problem}")
+
+
+@cache
+def _runs_amx(name: str) -> bool:
+    return bool(_build(name).runs_amx())
+
+
+def uses_amx() -> bool:
+    """Returns whether int16 and bf16 run on AMX, as they do where the CPU and the build have it,
+    unless LMBUCKET_AMX is 0."""
+    setting = os.environ.get("LMBUCKET_AMX") or "1"
+    require_choice("LMBUCKET_AMX value", setting, ("0", "1"))
+    return setting == "1" and _runs_amx(variant())
+
+
+def packed_format(precision: Precision) -> int:
+    """Returns the header's format in which this precision is fastest here."""
+    if precision in ("bf16", "int16") and uses_amx():
+        return enum_value("format", f"{precision}_for_amx")
+    return enum_value("format", precision)
 
 
 def require_trainable(precision: Precision) -> None:

@@ -1,12 +1,13 @@
 """The matrix product, and a linear layer on it. Their twins are nd.dot and nn.Dense."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 
+from lmbucket.files.tensors import StoredArray, row_slabs
 from lmbucket.kernels.native import (
-    PRECISIONS,
     Pair,
     Pointer,
     Precision,
@@ -16,6 +17,7 @@ from lmbucket.kernels.native import (
     enum_value,
     library,
     new_struct,
+    packed_format,
     strided_rows,
 )
 from lmbucket.kernels.recording import launch
@@ -24,6 +26,10 @@ from lmbucket.threads import thread_count
 
 Activation: TypeAlias = str  # a name in interface.h's `enum activation`, such as "approx_gelu"
 _NO_WEIGHT = np.zeros((0, 0), np.float32)
+
+
+def _float32_slabs(weight: np.ndarray | StoredArray, slabs: list[slice]) -> Iterator[np.ndarray]:
+    return (np.asarray(values, np.float32) for values in row_slabs(weight, slabs))
 
 
 class PackedMatrix:
@@ -37,48 +43,76 @@ class PackedMatrix:
     def __init__(self, precision: Precision = "float32") -> None:
         self.precision = precision
         self.kernels = library()
+        self._format = packed_format(precision)
         self.shape = 0, 0
         self._space = Workspace()
 
     def pack(
-        self,
-        source: np.ndarray,
-        *,
-        transposed: bool = False,
-        ids: np.ndarray | None = None,
-        compact: bool = False,
+        self, source: np.ndarray, *, transposed: bool = False, ids: np.ndarray | None = None
     ) -> "PackedMatrix":
-        """Packs `source[ids]`, or its transpose, into the memory of any earlier packing.
-
-        If `compact`, a float32 matrix whose values all fit bfloat16 or float16 is kept in that.
-        Its products are the same, bit for bit.
-        """
+        """Packs `source[ids]`, or its transpose, into the memory of any earlier packing."""
         if ids is not None:
             check_ids(ids, len(source))
-        elif not source.flags.c_contiguous and source.flags.f_contiguous:
-            source = source.T
-            transposed = not transposed
         rows, width = len(source if ids is None else ids), source.shape[1]
         depth, columns = (width, rows) if transposed else (rows, width)
+        self._allocate(depth, columns, self._format)
+        self._fill(self.address, source, ids, transposed=transposed)
+        return self
+
+    def pack_weight(self, weight: np.ndarray | StoredArray) -> "PackedMatrix":
+        """Packs the transpose. A weight in a file is read a slab at a time, and never whole.
+
+        In float32, one whose values all fit bfloat16 or float16 is kept in that. Its products
+        are the same, bit for bit.
+        """
+        columns, depth = weight.shape
+        width = self.kernels.SLAB_COLUMNS if isinstance(weight, StoredArray) else max(1, columns)
+        starts = range(0, max(1, columns - width + 1), width)  # the last slab takes what is left
+        slabs = [slice(start, stop) for start, stop in pairwise([*starts, columns])]
+        storage = self._format
+        if self.precision == "float32":
+            storage = self._smallest_exact_format(weight, slabs)
+        self._allocate(depth, columns, storage)
+        cells = self.address.cells
+        for values in _float32_slabs(weight, slabs):
+            slab = new_struct(
+                "packed_matrix", depth=depth, columns=len(values), format=storage, cells=cells
+            )
+            self._fill(slab, values, None, transposed=True)
+            cells += self.kernels.packed_size(slab)
+        return self
+
+    def _smallest_exact_format(self, weight: np.ndarray | StoredArray, slabs: list[slice]) -> int:
+        for name in ("float32_in_bf16", "float32_in_float16"):
+            storage = enum_value("format", name)
+            if all(
+                self.kernels.holds_exactly(storage, address(values.ravel("K")), values.size)
+                for values in _float32_slabs(weight, slabs)
+            ):
+                return storage
+        return self._format
+
+    def _allocate(self, depth: int, columns: int, storage: int) -> None:
         if not depth:
             raise ValueError("a product needs a depth of at least 1")
-        values = address(source)
-        if compact and self.precision == "float32":
-            storage = self.kernels.smallest_exact_format(values, source.size)
-        else:
-            storage = enum_value("format", self.precision)
         fields = {"depth": depth, "columns": columns, "format": storage}
         size = self.kernels.packed_size([fields])  # cffi makes a temporary struct of them
         fields["cells"] = address(self._space("cells", size))
         self.address = new_struct("packed_matrix", **fields)
         self.shape = depth, columns
-        self.kernels.pack(thread_count(), self.address, values, transposed, address(ids))
-        return self
+
+    def _fill(
+        self, matrix: Pointer, source: np.ndarray, ids: np.ndarray | None, *, transposed: bool
+    ) -> None:
+        if ids is None and not source.flags.c_contiguous and source.flags.f_contiguous:
+            source = source.T
+            transposed = not transposed
+        self.kernels.pack(thread_count(), matrix, address(source), transposed, address(ids))
 
     def take_columns(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Writes these columns to the rows of `out`, with the values that products use."""
         check_ids(ids, self.shape[1])
-        if not PRECISIONS[self.precision].can_unpack or out.shape != (len(ids), self.shape[0]):
+        if out.shape != (len(ids), self.shape[0]):
             raise ValueError(f"cannot take {out.shape} from this matrix of {self.shape}")
         self.kernels.unpack_columns(self.address, len(ids), address(ids), address(out))
         return out
@@ -210,14 +244,20 @@ class Linear:
     def _whole_weight(self) -> np.ndarray:
         return self.weight
 
-    def drop_unpacked(self) -> None:
-        """Packs the weight for going forward, and lets go of it. `weight` is then empty."""
-        self._transposed.pack(self._whole_weight(), transposed=True, ids=self.ids, compact=True)
-        self._current_forms.add(self._transposed)
+    def set_packed_weights(self, weight: np.ndarray | StoredArray, bias: np.ndarray | None) -> None:
+        """As `set_weights`, but keeps only the form for going forward. `weight` is then empty."""
+        _require_length(bias, len(weight))
         self.weight = _NO_WEIGHT
+        self.bias = bias
+        self.ids = None
+        self.shape = len(weight), weight.shape[1]
+        self._current_forms = {self._transposed.pack_weight(weight)}
+
+    def drop_unpacked(self) -> None:
+        self.set_packed_weights(self._whole_weight(), self.bias)
 
     def rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Returns `out = weight[ids]`, also after `drop_unpacked`."""
+        """Returns `out = weight[ids]`, also where it is kept only packed."""
         if self.weight is _NO_WEIGHT:
             return self.packed(transposed=True).take_columns(ids, out)
         return take_rows(self.weight, ids, out)

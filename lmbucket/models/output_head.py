@@ -51,11 +51,11 @@ class PackedHead(PackedPart):
 
     def _load(self) -> None:
         decoder = self._block.decoder
-        self._softmax.set_weights(
-            self._dense_value(decoder.weight), self._dense_value(decoder.bias)
-        )
+        bias = self._dense_value(decoder.bias)
         if self._drops_unpacked:
-            self._softmax.drop_unpacked()
+            self._softmax.set_packed_weights(self._stored_or_value(decoder.weight), bias)
+        else:
+            self._softmax.set_weights(self._dense_value(decoder.weight), bias)
 
     def word_embedding(self, table: Parameter) -> "WordEmbedding":
         """Loads a body's table of words. One that is tied to the decoder takes no more memory."""

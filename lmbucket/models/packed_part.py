@@ -8,6 +8,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
+from lmbucket.files.tensors import StoredArray
 from lmbucket.models.weights import Parameter, weights_of
 
 
@@ -51,6 +52,11 @@ class PackedPart(ABC):
     def _dense_value(self, parameter: Parameter) -> np.ndarray:
         """For a kernel that takes rows from it. A file may hold a matrix transposed."""
         return np.ascontiguousarray(self._value(parameter))
+
+    def _stored_or_value(self, parameter: Parameter) -> np.ndarray | StoredArray:
+        """For a matrix that is packed straight from its file, if it is still there."""
+        stored = self._weights.stored_rows(parameter)
+        return self._value(parameter) if stored is None else stored
 
     def _values(self, parameters: Iterable[Parameter]) -> Any:
         return tuple(self._value(parameter) for parameter in parameters)

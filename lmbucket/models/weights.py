@@ -9,6 +9,7 @@ import numpy as np
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
+from lmbucket.files.tensors import StoredArray
 from lmbucket.models.write_counts import is_copy_under_way, write_count, write_stamps
 
 Arrays = Mapping[str, np.ndarray]
@@ -96,8 +97,10 @@ class Weights:
         """A copy of a block must not get views of the original's memory."""
         return Weights, (self._block,)
 
-    def is_placed(self, parameter: Parameter) -> bool:
-        return parameter not in self._unplaced
+    def stored_rows(self, parameter: Parameter) -> StoredArray | None:
+        """Returns the parameter if it is still in a file that can give a few rows at a time."""
+        stored = self._unplaced.get(parameter)
+        return stored if isinstance(stored, StoredArray) and stored.read_slabs else None
 
     def read(self, parameter: Parameter) -> np.ndarray:
         """Returns the parameter's values, in memory that no later change of it touches."""

@@ -61,19 +61,22 @@ def test_weights_stored_in_16_bits_stay_so_and_score_the_same(tmp_path, dtype, m
     save_file(
         {n: array.astype(dtype) for n, array in weights.items()}, folder / "model.safetensors"
     )
-    pack = PackedMatrix.pack
+    pack = PackedMatrix.pack_weight
 
-    def scores_and_bytes(**forced):
+    def scores_and_bytes(pack):
         sizes = []
 
-        def counted(matrix, source, **options):
-            sizes.append(packed_bytes(pack(matrix, source, **options | forced)))
+        def counted(matrix, weight):
+            sizes.append(packed_bytes(pack(matrix, weight)))
             return matrix
 
-        monkeypatch.setattr(PackedMatrix, "pack", counted)
+        monkeypatch.setattr(PackedMatrix, "pack_weight", counted)
         return scores(load_model(folder)).tolist(), sum(sizes)
 
-    (found, size), (expected, whole_size) = scores_and_bytes(), scores_and_bytes(compact=False)
+    found, size = scores_and_bytes(pack)
+    expected, whole_size = scores_and_bytes(
+        lambda matrix, weight: matrix.pack(np.asarray(weight, np.float32), transposed=True)
+    )
     assert found == expected and size == whole_size / 2
 
 

@@ -205,8 +205,8 @@ def test_every_16_bit_value_comes_back_from_half_the_memory(variant, dtype):
 def test_weights_kept_in_16_bits_give_float32s_own_bits(variant, dtype, rows, depth, columns):
     left, right = draw(rows, depth), draw(depth, columns).astype(dtype).astype(np.float32)
     expected = product_of(left, right)
-    for source in (right, np.asfortranarray(right)):
-        packed = PackedMatrix().pack(source, compact=True)
+    for weight in (right.T, right.T.copy()):
+        packed = PackedMatrix().pack_weight(weight)
         assert multiply(left, packed, np.empty_like(expected)).tobytes() == expected.tobytes()
     assert depth == 1 or packed_bytes(packed) < 0.52 * packed_bytes(PackedMatrix().pack(right))
 

@@ -1,5 +1,10 @@
 /* What this CPU can run. */
-#include "bf16.h"
+#include "amx.h"
+
+#ifdef NATIVE_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -42,6 +47,21 @@ const char *compiler(void) {
 count_t runs_bf16(void) {
 #ifdef NATIVE_BF16
     return cpu_has_bf16();
+#else
+    return 0;
+#endif
+}
+
+count_t runs_amx(void) {
+#ifdef NATIVE_AMX
+    const unsigned bf16_tile_and_int8 = 1 << 22 | 1 << 24 | 1 << 25;
+    unsigned eax, ebx, ecx, edx;
+    if (!cpu_has_bf16() || !HAS("avx512vnni") || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) ||
+        (edx & bf16_tile_and_int8) != bf16_tile_and_int8)
+        return 0;
+    /* Linux gives the registers only to a process that asks, since they enlarge a signal's frame. */
+    const int request_permission = 0x1023, tile_data = 18;
+    return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
 #else
     return 0;
 #endif

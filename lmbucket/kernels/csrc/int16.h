@@ -47,6 +47,20 @@ INLINE vec integers_along(uvec first, uvec second) {
 #endif
 }
 
+/* The low or the high bytes of each lane's four numbers. Given those two, they give back `first`
+   and `second`. */
+INLINE vec low_bytes(vec first, vec second) {
+    return (vec)(((uvec)first & 0x00ff00ff) | ((uvec)second << 8 & ~0x00ff00ffu));
+}
+INLINE vec high_bytes(vec first, vec second) {
+    return (vec)(((uvec)first >> 8 & 0x00ff00ff) | ((uvec)second & ~0x00ff00ffu));
+}
+
+/* `total` gains a block's sums, which are 32-bit integers, times its scales. */
+INLINE vec add_scaled_integers(vec total, vec sums, vec right_scales, float left_scale) {
+    return total + __builtin_convertvector((ivec)sums, vec) * right_scales * left_scale;
+}
+
 /* A vector of pairs, from and to half a vector of 8-bit integers. */
 INLINE vec load_bytes(const void *from) {
 #if defined(__AVX512F__)

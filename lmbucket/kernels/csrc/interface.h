@@ -22,6 +22,9 @@ count_t cpu_has_bf16(void);
 /* Whether this build multiplies bfloat16 in hardware here. */
 count_t runs_bf16(void);
 
+/* Whether this build may use AMX here. The first call asks the system for it. */
+count_t runs_amx(void);
+
 /* The name and version of the compiler that made this build. */
 const char *compiler(void);
 
@@ -39,6 +42,9 @@ enum format {
     /* Values that fit 16 bits exactly, and are multiplied as float32: */
     FORMAT_FLOAT32_IN_BF16,
     FORMAT_FLOAT32_IN_FLOAT16,
+    /* Only where `runs_amx`: */
+    FORMAT_BF16_FOR_AMX,
+    FORMAT_INT16_FOR_AMX,
 };
 
 enum activation {
@@ -65,15 +71,19 @@ typedef struct {
 /* The floats that `cells` must hold. */
 count_t packed_size(const packed_matrix *matrix);
 
-/* FORMAT_FLOAT32, or a narrower format that holds all these values exactly. */
-count_t smallest_exact_format(const float *values, count_t count);
+/* Cut at multiples of this, into parts that are at least as wide, a matrix is those matrices one
+   after the other. */
+enum { SLAB_COLUMNS = 1536 };
+
+/* Whether FORMAT_FLOAT32_IN_BF16 or FORMAT_FLOAT32_IN_FLOAT16 holds all these values exactly. */
+count_t holds_exactly(count_t format, const float *values, count_t count);
 
 /* Fills `cells` from `source`, which is (columns, depth) if `transposed`. Unless `ids` is NULL,
    row n of the source is source[ids[n]]. */
 void pack(count_t threads, const packed_matrix *matrix, const float *source, count_t transposed,
           const int32_t *ids);
 
-/* Row n of `out` becomes column ids[n] of a matrix in any format but FORMAT_BF16. */
+/* Row n of `out` becomes column ids[n]. */
 void unpack_columns(const packed_matrix *matrix, count_t count, const int32_t *ids, float *out);
 
 /* out = activation(out, if added to, + left . right + bias) */

@@ -50,7 +50,7 @@ void pair_rows(const product *work, span rows, span cells, paired_rows *out) {
     const count_t stride = work->left_stride, count = rows.end - rows.begin;
     const count_t depth = min(2 * cells.end, work->right->depth) - 2 * cells.begin;
     const float *left = work->left + rows.begin * stride + 2 * cells.begin;
-    if (WITH_BF16 && work->right->format == FORMAT_BF16) {
+    if (WITH_BF16 && arithmetic_of(work->right->format) == FORMAT_BF16) {
         for (count_t row = 0; row < count; row++)
             pair_row(FORMAT_BF16, left + row * stride, depth, splat(1), out->cells[row]);
         return;
@@ -58,7 +58,7 @@ void pair_rows(const product *work, span rows, span cells, paired_rows *out) {
     for (count_t first = 0; first < depth; first += INT16_BLOCK) {
         count_t values = min(INT16_BLOCK, depth - first);
         vec squares[LANES] = {{0}};
-        UNROLLED for (int row = 0; row < TILE_ROWS; row++)
+        UNROLLED for (int row = 0; row < MAX_TILE_ROWS; row++)
             if (row < count)
                 squares[row] = sum_squares_by_lane(left + row * stride + first, values);
         vec scales = scale_for_norm(lane_sums(squares), LEFT_NORM), factors = 1 / scales;
@@ -132,4 +132,26 @@ void gather_strips(const product *work, span rows, span cells, float *row_sums, 
         count_t at = number * STRIP_ROWS;
         add_up_to(row_sums + at, sums[number], min(STRIP_ROWS, from.rows - at));
     }
+}
+
+void transpose_strip(const strip *from, count_t cells, paired_rows *out) {
+    for (count_t first = 0; first < cells; first += LANES) {
+        vec square[LANES];
+        UNROLLED for (int cell = 0; cell < LANES; cell++)
+            square[cell] = first + cell < cells ? from->cells[first + cell] : splat(0);
+        transpose(square);
+        UNROLLED for (int row = 0; row < MAX_TILE_ROWS; row++)
+            store(&out->cells[row][first], square[row]);
+    }
+}
+
+void split_rows(paired_rows *paired, count_t rows, count_t cells) {
+    for (count_t row = 0; row < rows; row++)
+        for (count_t first = 0; first < cells; first += SPLIT_CELLS) {
+            float *step = &paired->cells[row][first];
+            vec early = load(step), late = load(step + LANES);
+            vec even = SHUFFLE(early, late, EVEN_LANE), odd = SHUFFLE(early, late, ODD_LANE);
+            store(step, low_bytes(even, odd));
+            store(step + LANES, high_bytes(even, odd));
+        }
 }

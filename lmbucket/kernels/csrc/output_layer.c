@@ -34,7 +34,8 @@ static void exponentiate_chunk(const void *shared, count_t task) {
     const output_block *block = job->block;
     const packed_matrix *weight = block->weight;
     count_t chunk = task / job->row_parts;
-    span tokens = part_of(block->tokens, TILE_ROWS, task % job->row_parts, job->row_parts);
+    span tokens =
+        part_of(block->tokens, tile_rows(weight->format), task % job->row_parts, job->row_parts);
     span panels = {chunk * CHUNK_PANELS, min((chunk + 1) * CHUNK_PANELS, panel_count(weight))};
     span words = {panel_start(weight, panels.begin), panel_start(weight, panels.end)};
     count_t rows = tokens.end - tokens.begin;

@@ -28,11 +28,19 @@ count_t packed_size(const packed_matrix *matrix) {
     return column_words(matrix->format, depth_cells(matrix)) * round_up(matrix->columns, LANES);
 }
 
+INLINE int is_bf16(const packed_matrix *matrix) {
+    return WITH_BF16 && arithmetic_of(matrix->format) == FORMAT_BF16;
+}
+
+INLINE count_t stored_cells(const packed_matrix *matrix) {
+    return padded_cells(matrix->format, depth_cells(matrix));
+}
+
 INLINE vec plain_cells(const pack_job *job, count_t cell, count_t column) {
     const packed_matrix *matrix = job->matrix;
     count_t remaining = matrix->columns - column;
-    if (!(WITH_BF16 && matrix->format == FORMAT_BF16))
-        return load_up_to(source_row(job, cell) + column, remaining);
+    if (!is_bf16(matrix)) return load_up_to(source_row(job, cell) + column, remaining);
+    if (2 * cell >= matrix->depth) return splat(0);
     vec first = load_up_to(source_row(job, 2 * cell) + column, remaining), second = {0};
     if (2 * cell + 1 < matrix->depth)
         second = load_up_to(source_row(job, 2 * cell + 1) + column, remaining);
@@ -43,7 +51,7 @@ static void pack_plain(const void *shared, span cells) {
     packed_matrix matrix = *((const pack_job *)shared)->matrix;
     pack_job job = *(const pack_job *)shared; /* copies, which the stores cannot be aliases of */
     job.matrix = &matrix;
-    count_t cell_count = depth_cells(&matrix), panels = panel_count(&matrix);
+    count_t cell_count = stored_cells(&matrix), panels = panel_count(&matrix);
     for (count_t first = cells.begin; first < cells.end; first += CELLS_AT_ONCE)
         for (count_t panel = 0; panel < panels; panel++) {
             count_t start = panel_start(&matrix, panel), end = panel_start(&matrix, panel + 1);
@@ -57,7 +65,7 @@ static void pack_plain(const void *shared, span cells) {
 
 /* One vector of a panel, from LANES rows of the source. Spare lanes repeat the last row. */
 INLINE void pack_columns(const pack_job *job, int bf16, count_t column, float *to, count_t width) {
-    count_t depth = job->matrix->depth, cell_count = depth_cells(job->matrix);
+    count_t depth = job->matrix->depth, cell_count = stored_cells(job->matrix);
     int is_large = job->is_large && LANES == 16; /* part of a cache line is slow to stream */
     const float *rows[LANES];
     for (int lane = 0; lane < LANES; lane++)
@@ -83,14 +91,19 @@ static void pack_transposed(const void *shared, span panels) {
     const packed_matrix *matrix = job->matrix;
     for (count_t panel = panels.begin; panel < panels.end; panel++) {
         count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
-        float *to = matrix->cells + start * depth_cells(matrix);
+        float *to = matrix->cells + start * stored_cells(matrix);
         for (count_t at = 0; at < width; at += LANES)
-            if (WITH_BF16 && matrix->format == FORMAT_BF16)
+            if (is_bf16(matrix))
                 pack_columns(job, 1, start + at, to + at, width);
             else
                 pack_columns(job, 0, start + at, to + at, width);
     }
     if (job->is_large) store_fence();
+}
+
+INLINE vec rounded_cells(const vec values[2], vec factor) {
+    return integers_across(nearest_integers(values[0], factor),
+                           nearest_integers(values[1], factor));
 }
 
 /* Rounds a block of LANES columns, as `read_columns` gives it, and stores its scales at `scales`
@@ -108,19 +121,26 @@ INLINE void put_integers(int format, const vec *values, count_t count, int is_la
     vec scale = vec_max(by_peak, scale_for_norm(squares[0] + squares[1], RIGHT_NORM));
     vec factor = 1 / scale;
     put(is_large, scales, scale);
-    for (count_t at = 0; at < count; at += 2, cells += width / LANES * vector_words(format)) {
-        vec pairs = integers_across(nearest_integers(values[at], factor),
-                                    nearest_integers(values[at + 1], factor));
-        if (is_narrow(format))
-            store_narrow_cells(format, cells, pairs);
-        else
-            put(is_large, cells, pairs);
+    if (is_split(format)) {
+        for (count_t at = 0; at < count; at += 4, cells += 2 * width) {
+            vec even = rounded_cells(values + at, factor);
+            vec odd = rounded_cells(values + at + 2, factor);
+            put(is_large, cells, low_bytes(even, odd));
+            put(is_large, cells + width, high_bytes(even, odd));
+        }
+        return;
     }
+    for (count_t at = 0; at < count; at += 2, cells += width / LANES * vector_words(format))
+        if (is_narrow(format))
+            store_narrow_cells(format, cells, rounded_cells(values + at, factor));
+        else
+            put(is_large, cells, rounded_cells(values + at, factor));
 }
 
-/* `values` become LANES columns over `count` of the depth, and then a zero. */
-static void read_columns(const pack_job *job, count_t column, count_t first, count_t count,
-                         vec *values) {
+/* `values` become LANES columns over `count` of the depth, and then the zeros that the format
+   stores. Returns how many there are in all. */
+static count_t read_columns(const pack_job *job, count_t column, count_t first, count_t count,
+                            vec *values) {
     const packed_matrix *matrix = job->matrix;
     if (job->transposed) {
         const float *rows[LANES];
@@ -142,7 +162,10 @@ static void read_columns(const pack_job *job, count_t column, count_t first, cou
             __builtin_prefetch(from + 2 * LANES, 0, 2);
         }
     }
-    values[count] = splat(0);
+    const int format = matrix->format;
+    count_t padded = padded_cells(format, cells_of(format, count)) * values_in_cell(format);
+    for (count_t at = count; at < padded; at++) values[at] = splat(0);
+    return padded;
 }
 
 /* For the integer and narrow formats. An item is one block of the depth in one panel, and they are
@@ -161,13 +184,15 @@ static void pack_blocks(const void *shared, span items) {
         count_t start = panel_start(matrix, panel), width = panel_start(matrix, panel + 1) - start;
         float *to = panel_at(matrix, start, width, cells_of(format, first));
         for (count_t at = 0; at < width; at += LANES) {
-            vec values[INT16_BLOCK + 1];
-            read_columns(job, start + at, first, count, values);
-            if (format == FORMAT_INT16)
-                put_integers(FORMAT_INT16, values, count, is_large, to + at, to + width + at,
-                             width);
+            vec values[INT16_BLOCK];
+            count_t padded = read_columns(job, start + at, first, count, values);
+            float *scales = to + at, *cells = to + width + at / LANES * vector_words(format);
+            if (is_split(format))
+                put_integers(FORMAT_INT16_FOR_AMX, values, padded, is_large, scales, cells, width);
+            else if (format == FORMAT_INT16)
+                put_integers(FORMAT_INT16, values, padded, is_large, scales, cells, width);
             else if (format == FORMAT_INT8)
-                put_integers(FORMAT_INT8, values, count, 0, to + at, to + width + at / 2, width);
+                put_integers(FORMAT_INT8, values, padded, 0, scales, cells, width);
             else
                 for (count_t cell = 0; cell < count; cell++)
                     store_narrow_cells(format, to + (cell * width + at) / 2, values[cell]);
@@ -180,10 +205,10 @@ void pack(count_t threads, const packed_matrix *matrix, const float *source, cou
           const int32_t *ids) {
     pack_job job = {matrix, source, transposed ? matrix->depth : matrix->columns, ids, transposed};
     job.is_large = packed_size(matrix) > LARGE_CELLS;
-    count_t cell_count = depth_cells(matrix);
+    count_t cell_count = stored_cells(matrix);
     count_t block = min(matrix->depth, block_depth(matrix->format));
     count_t blocks = ceil_div(matrix->depth, block_depth(matrix->format));
-    if (matrix->format != FORMAT_FLOAT32 && matrix->format != FORMAT_BF16)
+    if (matrix->format != FORMAT_FLOAT32 && !is_bf16(matrix))
         run_spans(threads, panel_count(matrix) * blocks, block * TILE_COLUMNS, pack_blocks, &job);
     else if (transposed)
         run_spans(threads, panel_count(matrix), cell_count * TILE_COLUMNS, pack_transposed, &job);
@@ -200,19 +225,13 @@ void pack_serial(const packed_matrix *matrix, const float *source, count_t strid
         pack_plain(&job, (span){0, depth_cells(matrix)});
 }
 
-static int holds_exactly(int format, const float *values, count_t count) {
+count_t holds_exactly(count_t format, const float *values, count_t count) {
     for (count_t at = 0; at < count; at += LANES) {
-        float stored[LANES / 2];
+        float stored[LANES];
         vec original = load_up_to(values + at, count - at);
         store_narrow_cells(format, stored, original);
         vec restored = load_cells(format, stored);
         if (memcmp(&original, &restored, sizeof original)) return 0;
     }
     return 1;
-}
-
-count_t smallest_exact_format(const float *values, count_t count) {
-    if (holds_exactly(FORMAT_FLOAT32_IN_BF16, values, count)) return FORMAT_FLOAT32_IN_BF16;
-    if (holds_exactly(FORMAT_FLOAT32_IN_FLOAT16, values, count)) return FORMAT_FLOAT32_IN_FLOAT16;
-    return FORMAT_FLOAT32;
 }

@@ -59,6 +59,7 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
     const product *work = part->work;
     const packed_matrix *right = work->right;
     next->format = right->format;
+    next->is_first_sweep = row == part->first_row;
     next->in.cells = part->cells.end - part->cells.begin;
     next->out = part->out + (row - part->first_row) * work->out_stride;
     next->out_stride = work->out_stride;
@@ -72,13 +73,15 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
     count_t words_before = column_words(right->format, part->cells.begin);
     count_t start = panel_start(right, part->panels.begin);
     count_t panel = part->panels.begin, full = full_panels(right);
+    const int on_amx = runs_on_amx(right->format, next->in.rows);
+    if (on_amx) begin_amx_tiles(next->in.rows);
     while (panel < part->panels.end) {
         count_t width = panel < full ? TILE_COLUMNS : panel_start(right, panel + 1) - start;
         next->in.panel = right->cells + start * words + width * words_before;
         next->in.vectors = width / LANES;
         next->columns = min(width, right->columns - start);
         next->bias = part->is_last && work->bias ? work->bias + start : NULL;
-        int is_multi_panel = next->in.rows == 1 && are_whole(part, panel, ROW_PANELS);
+        int is_multi_panel = next->in.rows == 1 && !on_amx && are_whole(part, panel, ROW_PANELS);
         if (is_multi_panel)
             run_row_tiles(next, width * words);
         else
@@ -90,6 +93,7 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
             start += width;
         }
     }
+    if (on_amx) end_amx_tiles();
 }
 
 /* How often an integer tile's prefetcher gets a turn, in a sweep of the block's panels. */
@@ -99,28 +103,41 @@ static count_t prefetch_turns(const block *part) {
     return max(1, panels * ceil_div(cells, scaled_cells(part->work->right->format)));
 }
 
+static count_t next_tile_rows(int format, count_t remaining) {
+    if (is_for_amx(format)) return min(remaining, AMX_ROWS);
+    /* Even tiles, since a last one of a row or two would wait on its own sums. */
+    if (remaining > 4 * TILE_ROWS) return TILE_ROWS;
+    return ceil_div(remaining, ceil_div(remaining, TILE_ROWS));
+}
+
+/* Points a tile at its rows, and splits their cells if AMX will read them. */
+static void use_paired_rows(const block *part, paired_rows *paired, tile *next) {
+    const int format = part->work->right->format;
+    if (is_split(format) && runs_on_amx(format, next->in.rows))
+        split_rows(paired, next->in.rows, part->cells.end - part->cells.begin);
+    next->in.left = paired->cells[0];
+    next->in.row_stride = sizeof paired->cells[0] / sizeof(float);
+    next->in.depth_stride = 1;
+}
+
 static void sweep_rows(const block *part, span rows) {
     const product *work = part->work;
-    const int arithmetic = arithmetic_of(work->right->format);
+    const int format = work->right->format;
     const count_t stride = work->left_stride, cells = part->cells.end - part->cells.begin;
     paired_rows paired;
     prefetcher next_left = {0};
     tile next = {.in = {.row_stride = stride, .depth_stride = 1}, .next_left = &next_left};
     for (count_t row = rows.begin; row < rows.end; row += next.in.rows) {
-        /* Even tiles, since a last one of a row or two would wait on its own sums. */
-        count_t remaining = rows.end - row;
-        count_t tiles = ceil_div(remaining, TILE_ROWS);
-        next.in.rows = remaining > 4 * TILE_ROWS ? TILE_ROWS : ceil_div(remaining, tiles);
+        next.in.rows = next_tile_rows(format, rows.end - row);
         count_t end = row + next.in.rows;
-        if (work->left && arithmetic == FORMAT_FLOAT32) {
+        if (work->left && arithmetic_of(format) == FORMAT_FLOAT32) {
             next.in.left = work->left + row * stride + part->cells.begin;
         } else if (work->left) {
             pair_rows(work, (span){row, end}, part->cells, &paired);
-            next.in.left = paired.cells[0];
+            use_paired_rows(part, &paired, &next);
             next.left_scales = (float *)paired.scales;
-            next.in.row_stride = sizeof paired.cells[0] / sizeof(float);
             next_left = prefetcher_of(work->left + end * stride + 2 * part->cells.begin,
-                                      min(TILE_ROWS, rows.end - end), stride, 2 * cells,
+                                      min(tile_rows(format), rows.end - end), stride, 2 * cells,
                                       prefetch_turns(part));
         }
         sweep_panels(part, &next, row);
@@ -129,16 +146,23 @@ static void sweep_rows(const block *part, span rows) {
 
 static void sweep_transposed_rows(const block *part, span rows) {
     const product *work = part->work;
+    const int format = work->right->format;
     strip strips[STRIPS];
+    paired_rows paired;
     for (count_t row = rows.begin; row < rows.end; row += STRIPS * STRIP_ROWS) {
         count_t taken = min(STRIPS * STRIP_ROWS, rows.end - row);
         float *sums = work->left_sums && !part->panels.begin ? work->left_sums + row : NULL;
         gather_strips(work, (span){row, row + taken}, part->cells, sums, strips);
-        tile next = {.in = {.row_stride = 1, .depth_stride = LANES}};
-        for (count_t at = 0; at < taken; at += TILE_ROWS) {
-            next.in.rows = min(TILE_ROWS, taken - at);
-            next.in.left = (float *)strips[at / STRIP_ROWS].cells + at % STRIP_ROWS;
-            next.left_scales = (float *)strips[at / STRIP_ROWS].scales + at % STRIP_ROWS;
+        for (count_t at = 0; at < taken; at += tile_rows(format)) {
+            const strip *from = &strips[at / STRIP_ROWS];
+            tile next = {.in = {.row_stride = 1, .depth_stride = LANES}};
+            next.in.rows = min(tile_rows(format), taken - at);
+            next.in.left = (float *)from->cells + at % STRIP_ROWS;
+            next.left_scales = (float *)from->scales + at % STRIP_ROWS;
+            if (runs_on_amx(format, next.in.rows)) {
+                transpose_strip(from, part->cells.end - part->cells.begin, &paired);
+                use_paired_rows(part, &paired, &next);
+            }
             sweep_panels(part, &next, row + at);
         }
     }
@@ -173,7 +197,7 @@ typedef struct {
 } grid;
 
 static count_t row_grain(const product *work) {
-    return work->left_transposed ? STRIPS * STRIP_ROWS : TILE_ROWS;
+    return work->left_transposed ? STRIPS * STRIP_ROWS : tile_rows(work->right->format);
 }
 
 static void multiply_task(const void *job, count_t task) {

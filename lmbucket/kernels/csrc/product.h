@@ -23,6 +23,15 @@
 #define TILE_VECTORS 2
 #endif
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
+_Static_assert(SLAB_COLUMNS % TILE_COLUMNS == 0, "a slab is whole panels");
+#define MAX_TILE_ROWS (WITH_AMX ? AMX_ROWS : TILE_ROWS)
+
+INLINE count_t tile_rows(int format) { return is_for_amx(format) ? AMX_ROWS : TILE_ROWS; }
+
+/* Vectors are faster for a few rows of int16, to the same result. In bf16 they round otherwise. */
+INLINE int runs_on_amx(int format, count_t rows) {
+    return is_split(format) ? rows > TILE_ROWS : is_for_amx(format);
+}
 
 /* The output layer's activation. It needs `softmax`, so the interface does not offer it. */
 enum { ACTIVATION_EXPONENTIAL = -1 };

@@ -20,11 +20,12 @@ INLINE vec splat_cell(const float *from) {
 
 /* `sums` gain one cell of the depth. */
 INLINE void add_cell(tile_shape shape, const float *left, count_t row_stride, const float *panel,
-                     tile_sums sums) {
+                     int is_odd, tile_sums sums) {
     const count_t step = vector_words(shape.format);
     vec right[TILE_VECTORS];
     FOR_TILE_VECTORS {
-        right[vector] = load_cells(shape.format, panel + vector * step);
+        right[vector] =
+            load_panel_cells(shape.format, panel + vector * step, shape.vectors * step, is_odd);
         if (vector * step % LINE_WORDS == 0)
             __builtin_prefetch(panel + FETCH_AHEAD + vector * step);
     }
@@ -41,30 +42,42 @@ INLINE void sum_rows(tile_shape shape, const factors *in, tile_sums out) {
     const float *left = in->left, *panel = in->panel, *end = panel + in->cells * step;
     tile_sums sums;
     FOR_TILE_ROWS FOR_TILE_VECTORS sums[row][vector] = splat(0);
-    if (arithmetic_of(shape.format) == FORMAT_INT16) { /* unrolled, these would spill registers */
+    if (is_split(shape.format)) {
+        for (; panel < end; panel += 2 * step, left += 2 * depth_stride) {
+            add_cell(shape, left, row_stride, panel, 0, sums);
+            add_cell(shape, left + depth_stride, row_stride, panel + step, 1, sums);
+        }
+    } else if (arithmetic_of(shape.format) == FORMAT_INT16) { /* unrolled, these would spill */
         for (; panel < end; panel += step, left += depth_stride)
-            add_cell(shape, left, row_stride, panel, sums);
+            add_cell(shape, left, row_stride, panel, 0, sums);
     } else {
 #pragma GCC unroll 4
         for (; panel < end; panel += step, left += depth_stride)
-            add_cell(shape, left, row_stride, panel, sums);
+            add_cell(shape, left, row_stride, panel, 0, sums);
     }
     FOR_TILE_ROWS FOR_TILE_VECTORS out[row][vector] = sums[row][vector];
 }
 
-INLINE void sum_panels(tile_shape shape, const factors *in, tile_sums out) {
+/* As `add_cell`, where each row of `sums` is another panel. */
+INLINE void add_cell_of_panels(tile_shape shape, const factors *in, count_t cell, int is_odd,
+                               tile_sums sums) {
     const count_t step = vector_words(shape.format);
+    vec value = splat_cell(in->left + cell * in->depth_stride);
+    const float *panel = in->panel + cell * shape.vectors * step;
+    FOR_TILE_ROWS FOR_TILE_VECTORS {
+        const float *from = panel + row * in->panel_stride + vector * step;
+        if (vector * step % LINE_WORDS == 0) __builtin_prefetch(from + FETCH_AHEAD / 4);
+        vec right = load_panel_cells(shape.format, from, shape.vectors * step, is_odd);
+        sums[row][vector] = multiply_add(shape.format, shape.vnni, sums[row][vector], value, right);
+    }
+}
+
+INLINE void sum_panels(tile_shape shape, const factors *in, tile_sums out) {
     tile_sums sums;
     FOR_TILE_ROWS FOR_TILE_VECTORS sums[row][vector] = splat(0);
     for (count_t cell = 0; cell < in->cells; cell++) {
-        vec value = splat_cell(in->left + cell * in->depth_stride);
-        const float *panel = in->panel + cell * shape.vectors * step;
-        FOR_TILE_ROWS FOR_TILE_VECTORS {
-            const float *from = panel + row * in->panel_stride + vector * step;
-            if (vector * step % LINE_WORDS == 0) __builtin_prefetch(from + FETCH_AHEAD / 4);
-            sums[row][vector] = multiply_add(shape.format, shape.vnni, sums[row][vector], value,
-                                             load_cells(shape.format, from));
-        }
+        add_cell_of_panels(shape, in, cell, 0, sums);
+        if (is_split(shape.format)) add_cell_of_panels(shape, in, ++cell, 1, sums);
     }
     FOR_TILE_ROWS FOR_TILE_VECTORS out[row][vector] = sums[row][vector];
 }
@@ -112,6 +125,9 @@ DEFINE_SUM(sum_bf16, FORMAT_BF16, 0)
 DEFINE_SUM(sum_int16_by_vnni, FORMAT_INT16, 1)
 DEFINE_SUM(sum_int8_by_vnni, FORMAT_INT8, 1)
 #endif
+#if WITH_AMX
+DEFINE_SUM(sum_split_int16, FORMAT_INT16_FOR_AMX, 1)
+#endif
 
 static sum_function *sum_by_format[] = {
     [FORMAT_FLOAT32] = sum_float32,
@@ -122,6 +138,9 @@ static sum_function *sum_by_format[] = {
     [FORMAT_INT8] = sum_int8,
     [FORMAT_FLOAT32_IN_BF16] = sum_from_bf16,
     [FORMAT_FLOAT32_IN_FLOAT16] = sum_from_float16,
+#if WITH_AMX
+    [FORMAT_INT16_FOR_AMX] = sum_split_int16,
+#endif
 };
 
 count_t use_vnni(count_t wanted) {
@@ -147,9 +166,9 @@ INLINE void add_scaled(int vectors, const factors *block, const float *left_scal
     for (count_t row = 0; row < rows; row++, right_scales += panel_stride) {
         float left_scale = left_scales[panel_stride ? 0 : row];
         UNROLLED for (int vector = 0; vector < vectors; vector++) {
-            vec sum = __builtin_convertvector((ivec)sums[row][vector], vec);
             vec before = is_first ? splat(0) : out[row][vector];
-            out[row][vector] = before + sum * load(right_scales + vector * LANES) * left_scale;
+            out[row][vector] = add_scaled_integers(before, sums[row][vector],
+                                                   load(right_scales + vector * LANES), left_scale);
         }
     }
 }
@@ -174,7 +193,11 @@ static void sum_blocks(const tile *work, tile_sums out) {
 }
 
 INLINE void sum_tile(const tile *work, tile_sums out) {
-    if (arithmetic_of(work->format) == FORMAT_INT16 && work->in.cells)
+    if (!work->in.cells)
+        memset(out, 0, sizeof(tile_sums));
+    else if (runs_on_amx(work->format, work->in.rows))
+        sum_on_amx(work, out);
+    else if (arithmetic_of(work->format) == FORMAT_INT16)
         sum_blocks(work, out);
     else
         sum_by_format[work->format](&work->in, out);

@@ -15,16 +15,21 @@ typedef struct {
 typedef struct {
     count_t format;
     factors in;
-    /* For integer arithmetic: */
-    const float *left_scales; /* each row's, LANES apart from block to block */
-    prefetcher *next_left;    /* or NULL; it gets a turn with each block */
+    const float *left_scales; /* for integers: each row's, LANES apart from block to block */
+    prefetcher *next_left;    /* or NULL; integers and AMX give it a turn with each block */
+    int is_first_sweep;       /* of these panels, which are then not yet in the cache */
     float *out;
     count_t out_stride, columns, add, activation;
     const float *bias;
     softmax_rows softmax;
 } tile;
 
-typedef vec tile_sums[TILE_ROWS][TILE_VECTORS];
+typedef vec tile_sums[MAX_TILE_ROWS][TILE_VECTORS];
+
+/* A tile that `runs_on_amx` must come between these two, with so many rows. */
+void begin_amx_tiles(count_t rows);
+void end_amx_tiles(void);
+void sum_on_amx(const tile *work, tile_sums out);
 
 void run_tile(const tile *work);
 

@@ -1,6 +1,13 @@
 /* Reads columns back out of a packed matrix, for a model whose output layer is its embedding. */
 #include "product.h"
 
+/* One of the 2 LANES numbers in a vector of pairs. */
+INLINE float half_of(int format, vec cells, count_t number) {
+    int16_t bits = ((short_vec)cells)[number];
+    if (arithmetic_of(format) == FORMAT_INT16) return bits;
+    return ((vec)(uvec){(uint32_t)bits << 16})[0];
+}
+
 /* `column` counts from the start of a panel that is `width` wide. */
 INLINE void unpack_column(int format, const float *panel, count_t width, count_t column,
                           count_t depth, float *out) {
@@ -11,14 +18,14 @@ INLINE void unpack_column(int format, const float *panel, count_t width, count_t
             scale = panel[column];
             panel += width;
         }
-        vec cells = load_cells(format, panel + vector_at);
+        vec cells = load_panel_cells(format, panel + vector_at, width, cell % 2);
         panel += width / LANES * vector_words(format);
         if (arithmetic_of(format) == FORMAT_FLOAT32) {
             out[cell] = cells[lane];
             continue;
         }
-        out[2 * cell] = ((short_vec)cells)[2 * lane] * scale;
-        if (2 * cell + 1 < depth) out[2 * cell + 1] = ((short_vec)cells)[2 * lane + 1] * scale;
+        out[2 * cell] = half_of(format, cells, 2 * lane) * scale;
+        if (2 * cell + 1 < depth) out[2 * cell + 1] = half_of(format, cells, 2 * lane + 1) * scale;
     }
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
-from lmbucket.files.tensors import StoredArray
+from lmbucket.files.tensors import StoredArray, small_slabs
 
 T = TypeVar("T")
 CONFIG = "config.json"
@@ -62,7 +62,11 @@ def read_json(path: Path, shape: type[T], aliases: Mapping[str, str] | None = No
 
 def present_and_different(tensors: Mapping[str, StoredArray], first: str, second: str) -> bool:
     """transformers unties two tensors whose stored values differ, whatever the config says."""
-    return {first, second} <= tensors.keys() and not np.array_equal(tensors[first], tensors[second])
+    if not {first, second} <= tensors.keys():
+        return False
+    if tensors[first].shape != tensors[second].shape:
+        return True
+    return not all(map(np.array_equal, small_slabs(tensors[first]), small_slabs(tensors[second])))
 
 
 def require_settings(path: Path, supported: Mapping[str, Any]) -> None:

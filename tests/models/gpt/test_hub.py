@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from lmbucket import LmbucketError, load_model, train
 from lmbucket.backend import mx
-from lmbucket.models.weights import named_parameters, weights_of
+from lmbucket.models.weights import named_parameters
 from tests import gpt_reference
 from tests.gpt_reference import NEW_TOKENS, PROMPTS, TEXTS
 from tests.training.support import ROOT, TRAIN, VALID, assert_same_run
@@ -63,9 +63,8 @@ def test_scoring_and_exporting_make_no_second_copy_of_the_weights(name, tmp_path
     before, parameters = model.score("the bees").logprob, named_parameters(model._model.block)
     shutil.rmtree(folder)
     model.export(tmp_path / "out", "symbol")
-    is_placed = weights_of(model._model.block).is_placed
-    assert not any(map(is_placed, parameters.values()))
-    assert model.block and all(map(is_placed, parameters.values()))
+    assert all(parameter._data is None for parameter in parameters.values())
+    assert model.block and all(parameter.list_data() for parameter in parameters.values())
     assert model.score("the bees").logprob == before
 
 
