@@ -24,7 +24,7 @@ demo: $(VENV)/.installed
 # Up to Python 3.12 they run on NumPy 1, so those about NumPy run apart, on NumPy 2. Moving a run
 # between the two starts from NumPy 1.
 test: lint $(VENV)/numpy2
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -q \
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q \
 		-m "not hub and not install and not slow" --ignore tests/compatibility/test_user_code.py \
 		--ignore tests/compatibility/test_processes.py
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/numpy2 $(BIN)/pytest -n 2 -q tests/compatibility

@@ -1,9 +1,11 @@
 """Builds the C kernels. Everything else is declared in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("lmbucket/kernels/csrc")
 # The same sources once for each instruction set; kernels/native.py picks one at run time.
@@ -23,6 +25,16 @@ FLAGS = [
     "-g0",
 ]
 
+
+class BuildApart(build_ext):
+    """Gives each variant a folder for its object files, so that all can compile at once."""
+
+    def build_extension(self, extension: Extension) -> None:
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(command, extension)
+
+
 setup(
     ext_modules=[
         Extension(
@@ -37,5 +49,6 @@ setup(
         for variant, flags in VARIANTS.items()
     ],
     cffi_modules=["lmbucket/kernels/build_interface.py:ffi"],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    cmdclass={"build_ext": BuildApart},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"parallel": len(VARIANTS)}},
 )

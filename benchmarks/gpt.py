@@ -1,4 +1,4 @@
-"""GPT beside transformers and CTranslate2: scoring, greedy generation and training."""
+"""GPT beside transformers, CTranslate2 and llama.cpp: scoring, greedy generation and training."""
 
 import subprocess
 import sys
@@ -15,6 +15,7 @@ from benchmarks.gpt_work import MODEL, NEW_TOKENS, WEIGHT_BYTES, prompts, senten
 from benchmarks.training import steps
 
 TRANSFORMERS, CTRANSLATE2 = "benchmarks.peers.transformers_gpt", "benchmarks.peers.ctranslate2_gpt"
+LLAMA_CPP = "benchmarks.peers.llama_cpp_gpt"
 WORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "scoring": ("scoring", {}),
     "generating-1": ("generating", {"count": 1}),
@@ -61,6 +62,9 @@ def contestants(work: str, corpora: str, folder: str) -> dict[str, harness.Conte
         harness.isolated(f"{TRANSFORMERS}:convert_to_ctranslate2", out=f"{folder}/ct2")
         for name, mkl in (("CTranslate2, oneDNN", False), ("CTranslate2, MKL", True)):
             found[name] = f"{CTRANSLATE2}:{function}", {"folder": f"{folder}/ct2", "mkl": mkl}
+        harness.isolated(f"{LLAMA_CPP}:write_ggufs", folder=folder)
+        for name, flash in (("llama.cpp", False), ("llama.cpp, flash attention", True)):
+            found[name] = f"{LLAMA_CPP}:{function}", {"folder": folder, "flash_attention": flash}
     for name, (_, own) in found.items():
         own |= {"corpora": corpora, "answers": f"{folder}/{name}.npy", **options}
     return {**found, MEMORY: ("benchmarks.peak:bandwidth", {})}

@@ -1,16 +1,20 @@
 """Each precision's speed beside the peers in theirs, and how far its scores are from float32's."""
 
+import os
+import pkgutil
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import encoder_work, encoders, gpt, harness, own_block, training
-from lmbucket.kernels.native import library
+from lmbucket.kernels.native import library, uses_amx
 
 Contestants = dict[str, harness.Contestant]
 TRAINING = ("lstm-200", "lstm-650", "own-block", "gpt", "bert")
+OURS = ("lmbucket", "BucketingModule")
 SCORING = ("scoring", "pll", "generating-1")
 
 
@@ -28,27 +32,49 @@ def in_float32(work: str, corpora: str, folder: str) -> Contestants:
 def other_precisions(name: str, work: str) -> list[str]:
     """Those that a contestant offers for the work, on this CPU."""
     bf16 = ["bf16"] if library().runs_bf16() else []
-    if name in ("lmbucket", "BucketingModule"):
+    if name in OURS:
         return [*bf16, "int16", "int8"] if work in SCORING else [*bf16, "int16"]
     if name in ("PyTorch", "transformers"):  # which take oneDNN for bf16 by themselves
         return bf16
+    if name.startswith("llama.cpp"):  # its int8 is Q8_0
+        return ["float16", "int8"]
     if name == "CTranslate2, MKL":  # elsewhere, its integers are several times slower than floats
         return ["int16", "int8"] if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else []
     return ["int8"] if name == "CTranslate2, oneDNN" else []
 
 
+def newest_instructions() -> str | None:
+    """int16 is also timed without these, as an older CPU would run it."""
+    if uses_amx():
+        return "AMX"
+    return "VNNI" if library().use_vnni(True) else None
+
+
+def without(instructions: str, function: str, **options: Any) -> Iterator[int]:
+    os.environ["LMBUCKET_AMX"] = "0"
+    library().use_vnni(instructions != "VNNI")
+    return pkgutil.resolve_name(function)(**options)
+
+
+def _own_files(options: Mapping[str, Any], folder: str, label: str) -> dict[str, str]:
+    return {key: f"{folder}/{label}.npy" for key in ("answers", "scores") if key in options}
+
+
 def contestants(work: str, corpora: str, folder: str) -> Contestants:
-    wanted = ("lmbucket", "BucketingModule", "PyTorch", "transformers", "CTranslate2")
+    wanted = (*OURS, "PyTorch", "transformers", "CTranslate2", "llama.cpp")
     variants: Contestants = {}
     for name, (function, options) in in_float32(work, corpora, folder).items():
         if not name.startswith(wanted):
             continue
         for precision in ("float32", *other_precisions(name, work)):
             label = f"{name}, {precision}"
-            files = {
-                key: f"{folder}/{label}.npy" for key in ("answers", "scores") if key in options
-            }
+            files = _own_files(options, folder, label)
             variants[label] = function, {**options, **files, "precision": precision}
+        if name in OURS and (instructions := newest_instructions()):
+            label = f"{name}, int16 without {instructions}"
+            own = {**options, **_own_files(options, folder, label), "precision": "int16"}
+            own |= {"instructions": instructions, "function": function}
+            variants[label] = "benchmarks.precision:without", own
     return variants
 
 

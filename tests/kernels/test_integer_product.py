@@ -120,7 +120,7 @@ def test_an_int8_row_has_the_same_bits_alone_and_on_any_threads(variant, monkeyp
 
 @pytest.mark.parametrize("precision", ["int16", "int8"])
 @pytest.mark.parametrize("rows", range(1, 10))
-def test_vnni_changes_no_bit(precision, rows, monkeypatch):
+def test_vnni_changes_no_bit(variant, precision, rows, monkeypatch):
     monkeypatch.setenv("LMBUCKET_AMX", "0")
     if not native.library().use_vnni(True):
         pytest.skip("no VNNI in this build on this CPU")

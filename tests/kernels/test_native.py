@@ -33,7 +33,16 @@ def test_a_build_knows_its_compiler_and_the_cpu():
     assert native.compiler().split()[0] in ("gcc", "clang")
     features = Path("/proc/cpuinfo").read_text()
     assert native.library().cpu_has_bf16() == ("avx512_bf16" in features)
-    assert native.library().use_vnni(True) == ("avx512_vnni" in features)
+
+
+def test_a_build_finds_the_vnni_of_its_own_width(variant):
+    flag = {"avx2": "avx_vnni", "avx512": "avx512_vnni"}.get(variant)
+    assert native.library().use_vnni(True) == (flag in Path("/proc/cpuinfo").read_text().split())
+
+
+def test_amx_is_used_where_the_cpu_has_it(variant):
+    has_amx = "amx_int8" in Path("/proc/cpuinfo").read_text()
+    assert native.uses_amx() == (has_amx and variant == "avx512")
 
 
 def test_every_build_defines_all_that_the_header_declares(variant):

@@ -32,7 +32,8 @@ sys.exit(pytest.main(["-q", "-s", "-x", "-p", "no:cacheprovider", "-k", name, *s
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("portable", marks=pytest.mark.slow), "avx2", "avx512"]
+    "name",
+    [*(pytest.param(name, marks=pytest.mark.slow) for name in ("portable", "avx2")), "avx512"],
 )
 def test_the_kernels_stay_inside_their_arrays(tmp_path, name):
     runtimes = [

@@ -9,7 +9,7 @@
 #define WITH_AMX (LANES == 16)
 #define AMX_ROWS 16
 
-#if defined(__AVX512F__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#if defined(__AVX512F__) && defined(__linux__) && defined(RECENT_ASSEMBLER)
 #define NATIVE_AMX
 
 /* The registers before `first_right` get `rows` rows, and the others all. This holds for the

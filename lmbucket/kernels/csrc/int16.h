@@ -79,23 +79,28 @@ INLINE void store_bytes(void *to, vec pairs) {
     memcpy(to, &bytes, sizeof bytes);
 }
 
-#ifdef __AVX512F__
-#define WITH_VNNI 1
-#else
-#define WITH_VNNI 0
+#if defined(__AVX512F__)
+#define VNNI_INSTRUCTION "vpdpwssd"
+#elif defined(NATIVE) && defined(RECENT_ASSEMBLER)
+#define VNNI_INSTRUCTION "%{vex%} vpdpwssd" /* as on CPUs that have it without AVX-512 */
 #endif
 
+/* Whether this CPU has VNNI at this build's width. */
+int cpu_has_vnni(void);
+
 /* `sum` holds 32-bit integers. VNNI gives the same ones in one instruction, which is assembly
-   because that build also runs on CPUs without it. The others are assembly because the compiler
+   because a build also runs on CPUs without it. The others are assembly because the compiler
    would regroup a tile's sums, and run out of registers. */
 INLINE vec add_integer_products(int vnni, vec sum, vec a, vec b) {
+#ifdef VNNI_INSTRUCTION
+    if (vnni) {
+        __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#endif
 #ifdef NATIVE
     vec products;
-    if (vnni)
-        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    else
-        __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a),
-                "v"(b));
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
     return sum;
 #elif defined(__SSE2__) && LANES == 4
     __asm__("pmaddwd %2, %1; paddd %1, %0" : "+x"(sum), "+x"(a) : "x"(b));

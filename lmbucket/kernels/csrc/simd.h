@@ -26,6 +26,11 @@
 #define LANES 4
 #endif
 
+/* Whether the assembler knows AMX and the 256-bit VNNI, going by the compiler of its time. */
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+#define RECENT_ASSEMBLER
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")

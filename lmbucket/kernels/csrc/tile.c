@@ -121,7 +121,7 @@ DEFINE_SUM(sum_from_float16, FORMAT_FLOAT32_IN_FLOAT16, 0)
 #if WITH_BF16
 DEFINE_SUM(sum_bf16, FORMAT_BF16, 0)
 #endif
-#if WITH_VNNI
+#ifdef VNNI_INSTRUCTION
 DEFINE_SUM(sum_int16_by_vnni, FORMAT_INT16, 1)
 DEFINE_SUM(sum_int8_by_vnni, FORMAT_INT8, 1)
 #endif
@@ -144,9 +144,8 @@ static sum_function *sum_by_format[] = {
 };
 
 count_t use_vnni(count_t wanted) {
-#if WITH_VNNI
-    __builtin_cpu_init(); /* a constructor may come here first */
-    int used = wanted && __builtin_cpu_supports("avx512vnni");
+#ifdef VNNI_INSTRUCTION
+    int used = wanted && cpu_has_vnni();
     sum_by_format[FORMAT_INT16] = used ? sum_int16_by_vnni : sum_int16;
     sum_by_format[FORMAT_INT8] = used ? sum_int8_by_vnni : sum_int8;
     return used;
