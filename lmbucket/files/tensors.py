@@ -90,24 +90,10 @@ def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], header: str = "{
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (SafetensorError, OSError, TypeError, ValueError) as error:
+    except (SafetensorError, OSError, TypeError, ValueError, KeyError) as error:
         raise LmbucketError(
             f"cannot read {path} ({error}): it is missing or damaged, or not of floats; restore it"
         ) from error
-
-
-def _read_rows(file: BinaryIO, name: str, slabs: Sequence[slice]) -> Iterator[np.ndarray]:
-    """The library reads a whole array for any slice of it. It has checked this index."""
-    index_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-    entry = json.loads(file.read(index_bytes))[name]
-    dtype = np.dtype(_FLOAT_TYPES[entry["dtype"]])
-    count, *row_shape = entry["shape"]
-    row_bytes = math.prod(row_shape) * dtype.itemsize
-    for rows in slabs:
-        start, stop, _ = rows.indices(count)
-        file.seek(_LENGTH_BYTES + index_bytes + entry["data_offsets"][0] + start * row_bytes)
-        content = file.read((stop - start) * row_bytes)
-        yield np.frombuffer(content, dtype).reshape(stop - start, *row_shape)
 
 
 class _OpenFile:
@@ -124,7 +110,8 @@ class _OpenFile:
     def _require_unchanged(self) -> None:
         with suppress(OSError):
             now = self._place.stat()
-            if os.path.samestat(now, self._opened) and now.st_mtime_ns != self._opened.st_mtime_ns:
+            marks = {(status.st_mtime_ns, status.st_size) for status in (now, self._opened)}
+            if os.path.samestat(now, self._opened) and len(marks) > 1:
                 raise LmbucketError(
                     f"{self._path} was written to after it was opened; load it again"
                 )
@@ -151,8 +138,23 @@ class _OpenFile:
             yield from row_slabs(self.read(name), slabs)
             return
         with file, _reading(self._path):
-            yield from _read_rows(file, name, slabs)
+            yield from self._read_rows(file, name, slabs)
         self._require_unchanged()
+
+    def _read_rows(self, file: BinaryIO, name: str, slabs: Sequence[slice]) -> Iterator[np.ndarray]:
+        """The library would read the whole array for each slice, and does not say where it lies."""
+        described = self.tensors.get_slice(name)
+        dtype = np.dtype(_FLOAT_TYPES[described.get_dtype()])
+        count, *row_shape = described.get_shape()
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        index_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        index = json.loads(file.read(min(index_bytes, self._opened.st_size)))
+        first_byte = _LENGTH_BYTES + index_bytes + index[name]["data_offsets"][0]
+        for rows in slabs:
+            start, stop, _ = rows.indices(count)
+            file.seek(first_byte + start * row_bytes)
+            content = file.read((stop - start) * row_bytes)
+            yield np.frombuffer(content, dtype).reshape(stop - start, *row_shape)
 
     def array(self, name: str) -> StoredArray:
         shape = tuple(self.tensors.get_slice(name).get_shape())

@@ -7,7 +7,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from lmbucket import LmbucketError
 from lmbucket.files.tensors import open_safetensors
@@ -85,3 +85,19 @@ def test_a_file_that_is_written_to_between_two_slabs_is_refused(kept_bytes, tmp_
     os.utime(path, ns=(0, 0))  # the clock may not have ticked
     with pytest.raises(LmbucketError, match=r"weights\.safetensors"):
         list(slabs)
+
+
+@pytest.mark.parametrize("kind", ["text", "garbage of its size", "narrower", "renamed"])
+def test_a_file_that_is_overwritten_and_given_its_old_time_is_refused(kind, tmp_path):
+    source, path = stored(draw(3100, 6), tmp_path), tmp_path / "weights.safetensors"
+    status, content = path.stat(), path.read_bytes()
+    others = {
+        "text": b"version 1",
+        "garbage of its size": b"\xff" * len(content),
+        "narrower": save({"weight": draw(3100, 2)}),
+        "renamed": content.replace(b"weight", b"height"),
+    }
+    path.write_bytes(others[kind])
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(LmbucketError, match=r"weights\.safetensors"):
+        PackedMatrix().pack_weight(source)
