@@ -26,8 +26,12 @@ FLAGS = [
 ]
 
 
-class BuildApart(build_ext):
-    """Gives each variant a folder for its object files, so that all can compile at once."""
+class BuildSideBySide(build_ext):
+    """Compiles the variants side by side, each with a folder for its object files."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = len(VARIANTS)
 
     def build_extension(self, extension: Extension) -> None:
         command = copy.copy(self)
@@ -49,6 +53,6 @@ setup(
         for variant, flags in VARIANTS.items()
     ],
     cffi_modules=["lmbucket/kernels/build_interface.py:ffi"],
-    cmdclass={"build_ext": BuildApart},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"parallel": len(VARIANTS)}},
+    cmdclass={"build_ext": BuildSideBySide},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

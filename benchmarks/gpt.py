@@ -63,8 +63,7 @@ def contestants(work: str, corpora: str, folder: str) -> dict[str, harness.Conte
         for name, mkl in (("CTranslate2, oneDNN", False), ("CTranslate2, MKL", True)):
             found[name] = f"{CTRANSLATE2}:{function}", {"folder": f"{folder}/ct2", "mkl": mkl}
         harness.isolated(f"{LLAMA_CPP}:write_ggufs", folder=folder)
-        for name, flash in (("llama.cpp", False), ("llama.cpp, flash attention", True)):
-            found[name] = f"{LLAMA_CPP}:{function}", {"folder": folder, "flash_attention": flash}
+        found["llama.cpp"] = f"{LLAMA_CPP}:{function}", {"folder": folder}
     for name, (_, own) in found.items():
         own |= {"corpora": corpora, "answers": f"{folder}/{name}.npy", **options}
     return {**found, MEMORY: ("benchmarks.peak:bandwidth", {})}

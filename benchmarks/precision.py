@@ -36,7 +36,7 @@ def other_precisions(name: str, work: str) -> list[str]:
         return [*bf16, "int16", "int8"] if work in SCORING else [*bf16, "int16"]
     if name in ("PyTorch", "transformers"):  # which take oneDNN for bf16 by themselves
         return bf16
-    if name.startswith("llama.cpp"):  # its int8 is Q8_0
+    if name == "llama.cpp":  # its int8 is Q8_0
         return ["float16", "int8"]
     if name == "CTranslate2, MKL":  # elsewhere, its integers are several times slower than floats
         return ["int16", "int8"] if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else []

@@ -1,4 +1,8 @@
-"""llama.cpp, through its C interface: from tokens to scores or tokens, with no sampler between."""
+"""llama.cpp, through its C interface: from tokens to scores or tokens, with no sampler between.
+
+pip compiles it for this CPU. On one with AMX it needs a newer compiler than gcc 12, which drops its
+setting up of those registers, so that it stops at an illegal instruction.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -53,7 +57,7 @@ def write_ggufs(folder: str) -> dict[str, float]:
 
 
 class _Model:
-    def __init__(self, path: Path, sequences: int, *, flash_attention: bool) -> None:
+    def __init__(self, path: Path, sequences: int) -> None:
         llama_cpp.llama_backend_init()
         defaults = llama_cpp.llama_model_default_params()
         model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
@@ -62,7 +66,7 @@ class _Model:
         settings.n_ctx = settings.n_batch = min(_MAX_TOKENS, 256 * sequences)
         settings.n_seq_max = sequences
         settings.kv_unified = True
-        settings.flash_attn_type = int(flash_attention)
+        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED  # which is faster
         self._context = llama_cpp.llama_init_from_model(model, settings)
         self._batch = llama_cpp.llama_batch_init(_MAX_TOKENS, 0, 1)
 
@@ -87,10 +91,8 @@ class _Model:
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
 
 
-def _load(
-    folder: str, sequences: int, flash_attention: bool, precision: str = "float32"
-) -> tuple[_Model, Tokenizer]:
-    model = _Model(Path(folder, f"{precision}.gguf"), sequences, flash_attention=flash_attention)
+def _load(folder: str, sequences: int, precision: str = "float32") -> tuple[_Model, Tokenizer]:
+    model = _Model(Path(folder, f"{precision}.gguf"), sequences)
     return model, Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
 
 

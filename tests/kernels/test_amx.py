@@ -1,5 +1,6 @@
 """Products on AMX, beside the same ones on vectors."""
 
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -115,6 +116,26 @@ def test_an_unknown_setting_is_refused(monkeypatch):
     monkeypatch.setenv("LMBUCKET_AMX", "off")
     with pytest.raises(LmbucketError, match="LMBUCKET_AMX"):
         PackedMatrix("int16")
+
+
+def test_another_librarys_register_shapes_outlast_a_product(tmp_path, monkeypatch):
+    if not native.uses_amx():
+        pytest.skip("this CPU has no AMX")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    source = """
+void put(void *shapes) { __asm__ volatile("ldtilecfg (%0)" : : "r"(shapes) : "memory"); }
+void get(void *shapes) { __asm__ volatile("sttilecfg (%0)" : : "r"(shapes) : "memory"); }
+"""
+    command = ["gcc", "-shared", "-x", "c", "-", "-o", tmp_path / "other.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    other, found = ctypes.CDLL(tmp_path / "other.so"), ctypes.create_string_buffer(64)
+    in_use, unused = bytearray(64), bytes(64)
+    in_use[0], in_use[16], in_use[48] = 1, 32, 5  # one register, of 5 rows of 32 bytes
+    for shapes in (bytes(in_use), unused):
+        other.put(shapes)
+        product_of(draw(20, 30), draw(30, 20), "int16")
+        other.get(found)
+        assert found.raw == shapes
 
 
 def test_a_process_that_the_system_refuses_amx_goes_on_without_it():

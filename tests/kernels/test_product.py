@@ -94,6 +94,16 @@ def test_a_weights_gradient_has_the_same_bits_on_many_threads(precision, monkeyp
     np.testing.assert_equal(gradients(40), gradients(1))
 
 
+@pytest.mark.parametrize("product", [multiply, multiply_transposed])
+def test_equal_rows_give_equal_bits_wherever_they_stand(precision, product):
+    right = PackedMatrix(precision).pack(draw(300, 20))
+    for row in draw(16, 300):
+        left = np.tile(row, (51, 1))
+        factor = left if product is multiply else left.T.copy()
+        out = product(factor, right, np.empty((51, 20), np.float32))
+        assert (out == out[0]).all()
+
+
 def test_a_layer_keeps_its_packing_until_it_is_given_weights_again(variant):
     weight, inputs, out = draw(5, 3), draw(2, 3), np.empty((2, 5), np.float32)
     layer = Linear().set_weights(weight)

@@ -6,11 +6,11 @@ from lmbucket.kernels.product import PackedMatrix
 @pytest.fixture
 def packings(monkeypatch):
     """Grows by one entry for each matrix that is packed."""
-    packed, pack = [], PackedMatrix.pack
+    packed, allocate = [], PackedMatrix._allocate
 
     def counted(self, *arguments, **options):
         packed.append(self)
-        return pack(self, *arguments, **options)
+        return allocate(self, *arguments, **options)
 
-    monkeypatch.setattr(PackedMatrix, "pack", counted)
+    monkeypatch.setattr(PackedMatrix, "_allocate", counted)
     return packed

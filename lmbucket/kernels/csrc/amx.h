@@ -9,25 +9,35 @@
 #define WITH_AMX (LANES == 16)
 #define AMX_ROWS 16
 
+/* The registers' sizes, which each thread sets for itself. Palette 0 says that none is in use. */
+typedef struct {
+    uint8_t palette, reserved[15];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+} amx_shapes;
+
 #if defined(__AVX512F__) && defined(__linux__) && defined(RECENT_ASSEMBLER)
 #define NATIVE_AMX
 
-/* The registers before `first_right` get `rows` rows, and the others all. This holds for the
-   calling thread until `amx_end`, after which another library may choose its own. */
-INLINE void amx_begin(int rows, int first_right) {
-    struct {
-        uint8_t palette, reserved[15];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } shapes = {.palette = 1};
+/* The registers before `first_right` get `rows` rows, and the others all. Returns the shapes that
+   `amx_end` must put back, since a library such as llama.cpp sets its own only once. */
+INLINE amx_shapes amx_begin(int rows, int first_right) {
+    amx_shapes before, shapes = {.palette = 1};
+    __asm__ volatile("sttilecfg %0" : "=m"(before));
     for (int number = 0; number < 8; number++) {
         shapes.row_bytes[number] = sizeof(vec);
         shapes.rows[number] = number < first_right ? rows : AMX_ROWS;
     }
     __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
+    return before;
 }
 
-INLINE void amx_end(void) { __asm__ volatile("tilerelease"); }
+INLINE void amx_end(amx_shapes before) {
+    if (before.palette)
+        __asm__ volatile("ldtilecfg %0" : : "m"(before));
+    else
+        __asm__ volatile("tilerelease");
+}
 
 /* The rows lie `stride` words apart. */
 #define AMX_MEMORY(instruction, address, stride) \
@@ -51,12 +61,13 @@ typedef struct {
 
 extern _Thread_local amx_register amx_registers[8];
 
-INLINE void amx_begin(int rows, int first_right) {
+INLINE amx_shapes amx_begin(int rows, int first_right) {
     for (int number = 0; number < 8; number++)
         amx_registers[number].rows = number < first_right ? rows : AMX_ROWS;
+    return (amx_shapes){0};
 }
 
-INLINE void amx_end(void) { amx_begin(0, 8); }
+INLINE void amx_end(amx_shapes before) { amx_begin(0, 8); }
 
 #define FOR_AMX_ROWS(number) for (count_t line = 0; line < amx_registers[number].rows; line++)
 #define AMX_LOAD(to, from, stride) \

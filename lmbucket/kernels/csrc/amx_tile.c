@@ -12,8 +12,8 @@ _Thread_local amx_register amx_registers[8];
 /* Registers 0 to 2 hold sums, 3 and 4 the left factor, and the rest the right one. */
 #define FIRST_RIGHT_REGISTER 5
 
-void begin_amx_tiles(count_t rows) { amx_begin(rows, FIRST_RIGHT_REGISTER); }
-void end_amx_tiles(void) { amx_end(); }
+amx_shapes begin_amx_tiles(count_t rows) { return amx_begin(rows, FIRST_RIGHT_REGISTER); }
+void end_amx_tiles(amx_shapes before) { amx_end(before); }
 
 /* Into the second-level cache. Returns where they end. */
 INLINE const float *fetch_lines(const float *from, count_t lines) {

@@ -26,7 +26,7 @@ INLINE vec scale_for_norm(vec sum_of_squares, float norm) {
 /* The nearest integer to value * factor, in the low half of each lane. */
 INLINE uvec nearest_integers(vec value, vec factor) {
     const float rounder = 12582912.0f; /* beside which a float32 has no bits for a fraction */
-    return (uvec)(value * factor + rounder);
+    return (uvec)vec_fma(value, factor, splat(rounder));
 }
 
 /* Each lane of `first` with the same lane of `second`. */
@@ -58,7 +58,8 @@ INLINE vec high_bytes(vec first, vec second) {
 
 /* `total` gains a block's sums, which are 32-bit integers, times its scales. */
 INLINE vec add_scaled_integers(vec total, vec sums, vec right_scales, float left_scale) {
-    return total + __builtin_convertvector((ivec)sums, vec) * right_scales * left_scale;
+    vec unscaled = __builtin_convertvector((ivec)sums, vec);
+    return vec_fma(unscaled * right_scales, splat(left_scale), total);
 }
 
 /* A vector of pairs, from and to half a vector of 8-bit integers. */

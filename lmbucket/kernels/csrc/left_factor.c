@@ -8,14 +8,14 @@ INLINE vec sum_squares_by_lane(const float *values, count_t count) {
     count_t at = 0;
     for (; at + 2 * LANES <= count; at += 2 * LANES) {
         vec first = load(values + at), second = load(values + at + LANES);
-        even += first * first;
-        odd += second * second;
+        even = vec_fma(first, first, even);
+        odd = vec_fma(second, second, odd);
     }
     if (at < count) {
         vec first = load_up_to(values + at, count - at);
         vec second = load_up_to(values + at + LANES, count - at - LANES);
-        even += first * first;
-        odd += second * second;
+        even = vec_fma(first, first, even);
+        odd = vec_fma(second, second, odd);
     }
     return even + odd;
 }
@@ -102,7 +102,7 @@ INLINE void gather_integers(transposed_rows from, span cells, vec *sums, strip *
         for (count_t at = 0; at < 2 * count; at++) FOR_EACH_STRIP {
             vec value = read_strip(from, number, 2 * (cells.begin + first) + at, &sums[number]);
             values[at][number] = value;
-            squares[number] += value * value;
+            squares[number] = vec_fma(value, value, squares[number]);
         }
         FOR_EACH_STRIP {
             vec scales = scale_for_norm(squares[number], LEFT_NORM);

@@ -113,7 +113,7 @@ INLINE void put_integers(int format, const vec *values, count_t count, int is_la
     vec squares[2] = {{0}}, peaks[2] = {{0}};
     for (count_t at = 0; at < count; at += 2) UNROLLED for (int half = 0; half < 2; half++) {
         vec value = values[at + half];
-        squares[half] += value * value;
+        squares[half] = vec_fma(value, value, squares[half]);
         peaks[half] = vec_max(peaks[half], (vec)((uvec)value & INT32_MAX));
     }
     float largest = format == FORMAT_INT8 ? INT8_MAX : INT16_MAX;

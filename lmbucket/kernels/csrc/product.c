@@ -74,7 +74,7 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
     count_t start = panel_start(right, part->panels.begin);
     count_t panel = part->panels.begin, full = full_panels(right);
     const int on_amx = runs_on_amx(right->format, next->in.rows);
-    if (on_amx) begin_amx_tiles(next->in.rows);
+    const amx_shapes others = on_amx ? begin_amx_tiles(next->in.rows) : (amx_shapes){0};
     while (panel < part->panels.end) {
         count_t width = panel < full ? TILE_COLUMNS : panel_start(right, panel + 1) - start;
         next->in.panel = right->cells + start * words + width * words_before;
@@ -93,7 +93,7 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
             start += width;
         }
     }
-    if (on_amx) end_amx_tiles();
+    if (on_amx) end_amx_tiles(others);
 }
 
 /* How often an integer tile's prefetcher gets a turn, in a sweep of the block's panels. */

@@ -128,6 +128,14 @@ INLINE void add_up_to(float *to, vec value, count_t count) {
     store_up_to(to, load_up_to(to, count) + value, count);
 }
 
+/* a * b + c. Left to itself, the compiler may round the product in one copy of an unrolled loop
+   and not in the next. */
+#ifdef NATIVE
+INLINE vec vec_fma(vec a, vec b, vec c) { return NATIVE(fmadd_ps)(a, b, c); }
+#else
+INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+#endif
+
 /* Both give `b` if it is NaN, so that a diverged model is noticed. */
 #ifdef NATIVE
 INLINE vec vec_max(vec a, vec b) { return NATIVE(max_ps)(a, b); }

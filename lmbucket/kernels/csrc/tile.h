@@ -27,8 +27,8 @@ typedef struct {
 typedef vec tile_sums[MAX_TILE_ROWS][TILE_VECTORS];
 
 /* A tile that `runs_on_amx` must come between these two, with so many rows. */
-void begin_amx_tiles(count_t rows);
-void end_amx_tiles(void);
+amx_shapes begin_amx_tiles(count_t rows);
+void end_amx_tiles(amx_shapes before);
 void sum_on_amx(const tile *work, tile_sums out);
 
 void run_tile(const tile *work);
