@@ -1,3 +1,4 @@
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -40,9 +41,11 @@ def test_a_build_finds_the_vnni_of_its_own_width(variant):
     assert native.library().use_vnni(True) == (flag in Path("/proc/cpuinfo").read_text().split())
 
 
-def test_amx_is_used_where_the_cpu_has_it(variant):
-    has_amx = "amx_int8" in Path("/proc/cpuinfo").read_text()
-    assert native.uses_amx() == (has_amx and variant == "avx512")
+def test_amx_is_used_where_linux_grants_it(variant):
+    uses_amx = native.uses_amx()
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    is_granted = ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    assert uses_amx == (is_granted and variant == "avx512")
 
 
 def test_every_build_defines_all_that_the_header_declares(variant):

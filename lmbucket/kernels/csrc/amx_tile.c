@@ -61,6 +61,7 @@ typedef struct {
 } byte_sums;
 
 INLINE void add_byte_sums(const byte_sums *from, count_t begin, count_t end, tile_sums out) {
+    if (begin == end) return; /* as before the first block, when `from` holds nothing */
     const vec right_scales = from->right_scales;
     const count_t vector = from->vector;
     const float *left_scales = from->left_scales;
