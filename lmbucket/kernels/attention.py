@@ -21,6 +21,8 @@ class AttentionLayout:
     """Which keys each query sees: those of its sequence, or the first `visible` of them.
 
     The queries lie sequence after sequence. So do the keys, or their numbers in `key_rows`.
+    A `mask` has a row for each query, as long as the longest sequence. Its zeros hide further
+    keys, and it multiplies the weights after the softmax, as GluonNLP's masks do.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class AttentionLayout:
         key_counts: np.ndarray,
         visible: np.ndarray | None = None,
         key_rows: np.ndarray | None = None,
+        mask: np.ndarray | None = None,
     ) -> None:
         available = np.repeat(key_counts, query_counts)
         seen = available if visible is None else visible
@@ -43,6 +46,9 @@ class AttentionLayout:
             if len(key_rows) != self.keys or key_rows.min() < 0:
                 raise ValueError("each key needs its row")
             self.keys = int(key_rows.max()) + 1
+        if mask is not None and mask.shape != (self.queries, self.longest):
+            raise ValueError("a mask needs a value for each query and each key")
+        self._mask = None if mask is None else np.ascontiguousarray(mask, np.float32)
         self._query_starts = starts_of(query_counts)
         self._key_starts = starts_of(key_counts)
         self._key_rows = None if key_rows is None else key_rows.astype(np.int32)
@@ -56,6 +62,7 @@ class AttentionLayout:
             "key_starts": address(self._key_starts),
             "key_rows": address(self._key_rows),
             "visible": address(self._visible),
+            "mask": address(self._mask),
         }
 
     def reserve(self, more_keys: int) -> None:

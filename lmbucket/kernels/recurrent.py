@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from more_itertools import divide
 
 from lmbucket.kernels.native import Pointer, Precision, Workspace, address, enum_value, new_struct
 from lmbucket.kernels.product import Linear
@@ -17,14 +18,18 @@ PARAMETERS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias")
 PROJECTION = "h2r_weight"  # an LSTM's fifth parameter, if its output is narrower than its cell
 
 
-def fused_shapes(gates: int, hidden: int, below: Sequence[int]) -> list[tuple[int, ...]]:
+def fused_shapes(
+    gates: int, hidden: int, below: Sequence[int], projection: int | None = None
+) -> list[tuple[int, ...]]:
     """Returns the shapes of the pieces of the RNN operator's one vector: every layer's weights,
     and then every layer's biases. `gates` is a weight's rows, and `below` each layer's input
     width."""
     weights: list[tuple[int, ...]] = []
     biases: list[tuple[int, ...]] = []
     for input_width in below:
-        weights += [(gates, input_width), (gates, hidden)]
+        weights += [(gates, input_width), (gates, projection or hidden)]
+        if projection:
+            weights.append((projection, hidden))
         biases += [(gates,), (gates,)]
     return weights + biases
 
@@ -32,15 +37,20 @@ def fused_shapes(gates: int, hidden: int, below: Sequence[int]) -> list[tuple[in
 def by_layer(
     pieces: Sequence[np.ndarray], shapes: Sequence[tuple[int, ...]]
 ) -> list[dict[str, np.ndarray]]:
-    """Returns views of each layer's `PARAMETERS`, from the pieces that `fused_shapes` describes or
+    """Returns views of each layer's parameters, from the pieces that `fused_shapes` describes or
     from the vector as one piece."""
     if len(pieces) == 1:
         pieces = np.split(pieces[0], np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
     shaped = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-    weights, biases = shaped[: len(shaped) // 2], shaped[len(shaped) // 2 :]
+    weights = [piece for piece in shaped if piece.ndim == 2]
+    biases = [piece for piece in shaped if piece.ndim == 1]
+    layers = len(biases) // 2
+    weight_names = (*PARAMETERS[:2], PROJECTION)[: len(weights) // layers]
     return [
-        dict(zip(PARAMETERS, weights[at : at + 2] + biases[at : at + 2], strict=True))
-        for at in range(0, len(weights), 2)
+        dict(zip((*weight_names, *PARAMETERS[2:]), [*own_weights, *own_biases], strict=True))
+        for own_weights, own_biases in zip(
+            divide(layers, weights), divide(layers, biases), strict=True
+        )
     ]
 
 

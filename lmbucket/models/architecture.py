@@ -40,6 +40,7 @@ class Architecture(mx.gluon.Block):
     penalties: ClassVar[tuple[str, ...]] = ()  # like the rates, these may change after training
     gluonnlp: ClassVar[GluonNlpForm | None] = None
     hub: ClassVar[Mapping[str, HubForm]] = {}  # by transformers' `model_type`
+    format_version = 1  # of the model folder, so that releases that would misread it refuse it
 
     # Left in NumPy mode, Gluon would make parameters that classic operators refuse.
     initialize = in_classic_mode(mx.gluon.Block.initialize)

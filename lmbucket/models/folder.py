@@ -19,7 +19,7 @@ from lmbucket.models.weights import get_weights, set_weights
 from lmbucket.text.lines import read_text
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2  # the newest. A folder gets the oldest that can hold its model
 MANIFEST = "model.json"
 WEIGHTS = "weights.safetensors"
 NO_MODEL = "no-model.txt"  # in the folder of a run that left none, with the reason
@@ -49,7 +49,7 @@ def save_model(folder: Path, model: Model, weights: Mapping[str, np.ndarray] | N
     write_tensors(folder / WEIGHTS, get_weights(block) if weights is None else weights)
     config = msgspec.to_builtins(block.config)
     manifest = _Manifest(block.kind, config, model.context, model.tokenizer.vocabulary.digest)
-    write_manifest(folder / MANIFEST, "model", MODEL_VERSION, manifest)
+    write_manifest(folder / MANIFEST, "model", block.format_version, manifest)
 
 
 def read_model(folder: Path, contexts: Sequence[mx.Context]) -> Model:

@@ -69,8 +69,6 @@ def test_the_module_trains_them_on_the_kernels_as_on_arrays(kind, with_states):
         return {swap.operator for swap in module.swaps if swap.swapped}, get_weights(block)
 
     swapped, weights = trained(kernels=True)
-    assert swapped == {"Embedding", "FullyConnected"} | (
-        set() if kind in ("big_rnn", "gpt") else {"RNN"}
-    )
-    for name, expected in trained(hybridize=False)[1].items():
+    assert swapped == {"Embedding", "Transformer" if kind == "gpt" else "RNN", "FullyConnected"}
+    for name, expected in trained(kernels=False, hybridize=False)[1].items():
         np.testing.assert_allclose(weights[name], expected, atol=1e-4, err_msg=name)

@@ -38,13 +38,14 @@ def bert(folder):
     return [*_losses(folder), model.score("the sun").logprob, *model.relevance([("a", "the sun")])]
 
 
-def own_block(_, ctx):
+def own_block(_, ctx, kernels=False):
     data, nn = lmbucket.BucketSentenceIter.from_corpus(TEXT, 25), mx.gluon.nn
     block = nn.HybridSequential()
     block.add(nn.Embedding(data.vocab_size, 8), nn.Dropout(0.3), mx.gluon.rnn.LSTM(8))
     block.add(nn.Dense(data.vocab_size, flatten=False))
     fit = partial(
-        lmbucket.BucketingModule(block, ctx).fit, optimizer_params={"learning_rate": 0.05}
+        lmbucket.BucketingModule(block, ctx, kernels=kernels).fit,
+        optimizer_params={"learning_rate": 0.05},
     )
     history = fit(data, data, num_epoch=2, clip=0.2) + fit(data, num_batch=3)
     return [value for epoch in history for value in epoch.values()]
@@ -62,6 +63,7 @@ RUNS = {
     "bert": bert,
     "own block": partial(own_block, ctx="cpu"),
     "own block, two contexts": partial(own_block, ctx="cpu:0,cpu:1"),
+    "own block, kernels": partial(own_block, ctx="cpu:0,cpu:1", kernels=True),
 }
 
 if __name__ == "__main__":

@@ -81,33 +81,54 @@ static count_t dropout_place(const query_block *block, count_t query) {
 
 #define FOR_EACH_KEY for (count_t at = 0; at < block->seen; at += LANES)
 
-/* Leaves a query's exponentials, with zeros for the keys it cannot see. Returns 1 / their sum. */
+/* The job's mask for a query's keys from `at` on. */
+INLINE vec key_mask(const query_block *block, count_t query, count_t at) {
+    const attention *job = block->job;
+    if (!job->mask) return splat(1);
+    const float *row = job->mask + (block->first_query + query) * job->longest;
+    return load_up_to(row + at, job->longest - at);
+}
+
+INLINE ivec is_seen(const query_block *block, count_t query, count_t at) {
+    return first_lanes(keys_seen(block, query) - at) & (key_mask(block, query, at) != 0);
+}
+
+/* What a query's weights are multiplied by after the softmax: the two masks. */
+INLINE vec weight_factor(const query_block *block, dropout_mask dropout, count_t query,
+                         count_t at) {
+    return mask_at(dropout, dropout_place(block, query) + at) * key_mask(block, query, at);
+}
+
+/* Leaves a query's exponentials, with zeros for the keys it cannot see. Returns 1 / their sum, or
+   0 if it sees none. */
 INLINE float exponentiate(const query_block *block, count_t query, float *row, float scale) {
-    count_t seen = keys_seen(block, query);
     vec peaks = splat(-INFINITY), total = {0};
-    FOR_EACH_KEY peaks = vec_max(peaks, where(first_lanes(seen - at), load(row + at), peaks));
+    FOR_EACH_KEY peaks = vec_max(peaks, where(is_seen(block, query, at), load(row + at), peaks));
     float peak = lane_max(peaks);
     FOR_EACH_KEY {
         vec value = vec_exp((load(row + at) - peak) * scale);
-        value = where(first_lanes(seen - at), value, splat(0));
+        value = where(is_seen(block, query, at), value, splat(0));
         store(row + at, value);
         total += value;
     }
-    return 1 / lane_sum(total);
+    float sum = lane_sum(total);
+    return sum == 0 ? 0 : 1 / sum;
 }
 
 static void block_forward(const query_block *block) {
     const attention *job = block->job;
     const buffers *scratch = block->scratch;
-    dropout_mask mask = make_dropout_mask(job->rate, job->seed);
+    dropout_mask dropout = make_dropout_mask(job->rate, job->seed);
     float scale = 1 / sqrtf(job->head_width);
     multiply_serial(block->queries, job->queries + block->query_offset, job->query_stride,
                     seen_rows(block, job->keys, 1, 0), scratch->weights, scratch->stride);
     for (count_t query = 0; query < block->queries; query++) {
         float *row = scratch->weights + query * scratch->stride;
         float inverse_sum = exponentiate(block, query, row, scale);
-        count_t place = dropout_place(block, query);
-        FOR_EACH_KEY store(row + at, load(row + at) * inverse_sum * mask_at(mask, place + at));
+        FOR_EACH_KEY {
+            vec weight = load(row + at) * inverse_sum;
+            store(row + at, weight * weight_factor(block, dropout, query, at));
+        }
     }
     multiply_serial(block->queries, scratch->weights, scratch->stride,
                     seen_rows(block, job->values, 0, 1), job->out + block->out_offset,
@@ -150,7 +171,7 @@ static void block_backward(const query_block *block) {
     const float *queries = job->queries + block->query_offset;
     const float *d_out = job->out + block->out_offset;
     count_t units = job->heads * job->head_width;
-    dropout_mask mask = make_dropout_mask(job->rate, job->seed);
+    dropout_mask dropout = make_dropout_mask(job->rate, job->seed);
     float scale = 1 / sqrtf(job->head_width);
     multiply_serial(block->queries, queries, job->query_stride, seen_rows(block, job->keys, 1, 0),
                     scratch->weights, scratch->stride);
@@ -160,10 +181,9 @@ static void block_backward(const query_block *block) {
         float *row = scratch->weights + query * scratch->stride;
         float *d_row = scratch->d_weights + query * scratch->stride;
         float inverse_sum = exponentiate(block, query, row, scale);
-        count_t place = dropout_place(block, query);
         vec products = {0};
         FOR_EACH_KEY {
-            vec kept = load(row + at) * inverse_sum * mask_at(mask, place + at);
+            vec kept = load(row + at) * inverse_sum * weight_factor(block, dropout, query, at);
             vec term = where(first_lanes(block->seen - at), kept * load(d_row + at), splat(0));
             store(d_row + at, term);
             products += term;
@@ -172,7 +192,7 @@ static void block_backward(const query_block *block) {
         FOR_EACH_KEY {
             vec weight = load(row + at) * inverse_sum;
             store(d_row + at, (load(d_row + at) - weight * mean) * scale);
-            store(row + at, weight * mask_at(mask, place + at));
+            store(row + at, weight * weight_factor(block, dropout, query, at));
         }
     }
     multiply_serial(block->queries, scratch->d_weights, scratch->stride,
@@ -211,7 +231,7 @@ static void attend_head(const attention *job, const buffers *scratch, count_t se
         block.sees_more = block.seen > before;
         if (job->d_keys)
             block_backward(&block);
-        else if (queries == 1 && !job->rate)
+        else if (queries == 1 && !job->rate && !job->mask)
             query_forward(&block);
         else
             block_forward(&block);

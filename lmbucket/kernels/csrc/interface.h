@@ -147,6 +147,7 @@ typedef struct {
     const int32_t *query_starts, *key_starts; /* (sequences + 1) */
     const int32_t *key_rows; /* each key's and value's row; NULL, as learning needs, is in order */
     const int32_t *visible;  /* how many of its sequence's keys each query sees; NULL means all */
+    const float *mask; /* (queries, longest) or NULL: 0 hides a key, and the rest scale weights */
     const float *queries, *keys, *values; /* a row holds every head's */
     count_t query_stride, key_stride;     /* the values' is the keys' */
     float *out;                           /* dense; going backward, it holds its gradient */

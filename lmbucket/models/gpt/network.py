@@ -90,18 +90,25 @@ class GptLM(TransformerBlock, LanguageBlock):
     def state_widths(self) -> list[int]:
         return []
 
-    def _child(self, part: Part) -> mx.gluon.Block:
+    def child(self, part: Part) -> mx.gluon.Block:
         block = self
         for name in self.names[part.name].format(part.layer).rstrip(".").split("."):
             block = block._children[name]
         return block
 
+    def embed(self, ids: Any, positions: Any) -> Any:
+        return operators_for(ids).broadcast_add(self.embedding(ids), self.positions(positions))
+
     def transform(self, ids: Any, positions: Any, extend_cache: ExtendCache) -> Any:
         """Returns (batch, time, hidden) features of (batch, time) ids and positions."""
-        spec = self.spec
-        embedded = operators_for(ids).broadcast_add(self.embedding(ids), self.positions(positions))
-        ops = GluonOperations(spec, self._child, positions, extend_cache)
-        return run_layers(ops, spec, embedded)
+        ops = GluonOperations(self.spec, self.child, positions, extend_cache)
+        return run_layers(ops, self.spec, self.embed(ids, positions))
+
+    def positions_after(self, ids: Any, states: Sequence[Any]) -> Any:
+        """Returns the (1, time) positions of (time, batch) ids that follow the states' tokens."""
+        if is_symbol(ids):
+            return _symbol_positions(ids, states)
+        return _array_positions(ids, states, self.config.max_length)
 
     def features(self, ids: NDArray, states: Sequence[NDArray]) -> tuple[NDArray, list[NDArray]]:
         last_states = []
@@ -113,10 +120,7 @@ class GptLM(TransformerBlock, LanguageBlock):
             last_states.append(cached)
             return cached
 
-        if is_symbol(ids):
-            positions = _symbol_positions(ids, states)
-        else:
-            positions = _array_positions(ids, states, self.config.max_length)
+        positions = self.positions_after(ids, states)
         features = self.transform(ids.swapaxes(0, 1), positions, extend_cache)
         return features.swapaxes(0, 1), last_states
 
@@ -168,7 +172,6 @@ class GptLM(TransformerBlock, LanguageBlock):
 
 
 def _symbol_positions(ids: mx.sym.Symbol, states: Sequence[mx.sym.Symbol]) -> mx.sym.Symbol:
-    """Returns the (1, time) positions of ids that follow the tokens in the states."""
     positions = mx.sym.contrib.arange_like(ids.astype("float32"), axis=0)
     if states:
         earlier = mx.sym.contrib.arange_like(states[0], axis=1, start=1).max()
@@ -177,7 +180,6 @@ def _symbol_positions(ids: mx.sym.Symbol, states: Sequence[mx.sym.Symbol]) -> mx
 
 
 def _array_positions(ids: NDArray, states: Sequence[NDArray], max_length: int) -> NDArray:
-    """Returns the (1, time) positions of ids that follow the tokens in the states."""
     earlier = states[0].shape[1] if states else 0
     if earlier + len(ids) > max_length:  # Embedding would clip the positions
         raise LmbucketError(

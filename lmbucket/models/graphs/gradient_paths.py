@@ -19,7 +19,8 @@ _READS_ONLY_A_SHAPE = ("reshape_like", "broadcast_like", "slice_like")  # of its
 _WITH_STATISTICS = ("BatchNorm", "_contrib_SyncBatchNorm")  # which must stay variables
 
 
-def _differentiable_inputs(node: Node, through_stops: bool) -> Iterable[Entry]:
+def differentiable_inputs(node: Node, through_stops: bool = False) -> Iterable[Entry]:
+    """Returns the inputs that the node sends a gradient back to."""
     gives_indices = node.op == "topk" and node.setting("ret_typ", "indices") in ("indices", "mask")
     is_stop = node.op == "BlockGrad" and not through_stops
     if gives_indices or is_stop or _GIVES_NO_GRADIENT.fullmatch(node.op):
@@ -34,7 +35,7 @@ def reached_nodes(graph: SymbolGraph, through_stops: bool = False) -> set[int]:
     """
 
     def inputs_of(number: int) -> Iterable[Entry]:
-        return _differentiable_inputs(graph.nodes[number], through_stops)
+        return differentiable_inputs(graph.nodes[number], through_stops)
 
     return set(graph.upstream(graph.heads[:1], inputs_of))
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,10 @@ from lmbucket.errors import LmbucketError, mxnet_cause
 Entry = tuple[int, int]  # a node, and one of its outputs
 Shape = tuple[int, ...]
 VARIABLE = "null"  # the `op` of a node that is an input or a parameter
+TRANSFORMER = "Transformer"  # an operator of our own, which only the kernels can run
+# In a symbol it is written as one of MXNet's that takes any inputs and keeps the first's shape,
+# so that MXNet can work out shapes. Its settings go in this attribute, as JSON.
+TRANSFORMER_STAND_IN, TRANSFORMER_SETTINGS = "amp_multicast", "__transformer__"
 _VERSION = {"mxnet_version": ["int", 10901]}
 # A cached graph that MXNet differentiates as one operator can lose the gradient of a skip
 # connection, and part of PReLU's. Inlined, it is recorded an operator at a time, as on arrays.
@@ -26,6 +30,14 @@ SAMPLERS = re.compile(
     r"|multinomial|shuffle|gamma|exponential|gumbel|logistic|laplace|pareto|powerd|rayleigh"
     r"|weibull)"
 )
+
+
+@lru_cache(4096)
+def _parsed(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 @dataclass(frozen=True)
@@ -38,11 +50,7 @@ class Node:
 
     def setting(self, name: str, default: Any = None) -> Any:
         """Returns an attribute as a Python value, or as its text if it is no literal."""
-        text = self.attrs.get(name, repr(default))
-        try:
-            return ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
-        except (ValueError, SyntaxError):
-            return text
+        return _parsed(self.attrs[name]) if name in self.attrs else default
 
     def with_inferred_shape(self, shapes: Mapping[Entry, Shape], number: int) -> "Node":
         """Returns node `number` with its whole shape written out, if it is one such as `_zeros`.
@@ -78,9 +86,13 @@ def _plain_body(body: Mapping[str, Any]) -> dict[str, Any]:
     return {**body, "nodes": nodes}
 
 
+def input_name(number: int) -> str:
+    """Returns the name of one of a graph's data variables: data, data1, data2 and so on."""
+    return f"data{number or ''}"
+
+
 def input_names(count: int) -> list[str]:
-    """Returns the names of a graph's data variables: data, data1, data2 and so on."""
-    return [f"data{number or ''}" for number in range(count)]
+    return list(map(input_name, range(count)))
 
 
 def cause_of(error: Exception) -> str:
@@ -115,12 +127,21 @@ class SymbolGraph:
             if node["op"] == VARIABLE:
                 nodes.append(Node(VARIABLE, names[node["name"]] if names else node["name"]))
                 continue
-            attrs = _settings(node)
+            op, attrs = node["op"], _settings(node)
+            if settings := node.get("attrs", {}).get(TRANSFORMER_SETTINGS):
+                op, attrs = TRANSFORMER, json.loads(settings)
             inputs = tuple((source, output) for source, output, *_ in node["inputs"])
-            name = f"{node['op']}_{number}"
             bodies = [_plain_body(body) for body in node.get("subgraphs", ())]
-            nodes.append(Node(node["op"], name, attrs, inputs, bodies))
+            nodes.append(Node(op, f"{op}_{number}", attrs, inputs, bodies))
         return cls(nodes, [(source, output) for source, output, *_ in parsed["heads"]])
+
+    @classmethod
+    def of(cls, symbol: mx.sym.Symbol, names: Mapping[str, str] | None = None) -> "SymbolGraph":
+        """Returns a symbol's graph. MXNet would leave our operator's stand-in out of its JSON."""
+        text = symbol.tojson(remove_amp_cast=False)
+        if TRANSFORMER_SETTINGS not in text and '"amp_' in text:  # as stored digests were made
+            text = symbol.tojson()
+        return cls.parse(text, names)
 
     @cached_property
     def text(self) -> str:
@@ -128,6 +149,12 @@ class SymbolGraph:
         nodes = []
         for node in self.nodes:
             written: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": node.attrs}
+            if node.op == TRANSFORMER:
+                written["op"] = TRANSFORMER_STAND_IN
+                written["attrs"] = {
+                    "num_outputs": str(len(node.inputs)),
+                    TRANSFORMER_SETTINGS: json.dumps(node.attrs),
+                }
             written["inputs"] = [[*entry, 0] for entry in node.inputs]
             if node.subgraphs:
                 written["subgraphs"] = node.subgraphs
@@ -152,7 +179,7 @@ class SymbolGraph:
         """Returns the graph of the first `count` heads, without the nodes that only others need."""
         if count < len(self.heads) and count not in self._shortened:
             symbol = SymbolGraph(self.nodes, self.heads[:count]).symbol()
-            self._shortened[count] = SymbolGraph.parse(symbol.tojson())
+            self._shortened[count] = SymbolGraph.of(symbol)
         return self._shortened.get(count, self)
 
     @property
@@ -178,10 +205,19 @@ class SymbolGraph:
 
         The result is the same for a cell that is unrolled further, and for other constants.
         """
-        labels = [node.name if node.op == VARIABLE else node.op for node in self.nodes]
+        labels = self._labels()
         return frozenset(
             (node.op, frozenset(labels[source] for source, _ in node.inputs)) for node in self.nodes
         )
+
+    def _labels(self) -> list[str]:
+        return [node.name if node.op == VARIABLE else node.op for node in self.nodes]
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Returns each node's first output, and any further ones that are used."""
+        read = (entry for node in self.nodes for entry in node.inputs)
+        return sorted({*self.heads, *read, *((number, 0) for number in range(len(self.nodes)))})
 
     @cached_property
     def samples(self) -> bool:
@@ -223,7 +259,7 @@ class SymbolGraph:
         self, given: Mapping[str, ArraySpec]
     ) -> tuple[dict[Entry, Shape], dict[Entry, np.dtype]]:
         """Returns the shape and the dtype of every entry, given those of the variables."""
-        entries = sorted({*self.heads, *(entry for node in self.nodes for entry in node.inputs)})
+        entries = self.entries
         whole = SymbolGraph(self.nodes, entries).symbol()
         names = whole.list_inputs()
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Flow
-from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
+from lmbucket.models.graphs.gradient_paths import with_stops_before
 from lmbucket.models.graphs.graph import (
     INLINED,
     VARIABLE,
@@ -26,6 +26,7 @@ def _cut_out(
     outputs: Sequence[Entry],
     shapes: Mapping[Entry, Shape],
     learned: Collection[Entry],
+    unreached: Collection[int],
 ) -> tuple[mx.sym.Symbol, list[Entry]]:
     """Returns a symbol of the `members` alone, and the graph's entry for each of its inputs."""
     inside = set(members)
@@ -54,13 +55,16 @@ def _cut_out(
         if entry not in learned or entry in spare:  # its operator may have no gradient
             head = append_node(nodes, Node("BlockGrad", f"head_{len(heads)}", inputs=(head,)))
         heads.append(head)
-    unreached = {new_numbers[number] for number in unreached_operators(graph) & inside}
-    symbol = with_stops_before(SymbolGraph(nodes, heads), unreached).symbol()
+    stopped = {new_numbers[number] for number in members if number in unreached}
+    symbol = with_stops_before(SymbolGraph(nodes, heads), stopped).symbol()
     return symbol, [outside[name] for name in symbol.list_inputs()]
 
 
 class Segment:
-    """A step that runs the nodes in `members`, and gives later steps their `outputs`."""
+    """A step that runs the nodes in `members`, and gives later steps their `outputs`.
+
+    `unreached` holds the graph's `unreached_operators`.
+    """
 
     def __init__(
         self,
@@ -69,8 +73,9 @@ class Segment:
         outputs: Sequence[Entry],
         shapes: Mapping[Entry, Shape],
         learned: Collection[Entry],
+        unreached: Collection[int],
     ) -> None:
-        symbol, self.inputs = _cut_out(graph, members, outputs, shapes, learned)
+        symbol, self.inputs = _cut_out(graph, members, outputs, shapes, learned, unreached)
         self._outputs = outputs
         # MKLDNN gives a bias its gradient only if the weight beside it gets one too.
         layers = (graph.nodes[number] for number in members)
@@ -86,11 +91,11 @@ class Segment:
     def forward(self, flow: Flow) -> None:
         # Aliases, so that the parameters keep their own places in autograd.
         arrays = {entry: flow.ndarray(entry).detach() for entry in self.inputs}
-        self._input_gradients: dict[Entry, NDArray] = {}
+        input_gradients: dict[Entry, NDArray] = {}
         for entry, array in arrays.items():
             if entry in flow.learned:
                 array.attach_grad()
-                self._input_gradients[entry] = array.grad
+                input_gradients[entry] = array.grad
             elif flow.learned and entry in self._beside_biases:
                 array.attach_grad()
         with flow.mode.scope(), flow.ctx:
@@ -98,6 +103,7 @@ class Segment:
         if isinstance(outputs, mx.nd.NDArray):
             outputs = [outputs]
         flow.values.update(zip(self._outputs, outputs, strict=False))
+        flow.saved[self] = input_gradients, list(outputs)
 
     def backward(self, flow: Flow) -> None:
         with_gradients = [
@@ -105,11 +111,12 @@ class Segment:
         ]
         if not with_gradients:
             return
-        heads = [flow.values[entry] for entry in with_gradients]
+        input_gradients, outputs = flow.saved.pop(self)
+        heads = [outputs[self._outputs.index(entry)] for entry in with_gradients]
         head_gradients = [
             to_ndarray(flow.gradients[entry].astype(head.dtype, copy=False), flow.ctx)
             for entry, head in zip(with_gradients, heads, strict=True)
         ]
         flow.mode.backward(heads, head_gradients)
-        for entry, gradient in self._input_gradients.items():
+        for entry, gradient in input_gradients.items():
             flow.add(entry, numpy_view(gradient, awaits_readers=False))

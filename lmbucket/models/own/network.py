@@ -26,6 +26,9 @@ class OwnConfig:
     carries: bool  # whether it was trained to go on from the states that it returns
     shapes: dict[str, tuple[int, ...]]  # of the parameters
     graphs: dict[int, str]  # symbols' JSON, by the length that each is for; 0 is any
+    # Where `graphs` have fused layers, which only the kernels run: the block's own graph for any
+    # length, or "" if it has none.
+    plain_graph: str | None = None
 
 
 class OwnLM(Architecture):
@@ -35,11 +38,18 @@ class OwnLM(Architecture):
 
     def __init__(self, config: OwnConfig) -> None:
         super().__init__(config)
+        if config.plain_graph is not None:
+            self.format_version = 2
         for name, shape in config.shapes.items():
             self._reg_params[name] = mx.gluon.Parameter(name, "null", shape)
         self.params.update(self._reg_params)
         try:
             self.graphs = {key: SymbolGraph.parse(text) for key, text in config.graphs.items()}
+            self._plain_graph = self.graphs.get(0)
+            if config.plain_graph is not None:
+                self._plain_graph = (
+                    SymbolGraph.parse(config.plain_graph) if config.plain_graph else None
+                )
         except (ValueError, LookupError, TypeError) as error:
             raise LmbucketError(f"the model's graph is damaged ({error}); restore it") from error
 
@@ -53,12 +63,12 @@ class OwnLM(Architecture):
         return GraphScorer(self, tokenizer, ctx, precision)
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
-        if 0 not in self.graphs:
+        if self._plain_graph is None:
             raise LmbucketError(
                 "this block has a graph for each bucket's length, and a symbol is for any length; "
                 "write it with gluon.rnn's layers, or call export on the block itself"
             )
-        return list(self.config.inputs.kinds(1, 1)), self.graphs[0].symbol()
+        return list(self.config.inputs.kinds(1, 1)), self._plain_graph.symbol()
 
     def build_onnx(self, graph: Graph) -> None:
         raise LmbucketError("a block of your own has no ONNX form; use --format symbol")

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from lmbucket.kernels.fused_softmax import token_blocks
 from lmbucket.kernels.native import check_ids
 from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import ArraySpec, Entry, Shape, SymbolGraph
-from lmbucket.models.graphs.program import Pass, Program, Swap
-from lmbucket.models.graphs.swaps import Kernels
+from lmbucket.models.graphs.kept import Kept
+from lmbucket.models.graphs.program import Pass, Program
+from lmbucket.models.graphs.report import Swap
+from lmbucket.models.graphs.swaps.site import Kernels
 from lmbucket.models.own.tail import Tail
 from lmbucket.resources import require_memory
 
@@ -125,13 +128,13 @@ class Plan:
         rows: np.ndarray,
         ctx: mx.Context,
         versions: Mapping[str, int],
+        kept: Kept | None = None,
     ) -> ForwardResult:
         """Runs the graph on the `given` variables, for these rows of its output."""
+        forward = partial(self._program.forward, given, ctx=ctx, versions=versions, kept=kept)
         if self._tail is None:
-            return _FusedReading(self._program.forward(given, rows, ctx, versions=versions))
-        body = self._program.forward(
-            given, self._tail.features[0].rows[rows], ctx, versions=versions
-        )
+            return _FusedReading(forward(rows))
+        body = forward(self._tail.features[0].rows[rows])
         return _TailReading(body, self._tail, rows, self._vocab_size, ctx)
 
 

@@ -21,10 +21,13 @@ from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.kernels.native import Precision
 from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import specs_of
-from lmbucket.models.graphs.program import new_kernels, require_products_on_kernels
+from lmbucket.models.graphs.kept import Kept
+from lmbucket.models.graphs.report import require_products_on_kernels
+from lmbucket.models.graphs.swaps.site import new_kernels
 from lmbucket.models.language.scorer import SteppingScorer
 from lmbucket.models.own.plan import ForwardResult, Plan
 from lmbucket.models.own.positions import Positions
+from lmbucket.models.own.stepping import KeptTexts, Way
 from lmbucket.models.scorer import Losses, LossesWithFeatures
 from lmbucket.models.weights import weights_of
 from lmbucket.randomness import keyed_generator
@@ -36,35 +39,17 @@ _WINDOW = 256  # tokens read at a time by a model that carries its states
 _WIDTH_STEP = 8  # widths are rounded up to this, so that few plans are needed
 
 
-class _TextsSoFar:
-    """The kind of state of a graph: each row's ids so far, which every step reads again."""
-
-    def __init__(self, scorer: "GraphScorer") -> None:
-        self._scorer = scorer
-
-    def read(self, prefixes: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self._scorer.require_comparable()
-        return list(prefixes)
-
-    def step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, list[np.ndarray]]:
-        texts = [np.append(text, new_id) for text, new_id in zip(states, ids, strict=True)]
-        return self._scorer.next_log_probabilities(texts), texts
-
-    def select(self, states: Any, rows: np.ndarray) -> list[np.ndarray]:
-        return [states[row] for row in rows]
-
-
 class GraphScorer(SteppingScorer):
     def __init__(self, block: Any, tokenizer: Tokenizer, ctx: mx.Context, precision: Precision):
-        super().__init__(block, _TextsSoFar(self), tokenizer, precision)
+        super().__init__(block, KeptTexts(self), tokenizer, precision)
         self._block = block
-        self._config = block.config
+        self.config = block.config
         self._graphs = block.graphs
         self._ctx = ctx
-        self.rules = ("sentence", "stream") if self._config.carries else ("sentence",)
+        self.rules = ("sentence", "stream") if self.config.carries else ("sentence",)
         self._kernels = new_kernels(precision)
         self._plan = lru_cache(256)(self._new_plan)
-        self._positions = Positions(self._config, self._graphs, dict(specs_of(self._arrays())))
+        self._positions = Positions(self.config, self._graphs, dict(specs_of(self._arrays())))
         self._told_of_pieces = False
 
     def _arrays(self) -> dict[str, NDArray]:
@@ -72,11 +57,11 @@ class GraphScorer(SteppingScorer):
         parameters = self._block._reg_params
         return {name: parameter.data(self._ctx) for name, parameter in parameters.items()}
 
-    def _new_plan(self, rows: int, width: int) -> Plan:
+    def _new_plan(self, rows: int, width: int, gives_states: bool) -> Plan:
         graph = self._graphs.get(0) or self._graphs[width]
-        if not self._config.carries:
+        if not gives_states:
             graph = graph.logits_alone
-        given = dict(specs_of(self._arrays())) | self._config.inputs.kinds(rows, width)
+        given = dict(specs_of(self._arrays())) | self.config.inputs.kinds(rows, width)
         try:
             plan = Plan(graph, given, self._kernels)
         except (LmbucketError, mx.MXNetError, KeyError) as error:
@@ -90,13 +75,17 @@ class GraphScorer(SteppingScorer):
         return plan
 
     def _forward(
-        self, ids: np.ndarray, wanted: np.ndarray, states: Sequence[Any] = ()
+        self,
+        ids: np.ndarray,
+        wanted: np.ndarray,
+        states: Sequence[Any] = (),
+        kept: Kept | None = None,
     ) -> tuple[ForwardResult, Any]:
         """Runs (rows, width) ids. Returns the pass, and the rows and times of its outputs."""
-        plan = self._plan(*ids.shape)
+        plan = self._plan(*ids.shape, self.config.carries and kept is None)
         self._positions.require_unclipped(ids)
-        kinds = self._config.inputs.kinds(*ids.shape)
-        is_time_major = self._config.inputs.layout == "TN"
+        kinds = self.config.inputs.kinds(*ids.shape)
+        is_time_major = self.config.inputs.layout == "TN"
         if is_time_major:
             ids, wanted = ids.T, wanted.T
         ids_kind, *state_kinds = kinds.values()
@@ -107,17 +96,28 @@ class GraphScorer(SteppingScorer):
         # Stock operators read the arrays as they are now, so the packed weights must not lag.
         weights = weights_of(self._block)
         weights.refresh_version()
-        versions = dict.fromkeys(self._config.shapes, weights.version)
-        result = plan.read(given, np.flatnonzero(wanted), self._ctx, versions)
+        versions = dict.fromkeys(self.config.shapes, weights.version)
+        result = plan.read(given, np.flatnonzero(wanted), self._ctx, versions, kept)
         places = np.nonzero(wanted)
         return result, places[::-1] if is_time_major else places
+
+    def _in_float32(self) -> "GraphScorer":
+        """Returns a scorer for trials. Rounding could make float32's noise look like a fault."""
+        return GraphScorer(self._block, self.tokenizer, self._ctx, "float32")
+
+    @cached_property
+    def way(self) -> Way:
+        """How a text is taken one token further."""
+        exact = self._in_float32()
+        exact._told_of_pieces = True  # a trial's are no news
+        return KeptTexts(exact).best_way(self._graphs, _WINDOW)
 
     @cached_property
     def _is_causal(self) -> bool:
         """Finds by trial whether no output changes with a later id."""
-        if self.precision != "float32":  # whose rounding could make float32's noise look like that
-            return GraphScorer(self._block, self.tokenizer, self._ctx, "float32")._is_causal
-        positions, rows = self._positions, self._config.rows or 2
+        if self.precision != "float32":
+            return self._in_float32()._is_causal
+        positions, rows = self._positions, self.config.rows or 2
         width = positions.within_limit(6) if 0 in self._graphs else positions.bucket_widths[-1]
         ids = keyed_generator(0, "causality").integers(self._vocab_size, size=(rows, width))
         for cut in {1, width // 2, width - 1} - {0, width}:
@@ -139,14 +139,14 @@ class GraphScorer(SteppingScorer):
                 "layer or unmasked attention"
             )
 
-    def _width(self, length: int) -> int:
+    def width(self, length: int) -> int:
         """Returns the width of the windows that a text of this length is read in."""
         if 0 in self._graphs:
             width = self._positions.within_limit(self._free_width(length))
         else:
             widths = self._positions.bucket_widths
             width = next((width for width in widths if width >= length), widths[-1])
-        if length > width and not (self._config.carries or self._told_of_pieces):
+        if length > width and not (self.config.carries or self._told_of_pieces):
             self._told_of_pieces = True
             why = "as in training" if width == max(self._graphs) else "for want of positions"
             log.warning("warning: texts over %d tokens are read in pieces, %s", width, why)
@@ -154,7 +154,10 @@ class GraphScorer(SteppingScorer):
 
     def _free_width(self, length: int) -> int:
         rounded = ceil_div(length, _WIDTH_STEP) * _WIDTH_STEP
-        return min(rounded, _WINDOW) if self._config.carries else rounded
+        return min(rounded, _WINDOW) if self.config.carries else rounded
+
+    def batch_rows(self, width: int, batch_size: int) -> int:
+        return self.config.rows or min(batch_size, max(1, _BATCH_SLOTS // width))
 
     def _passes(
         self, texts: Sequence[np.ndarray], batch_size: int, last_only: bool
@@ -162,13 +165,13 @@ class GraphScorer(SteppingScorer):
         """Yields each pass, with the number of the text and the time of each of its outputs."""
         self.require_comparable()
         lengths = np.array([len(ids) for ids in texts])
-        widths = np.array([self._width(length) for length in lengths.tolist()])
+        widths = np.array([self.width(length) for length in lengths.tolist()])
         for width in np.unique(widths).tolist():
-            batch_rows = self._config.rows or min(batch_size, max(1, _BATCH_SLOTS // width))
+            batch_rows = self.batch_rows(width, batch_size)
             for group in map(np.array, chunked(np.flatnonzero(widths == width), batch_rows)):
                 states: Sequence[Any] = ()
                 for start in range(0, lengths[group].max(), width):
-                    ids = np.full((self._config.rows or len(group), width), self._config.padding)
+                    ids = np.full((self.config.rows or len(group), width), self.config.padding)
                     wanted = np.zeros(ids.shape, bool)
                     times = np.arange(start, start + width)
                     for row, number in enumerate(group):
@@ -218,11 +221,24 @@ class GraphScorer(SteppingScorer):
 
     def next_log_probabilities(self, texts: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the (texts, vocabulary) log-probabilities of the token after each text."""
-        logprobs = np.full((len(texts), self._vocab_size), -np.inf, np.float32)
+        logprobs = np.empty((len(texts), self._vocab_size), np.float32)
         for result, numbers, _ in self._passes(texts, BATCH_SIZE, last_only=True):
-            scores = log_softmax(result.logits())[:, : self._vocab_size]
-            logprobs[numbers, : scores.shape[1]] = scores
+            logprobs[numbers] = self._log_probabilities(result)
         return logprobs
+
+    def log_probabilities_after(self, ids: np.ndarray, kept: Kept) -> np.ndarray:
+        """Returns the same for the texts in (rows, width) ids, whose layers keep their state."""
+        wanted = np.arange(ids.shape[1]) == kept.ends[:, None] - 1
+        result, (rows, _) = self._forward(ids, wanted, kept=kept)
+        return self._log_probabilities(result)[np.argsort(rows)]
+
+    def _log_probabilities(self, result: ForwardResult) -> np.ndarray:
+        """A block may have more outputs than the vocabulary has words, or fewer."""
+        scores = log_softmax(result.logits())[:, : self._vocab_size]
+        missing = self._vocab_size - scores.shape[1]
+        return (
+            np.pad(scores, [(0, 0), (0, missing)], constant_values=-np.inf) if missing else scores
+        )
 
 
 def _whole_text(store: Store) -> Row:

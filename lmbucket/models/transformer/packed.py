@@ -9,6 +9,7 @@ from lmbucket.kernels.layer_norm import LayerNorm
 from lmbucket.kernels.native import Precision, Workspace
 from lmbucket.kernels.product import JointLinear, Linear, PackedMatrix
 from lmbucket.models.transformer.kv_cache import KVView
+from lmbucket.models.transformer.layouts import Sight, attention_layouts, causal_sight
 from lmbucket.models.transformer.packed_operations import (
     KEY_AND_VALUE,
     QUERY,
@@ -16,7 +17,6 @@ from lmbucket.models.transformer.packed_operations import (
     PackedOperations,
     ParameterLookup,
     Tensor,
-    attention_layouts,
 )
 from lmbucket.models.transformer.recorded_step import RecordedStep, StepInputs
 from lmbucket.models.transformer.spec import (
@@ -35,10 +35,15 @@ class PackedTransformer:
 
     With a `scratch` matrix, each weight is packed there just before its product. That suits
     training, where it changes at every step anyway. Without one, each is packed once and kept.
+    Several that never go backward may share a `workspace`, which holds the buffers.
     """
 
     def __init__(
-        self, spec: TransformerSpec, precision: Precision, scratch: PackedMatrix | None = None
+        self,
+        spec: TransformerSpec,
+        precision: Precision,
+        scratch: PackedMatrix | None = None,
+        workspace: Workspace | None = None,
     ) -> None:
         self._spec = spec
         self._keeps_packed = scratch is None
@@ -46,13 +51,11 @@ class PackedTransformer:
         layers, last = range(spec.layers), spec.layers - 1
         projections = [(layer, PROJECTIONS) for layer in layers]
         projections += [(last, QUERY), (last, KEY_AND_VALUE)]
-        linears = [Part(name, layer) for layer in layers for name in LINEARS]
-        norms = [Part(name, layer) for layer in layers for name in NORMS]
-        workspace = Workspace()
+        workspace = workspace or Workspace()
         self._kernels = Kernels(
             projections={key: JointLinear(precision, scratch) for key in projections},
-            linears={part: Linear(precision, scratch) for part in linears},
-            norms={part: LayerNorm(spec.epsilon) for part in [spec.outer_norm, *norms]},
+            linears={part: Linear(precision, scratch) for part in spec.parts(LINEARS)},
+            norms={part: LayerNorm(spec.epsilon) for part in spec.parts(NORMS)},
             attentions=[Attention(spec.heads, workspace) for _ in layers],
             workspace=workspace,
         )
@@ -79,16 +82,22 @@ class PackedTransformer:
         output_tokens: np.ndarray | None = None,
         seed: int | None = None,
         cache: KVView | None = None,
+        *,
+        sight: Sight | None = None,
+        learns: bool = False,
     ) -> np.ndarray:
         """Returns the final features at the sorted indices `output_tokens`, or of all.
 
         `embedded` is overwritten. A `seed` turns dropout on, and prepares for `backward`.
+        `learns` prepares for it without dropout. `sight` takes the place of `spec.causal`.
         """
+        learns = learns or seed is not None
         if cache:
             cache = cache._replace(new_rows=cache.new_rows.astype(np.int32))
             if (
                 output_tokens is None
-                and seed is None
+                and sight is None
+                and not learns
                 and self._keeps_packed
                 and (lengths == 1).all()
             ):
@@ -96,11 +105,15 @@ class PackedTransformer:
         self._recorded = None  # since its buffers may move
         if output_tokens is not None:
             output_tokens = output_tokens.astype(np.int32)
-        layouts = attention_layouts(lengths, output_tokens, cache, causal=self._spec.causal)
-        ops = PackedOperations(self._spec, self._kernels, layouts, output_tokens, seed, cache)
+        if sight is None and self._spec.causal:
+            sight = causal_sight(lengths, cache)
+        layouts = attention_layouts(lengths, output_tokens, cache, sight)
+        ops = PackedOperations(
+            self._spec, self._kernels, layouts, output_tokens, cache, seed, learns=learns
+        )
         inputs = Tensor(embedded)
         features = run_layers(ops, self._spec, inputs)
-        if seed is not None:
+        if learns:
             self._training_pass = ops, inputs, features
         return features.values
 
@@ -113,13 +126,13 @@ class PackedTransformer:
 
     def _step(self, embedded: np.ndarray, lengths: np.ndarray, cache: KVView) -> np.ndarray:
         """One new token for each sequence, where Python would otherwise be much of the time."""
-        layouts = attention_layouts(lengths, None, cache, causal=False)  # it sees every key anyway
+        layouts = attention_layouts(lengths, None, cache, None)  # it sees every key anyway
         inputs = StepInputs(embedded, layouts[0], cache.tables, cache.new_rows)
         if self._recorded and self._recorded.fits(inputs):
             self._recorded.replay(inputs)
         else:
             self._recorded = None  # also if the new one is interrupted
-            ops = PackedOperations(self._spec, self._kernels, layouts, None, None, cache)
+            ops = PackedOperations(self._spec, self._kernels, layouts, None, cache)
             self._recorded = RecordedStep(partial(self._run, ops, embedded), inputs)
         return self._recorded.features
 

@@ -10,7 +10,7 @@ from itertools import count
 
 import numpy as np
 
-from lmbucket.kernels.attention import Attention, AttentionLayout, starts_of
+from lmbucket.kernels.attention import Attention, AttentionLayout
 from lmbucket.kernels.layer_norm import LayerNorm
 from lmbucket.kernels.native import Pair, Workspace
 from lmbucket.kernels.product import JointLinear, Linear
@@ -48,29 +48,10 @@ class Tensor:
     residual: "Tensor | None" = None
 
 
-def attention_layouts(
-    lengths: np.ndarray, output_tokens: np.ndarray | None, cache: KVView | None, *, causal: bool
-) -> tuple[AttentionLayout, AttentionLayout]:
-    """Returns the layout for all tokens' queries, and for those of the output tokens."""
-    key_counts = cache.key_counts if cache else lengths
-    key_rows = cache.key_rows if cache else None
-    starts = starts_of(lengths)
-    visible = None
-    if causal:
-        visible = np.arange(1, starts[-1] + 1) + np.repeat(key_counts - starts[1:], lengths)
-    layout = AttentionLayout(lengths, key_counts, visible, key_rows)
-    if output_tokens is None:
-        return layout, layout
-    if (np.diff(output_tokens) < 0).any():
-        raise ValueError("the output tokens must be in order")
-    output_counts = np.diff(np.searchsorted(output_tokens, starts))
-    output_visible = None if visible is None else visible[output_tokens]
-    return layout, AttentionLayout(output_counts, key_counts, output_visible, key_rows)
-
-
 class PackedOperations:
     """`output_tokens` holds the tokens whose features are wanted, or is None for all. From the last
-    layer's attention on, only those are computed. With a `seed` the pass is one of training."""
+    layer's attention on, only those are computed. A `seed` turns dropout on. A pass that `learns`
+    can go backward."""
 
     def __init__(
         self,
@@ -78,15 +59,18 @@ class PackedOperations:
         kernels: Kernels,
         layouts: tuple[AttentionLayout, AttentionLayout],
         output_tokens: np.ndarray | None,
-        seed: int | None,
         cache: KVView | None,
+        seed: int | None = None,
+        *,
+        learns: bool = False,
     ) -> None:
         self._spec = spec
         self._kernels = kernels
         self._layout, self._output_layout = layouts
         self._output_tokens = output_tokens
         self._cache = cache
-        self._trains = seed is not None
+        self._learns = learns
+        self._drops = seed is not None
         self._seeds = count(seed or 0)
         self._is_past_last_attention = False
         self._tape: list[Callable[[ParameterLookup], None]] = []
@@ -96,7 +80,7 @@ class PackedOperations:
         linear = self._kernels.linears[part]
         shape = len(inputs.values), linear.shape[0]
         out = Tensor(self._buffer(part.name, part.layer, shape))
-        if activation and self._trains:
+        if activation and self._learns:
             out.slopes = self._buffer(f"{part.name} slopes", part.layer, shape)
         linear.forward(inputs.values, out.values, activation or "identity", out.slopes)
 
@@ -108,7 +92,7 @@ class PackedOperations:
         return out
 
     def dropout(self, inputs: Tensor, rate: float) -> Tensor:
-        return Tensor(inputs.values, branch=inputs, rate=rate if self._trains else 0.0)
+        return Tensor(inputs.values, branch=inputs, rate=rate if self._drops else 0.0)
 
     def add(self, residual: Tensor, branch: Tensor) -> Tensor:
         if self._is_past_last_attention:
@@ -161,7 +145,7 @@ class PackedOperations:
             keys, values = table[:, :width], table[:, width:]
         attention = self._kernels.attentions[layer]
         out = Tensor(self._buffer("attended", layer, queries.shape))
-        rate = self._spec.attention_dropout if self._trains else 0.0
+        rate = self._spec.attention_dropout if self._drops else 0.0
         attention.forward((queries, keys, values), layout, out.values, rate, next(self._seeds))
 
         def backward(_: ParameterLookup) -> None:
@@ -227,12 +211,12 @@ class PackedOperations:
         self._release(d_out)
 
     def _record(self, backward: Callable[[ParameterLookup], None]) -> None:
-        if self._trains:
+        if self._learns:
             self._tape.append(backward)
 
     def _buffer(self, name: str, layer: int | None, shape: tuple[int, ...]) -> np.ndarray:
         """The backward pass needs every layer's values. Otherwise all layers share a buffer."""
-        if self._trains:
+        if self._learns:
             name = f"{name} {layer}"
         return self._kernels.workspace(name, *shape)
 

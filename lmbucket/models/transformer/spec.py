@@ -24,6 +24,7 @@ class TransformerSpec:
     epsilon: float  # LayerNorm's
     causal: bool = False
     norm_first: bool = False  # LayerNorm before each branch (GPT-2), or after each sum (BERT)
+    bare: bool = False  # for layers like BERT's: no `outer_norm` or dropout comes before them
     dropout: float = 0.0  # on each branch
     attention_dropout: float = 0.0
     embedding_dropout: float = 0.0
@@ -32,6 +33,12 @@ class TransformerSpec:
     def outer_norm(self) -> "Part":
         """The one LayerNorm that belongs to no layer."""
         return Part("final_norm" if self.norm_first else "embedding_norm")
+
+    def parts(self, names: tuple[str, ...] = (*PROJECTIONS, *LINEARS, *NORMS)) -> list["Part"]:
+        """Returns each layer's parts of these names, and `outer_norm` along with the norms."""
+        parts = [Part(name, layer) for layer in range(self.layers) for name in names]
+        has_outer_norm = not self.bare and NORMS[0] in names
+        return [self.outer_norm, *parts] if has_outer_norm else parts
 
 
 class Part(NamedTuple):
@@ -65,8 +72,8 @@ def run_layers(ops: Operations[Hidden], spec: TransformerSpec, embedded: Hidden)
         inner = ops.linear(inputs, Part("up", layer), spec.activation)
         return ops.dropout(ops.linear(inner, Part("down", layer)), spec.dropout)
 
-    hidden = ops.dropout(embedded, spec.embedding_dropout)
-    if not spec.norm_first:
+    hidden = embedded if spec.bare else ops.dropout(embedded, spec.embedding_dropout)
+    if not spec.norm_first and not spec.bare:
         hidden = ops.norm(hidden, spec.outer_norm)
     for layer in range(spec.layers):
         for branch, norm_name in (

@@ -5,7 +5,7 @@ parameters' own gradient arrays, and only a thin sketch of each gradient is kept
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,9 +19,9 @@ from lmbucket.models.graphs.graph import SymbolGraph
 from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_generator
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.blame import differs, first_layer_that_differs
+from lmbucket.training.module.blame import differs
 from lmbucket.training.module.calling import Caller
-from lmbucket.training.module.compiling import Compiler
+from lmbucket.training.module.failures import clear_pending_error
 from lmbucket.training.module.guards import LayoutError
 from lmbucket.training.module.losses import LabelLoss
 from lmbucket.training.module.on_arrays import trial_call
@@ -81,24 +81,27 @@ def few_rows(part: Part) -> Part:
     return part.take(by_length[np.linspace(0, len(by_length) - 1, wanted).astype(int)])
 
 
-def clear_pending_error() -> None:
-    """Drops a failed trial's error, which MXNet would raise again at the next wait."""
-    with suppress(mx.MXNetError):
-        mx.nd.waitall()
+@dataclass(frozen=True)
+class Candidate:
+    """A way through a block that is to be checked. Each `Start` takes any rows of the part."""
+
+    graph: SymbolGraph
+    fast: Start
+    stock: Start  # through the block's plain graph, on stock operators
+    blame: Callable[[Part], str]  # names the first layer at which `fast` differs
+    python_state: PythonState | None  # the block's, from before the graph was made
+    samples: bool
+    runs_python: bool = False  # for each batch, so that what the Python writes is not lost
+    holds_all: bool = True  # whether the graph has all that the block computes
 
 
 @dataclass(frozen=True)
 class Check:
-    """Compares a block's graph with the block on arrays.
-
-    `start` is the block's Python state from before `graph` was traced.
-    """
+    """Compares a candidate with the block on arrays."""
 
     caller: Caller
-    compiler: Compiler
     parameters: Parameters
-    graph: SymbolGraph
-    start: PythonState | None
+    candidate: Candidate
     purpose: Purpose
 
     def __call__(self, part: Part) -> None:
@@ -114,9 +117,8 @@ class Check:
             self._compare(part, is_last_try=True)
 
     def _compare(self, part: Part, is_last_try: bool = False) -> None:
-        states = len(self.graph.heads) - 1
         try:
-            expected = self._on_arrays(part, states)
+            expected = self._on_arrays(part)
         except (LayoutError, _Disagreement):
             raise
         except Exception:
@@ -124,10 +126,9 @@ class Check:
                 raise
             # It was written for symbols alone, so its plain form is its graph on stock operators.
             clear_pending_error()
-            stock = self.compiler(self.graph, part, stock=True)
-            expected = self._outcome(stock.start, part, states)
+            expected = self._outcome(self.candidate.stock, part)
         try:
-            actual = self._outcome(self.compiler(self.graph, part).start, part, states)
+            actual = self._outcome(self.candidate.fast, part)
         except Exception as error:
             if not is_last_try:
                 raise
@@ -135,17 +136,20 @@ class Check:
             raise _Disagreement(f"its graph fails where its arrays do not ({error})") from error
         self._require_same(actual, expected, part)
 
-    def _on_arrays(self, part: Part, states: int) -> _Outcome:
+    def _on_arrays(self, part: Part) -> _Outcome:
         head = self.caller.head(part.bucket.task)
         call = partial(trial_call, self.caller, training=self.purpose.training)
         backward = self.purpose.training and not self._could_crash_on_arrays()
-        with restoring_state(head, self.start), restoring_statistics(head) as written:
-            outcome = self._outcome(partial(StockPass, call=call), part, states, backward)
-        if written:  # which no graph of it would do
+        with (
+            restoring_state(head, self.candidate.python_state),
+            restoring_statistics(head) as written,
+        ):
+            outcome = self._outcome(partial(StockPass, call=call), part, backward)
+        if written and not self.candidate.runs_python:
             raise _Disagreement(f"its Python writes to {written[0]}")
         if self.purpose.training and not backward:
-            stock = self.compiler(self.graph, part, stock=True).start
-            return _Outcome(outcome.values, self._outcome(stock, part, states).gradients)
+            stock = self.candidate.stock
+            return _Outcome(outcome.values, self._outcome(stock, part).gradients)
         return outcome
 
     def _could_crash_on_arrays(self) -> bool:
@@ -153,15 +157,16 @@ class Check:
 
         On arrays, only `stop_gradient` can be made safe.
         """
-        unreached = unreached_operators(self.graph, through_stops=True)
-        sources = set(self.graph.upstream((number, 0) for number in unreached))
-        return not sources.isdisjoint(map(self.graph.variables.get, self._learned()))
+        graph = self.candidate.graph
+        unreached = unreached_operators(graph, through_stops=True)
+        sources = set(graph.upstream((number, 0) for number in unreached))
+        return not sources.isdisjoint(map(graph.variables.get, self._learned()))
 
-    def _outcome(self, start: Start, part: Part, states: int, backward: bool = True) -> _Outcome:
+    def _outcome(self, start: Start, part: Part, backward: bool = True) -> _Outcome:
         purpose = self.purpose
         learned = self._learned() if purpose.training and backward else {}
         _clear_gradients(learned, part.ctx)
-        if self.graph.samples:  # the step reseeds it afterwards
+        if self.candidate.samples:  # the step reseeds it afterwards
             mx.random.seed(0)
         run = start(part, Mode(None, bool(learned)))
         if purpose.loss is None:
@@ -169,22 +174,20 @@ class Check:
         else:
             output_hook = (lambda *_: None) if purpose.shows_outputs else None
             first = run.losses(purpose.loss, 1 / max(1, part.real.sum()), output_hook)
-        values = [on_host(array) for array in (first, *run.states[:states])]
+        values = [on_host(array) for array in (first, *run.states[: part.carried_states])]
         sketches = {name: _sketch(parameter.grad(part.ctx)) for name, parameter in learned.items()}
         return _Outcome(values, sketches)
 
     def _require_same(self, actual: _Outcome, expected: _Outcome, part: Part) -> None:
         counts_differ = len(actual.values) != len(expected.values)
         if counts_differ or any(map(differs, actual.values, expected.values)):
-            with restoring_state(self.caller.head(part.bucket.task), self.start):
-                cause = first_layer_that_differs(
-                    self.caller, self.compiler, part, self.purpose.training
-                )
+            cause = self.candidate.blame(part)
             raise _Disagreement(f"its graph gives other results than plain Gluon, from {cause} on")
         norms = [np.linalg.norm(sketch) for sketch in expected.gradients.values()]
         floor = _ROUNDING_OF_ZERO * float(np.linalg.norm(norms))
         # A wrong gradient spoils those before it, so the last one in the graph is the cause.
-        for name in sorted(actual.gradients, key=lambda n: -self.graph.variables.get(n, -1)):
+        places = self.candidate.graph.variables
+        for name in sorted(actual.gradients, key=lambda name: -places.get(name, -1)):
             if differs(
                 actual.gradients[name], expected.gradients[name], _GRADIENT_TOLERANCE, floor
             ):

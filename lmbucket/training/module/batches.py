@@ -57,10 +57,13 @@ class Part:
         }
 
     @property
+    def carried_states(self) -> int:
+        """How many of the block's further outputs the next window will need."""
+        return 0 if self.continues is None else self.bucket.states
+
+    @property
     def _input_count(self) -> int:
-        if self.continues is None:
-            return len(self.data)
-        return len(self.data) - self.bucket.states
+        return len(self.data) - self.carried_states
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ from lmbucket.training.module.tracing import call_on_symbols, graph_of
 
 _TOLERANCE = 2e-4
 _HALF_TOLERANCE = 1e-2
-_LAST = "its output"
+ITS_OUTPUT = "its output"
 
 
 def differs(
@@ -70,8 +70,8 @@ def first_layer_that_differs(caller: Caller, compiler: Compiler, part: Part, tra
         run = compiler(graph, part).start(part, Mode())
         run.output()
     except Exception:  # the verdict stands without a name
-        return _LAST
+        return ITS_OUTPUT
     for (place, array), (other, _), value in zip(arrays, symbols, run.states, strict=False):
         if place != other or differs(value.asnumpy(), array.asnumpy()):
-            return _LAST if place == "the block" else place
-    return _LAST
+            return ITS_OUTPUT if place == "the block" else place
+    return ITS_OUTPUT

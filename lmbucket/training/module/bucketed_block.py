@@ -1,39 +1,34 @@
-"""Chooses how a user's block runs each batch: on the kernels, as a cached graph, or on arrays."""
+"""Chooses how a user's block runs each batch.
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+The first of these ways that passes the first-run check is taken. The block is traced on symbols,
+with its layers fused and then without. It is recorded on arrays, likewise. It runs on MXNet alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import is_host
-from lmbucket.errors import LmbucketError, log
+from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
-from lmbucket.models.graphs.gradient_paths import reached_nodes
-from lmbucket.models.graphs.graph import SymbolGraph, cause_of
-from lmbucket.models.graphs.program import Swap, require_products_on_kernels
+from lmbucket.models.graphs.flow import Mode
+from lmbucket.models.graphs.report import Swap
 from lmbucket.models.weights import named_parameters
-from lmbucket.training.module.agreement import (
-    Check,
-    Purpose,
-    clear_pending_error,
-    coverage,
-    few_rows,
-)
+from lmbucket.training.module.agreement import Purpose, few_rows
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.calling import Caller
+from lmbucket.training.module.calling import Caller, hooks_set_aside
+from lmbucket.training.module.candidates import recorded_candidate, traced_candidate
+from lmbucket.training.module.checked import Checked
 from lmbucket.training.module.compiling import Compiler, Route, whole_block
-from lmbucket.training.module.guards import (
-    LayoutError,
-    check_lookup,
-    keep_bias_gradients,
-    stock_rnn_faults,
-)
+from lmbucket.training.module.failures import block_failure, clear_pending_error
+from lmbucket.training.module.guards import LayoutError, check_lookup, keep_bias_gradients
+from lmbucket.training.module.notices import Notices
 from lmbucket.training.module.on_arrays import call_on_arrays, trial_call
-from lmbucket.training.module.parameters import any_deferred
+from lmbucket.training.module.parameters import any_deferred, deferred_names
 from lmbucket.training.module.passes import StockPass
-from lmbucket.training.module.python_state import restoring_state, restoring_statistics
+from lmbucket.training.module.python_state import PythonState, restoring_state, restoring_statistics
+from lmbucket.training.module.recording import Recording, record, recorded_route
 from lmbucket.training.module.tracing import NoGraph, Trace, Tracer
 
 
@@ -52,18 +47,17 @@ class BucketedBlock:
         self.precision = precision
         self.tracer = Tracer(caller, hybridize)
         self._hybridize = hybridize
-        self.swaps: dict[Swap, None] = {}
-        self.no_graph: dict[str, str] = {}  # by task and mode, why it runs on arrays from now on
+        self.notices = Notices(precision)
+        self.no_graph: dict[str, str] = {}  # by task, mode and way, why that way is closed
         self.parameters: dict[str, mx.gluon.Parameter] = {}
-        self._warnings: set[str] = set()
-        self._checked: dict[Any, list[tuple[int, int]]] = defaultdict(list)  # with what coverage
         self._layouts_tried: set[str] = set()  # by task
-        self._precision_checked: set[str] = set()  # by task
-        self._make_compilers()
+        self._never_shaped: set[tuple[str, frozenset[str]]] = set()  # what a task's dry run left
+        self._begin_with_parameters()
         self.refresh()
 
-    def _make_compilers(self) -> None:
+    def _begin_with_parameters(self) -> None:
         """The check runs in float32, since a tolerance for rounding could hide a wrong graph."""
+        self.checked = Checked(self.caller, self.parameters)
         uses_kernels = self.kernels is not False
         self._compiler = self._checking_compiler = Compiler(self.parameters, uses_kernels)
         if self.precision != "float32":
@@ -74,18 +68,14 @@ class BucketedBlock:
         parameters = named_parameters(self.block)
         if parameters != self.parameters:
             self.parameters = parameters
-            self._make_compilers()
-            self.forget_checks()
+            self._begin_with_parameters()
         self.tracer.traces.clear()  # its code may read what it does not hold, such as a global
 
-    def forget_checks(self) -> None:
-        self._checked.clear()
-
-    def trial_trace(self, part: Part) -> Trace | str:
+    def trial_trace(self, part: Part, fuses: bool = False) -> Trace | str:
         """Returns the trace for prediction, or why there is none. The block stays as it was."""
         try:
             with restoring_state(self.block):
-                return self.tracer(part.bucket, len(part.data), training=False)
+                return self.tracer(part.bucket, len(part.data), training=False, fuses=fuses)
         except NoGraph as reason:
             return str(reason)
 
@@ -104,7 +94,7 @@ class BucketedBlock:
                     trace = self.tracer(part.bucket, len(part.data), training)
                 trace.give_shapes(self.block, part.data)
             except Exception:
-                raise _failure(part, error) from error
+                raise block_failure(part, error) from error
 
     def _dry_run(self, part: Part, training: bool) -> None:
         """Calls the block on arrays, and undoes what the call changed in it."""
@@ -116,46 +106,97 @@ class BucketedBlock:
         ):
             trial_call(self.caller, part, training)
 
-    def route(self, part: Part, purpose: Purpose) -> Route:
-        """Returns the way to run `part`: through a checked graph, or else on arrays.
+    def route(self, part: Part, purpose: Purpose, seed: int | None = None) -> Route:
+        """Returns the way to run `part`. In training, `seed` is for what its Python draws.
 
         Each call runs the block's Python once, at once or as the route is started.
         """
-        key = f"{part.bucket.task}/{'training' if purpose.training else 'prediction'}"
+        task = part.bucket.task
         if purpose.training:
             keep_bias_gradients(self.block)
-        reason = self.tracer.obstacle(part.bucket.task) or self.no_graph.get(key)
+        route = self._chosen_route(part, purpose, seed)
+        self.notices.note(route, task)
+        if purpose.training and route.lookups and self.kernels is not False:  # it has a graph
+            self.notices.summarise(route, task)
+        if purpose.training and is_host(part.ctx):
+            self.notices.warn_of_stock_rnns(route, self.caller.head(task))
+        return route
+
+    def _can_record(self, part: Part) -> bool:
+        return not (self._compiler.obstacle(self.parameters, part.ctx) or mx.util.is_np_array())
+
+    def can_fuse(self, part: Part) -> bool:
+        """A hook may want to see inside a layer."""
+        return self._can_record(part) and not self.tracer.hooked_layer(part.bucket.task)
+
+    def _chosen_route(self, part: Part, purpose: Purpose, seed: int | None) -> Route:
+        task = part.bucket.task
+        key = f"{task}/{'training' if purpose.training else 'prediction'}"
+        fuses = self.can_fuse(part)
+        reason = self.tracer.obstacle(task)
         if not reason:
-            try:
-                return self._record_route(self._through_graph(part, purpose), part, purpose)
-            except NoGraph as error:
-                reason = self.no_graph[key] = str(error)
+            if route := self._first_open(key, partial(self._traced, part, purpose), fuses):
+                return route
+            reason = self.no_graph[key]
         if self.kernels:
             raise LmbucketError(
-                f"the kernels need the block's graph, but {reason}; mend that, or pass "
-                "kernels=False"
+                f"kernels=True asks for a block that can be traced, but {reason}; mend that, "
+                "leave kernels out, or pass kernels=False"
             )
         self._check_layout_on_arrays(part)
+        if self._can_record(part):
+            key += "/recorded"
+            if route := self._first_open(key, partial(self._recorded, part, purpose, seed), fuses):
+                if self._hybridize:
+                    self.notices.warn_once(f"the block runs on arrays, because {reason}")
+                self.notices.swaps[Swap("the block's Python", "", swapped=False, reason=reason)] = (
+                    None
+                )
+                return route
+            if self.no_graph[key] != reason:
+                reason = f"{reason}, and {self.no_graph[key]}"
         start = partial(StockPass, call=partial(self._call_on_arrays, reason))
-        return self._record_route(Route(start, whole_block(reason)), part, purpose)
+        return Route(start, whole_block(reason))
 
-    def fault_in_prediction(self, part: Part | None) -> str:
+    def _first_open(self, key: str, way: Callable[..., Route], fuses: bool) -> Route | None:
+        """Tries a way with fused layers, if it `fuses`, and then without.
+
+        One that fails is closed for good, and `no_graph` says why.
+        """
+        fused_key = f"{key}/fused"
+        if fuses and fused_key not in self.no_graph:
+            try:
+                return way(fuses=True)
+            except NoGraph as error:
+                self.no_graph[fused_key] = str(error)
+        if key in self.no_graph:
+            return None
+        try:
+            route = way(fuses=False)
+        except NoGraph as error:
+            self.no_graph[key] = str(error)
+            return None
+        if fused_key not in self.no_graph:
+            return route
+        given_up = Swap("each whole layer", "", swapped=False, reason=self.no_graph[fused_key])
+        return replace(route, unfused_layers=[given_up])
+
+    def fault_in_prediction(self, part: Part | None, fuses: bool) -> str:
         """Returns why the graph for prediction cannot be trusted, or "". It is tried on `part`."""
-        key = "/prediction"
+        key = "/prediction/fused" if fuses else "/prediction"
         if part is not None and key not in self.no_graph:
             try:
                 with restoring_state(self.block):
-                    self._through_graph(part, Purpose(training=False))
+                    self._traced(part, Purpose(training=False), fuses)
             except NoGraph as error:
                 self.no_graph[key] = str(error)
         return self.no_graph.get(key, "")
 
-    def _through_graph(self, part: Part, purpose: Purpose) -> Route:
-        trace = self.tracer(part.bucket, len(part.data), purpose.training)
+    def _traced(self, part: Part, purpose: Purpose, fuses: bool) -> Route:
+        trace = self.tracer(part.bucket, len(part.data), purpose.training, fuses)
         try:
-            graph = _with_states(trace.graph, part)
-            if graph.samples and not purpose.training:
-                raise NoGraph("it draws random numbers in prediction too")
+            graph = trace.graph.first_outputs(1 + part.carried_states)
+            _require_no_samples(graph.samples, purpose)
             used = self._compiler.used_by(graph)
             if any_deferred(used):
                 with restoring_state(self.block, trace.start):
@@ -166,40 +207,49 @@ class BucketedBlock:
             assert route.lookups is not None
             for table, size, ids in route.lookups(part.inputs):
                 check_lookup(part, partial(str, table), size, ids)
-            self._check_once(graph, trace, part, purpose, route)
-            return route
+            compiler, training = self._checking_compiler, purpose.training
+            candidate = partial(traced_candidate, self.tracer, compiler, graph, trace, training)
+            self.checked.require(graph, route, part, purpose, candidate)
+            return replace(route, unfused_layers=list(trace.fusion.unfused))
         except NoGraph:
-            if trace.start is not None:  # its Python is about to run again, on arrays
+            if trace.start is not None:  # its Python is about to run again
                 trace.start.restore()
             raise
 
-    def _check_once(
-        self, graph: SymbolGraph, trace: Trace, part: Part, purpose: Purpose, route: Route
-    ) -> None:
-        """Runs the first-run check, unless this use of the graph has passed one as thorough."""
-        learned = [
-            name for name, parameter in self.parameters.items() if parameter.grad_req != "null"
-        ]
-        use = purpose.training, purpose.loss is None, purpose.shows_outputs
-        key = (
-            part.bucket.task,
-            graph.wiring,
-            len(graph.heads),
-            use,
-            tuple(learned),
-            tuple(route.swaps),
-        )
-        rows, steps = coverage(part)
-        if any(rows <= most and steps <= longest for most, longest in self._checked[key]):
-            return
-        if purpose.training:
-            _require_a_gradient(graph, learned)
-        if rows or purpose.loss is None:
-            with clear_block_failures(part):
-                compiler = self._checking_compiler
-                check = Check(self.caller, compiler, self.parameters, graph, trace.start, purpose)
-                check(part)
-            self._checked[key].append((rows, steps))
+    def _recorded(self, part: Part, purpose: Purpose, seed: int | None, fuses: bool) -> Route:
+        start = PythonState(self.caller.head(part.bucket.task))
+        try:
+            recording = self._record(part, seed, fuses, start)
+            _require_no_samples(recording.samples, purpose)
+            route = recorded_route(self._compiler, recording)
+            compiler, training = self._checking_compiler, purpose.training
+            candidate = partial(
+                recorded_candidate, self.caller, compiler, recording, start, training
+            )
+            self.checked.require(recording.graph, route, part, purpose, candidate)
+            return route
+        except NoGraph:
+            clear_pending_error()
+            start.restore()
+            raise
+
+    def _record(self, part: Part, seed: int | None, fuses: bool, start: PythonState) -> Recording:
+        """Records the block's call. A parameter that has no values yet gets them from a dry run."""
+        deferred = deferred_names(self.parameters)
+        if deferred and (part.bucket.task, deferred) not in self._never_shaped:
+            with hooks_set_aside(self.block):
+                self.initialize_deferred(part, seed is not None)
+            deferred = deferred_names(self.parameters)
+            self._never_shaped.add((part.bucket.task, deferred))
+        if seed is not None:
+            mx.random.seed((seed + 1) % 2**31)
+        mode = Mode(seed, has_gradients=seed is not None)
+        call = partial(call_on_arrays, self.caller)
+        recording = record(self.caller, call, self.parameters, part, mode, fuses)
+        if deferred_names(self.parameters) == deferred:
+            return recording
+        start.restore()  # this batch took another branch, to parameters that were not recorded
+        return self._record(part, seed, fuses, start)
 
     def _check_layout_on_arrays(self, part: Part) -> None:
         """Tries a few rows once, since a batch with as many rows as steps hides its axes."""
@@ -217,53 +267,14 @@ class BucketedBlock:
 
     def _call_on_arrays(self, reason: str, part: Part) -> list[NDArray]:
         outputs = call_on_arrays(self.caller, part)
-        if self._hybridize:
-            self._warn_once(f"the block runs on arrays, which is slower, because {reason}")
+        if self._hybridize or self.kernels is None:
+            self.notices.warn_once(
+                f"the block runs on arrays, and none of it on the kernels, because {reason}"
+            )
         return outputs
 
-    def _record_route(self, route: Route, part: Part, purpose: Purpose) -> Route:
-        # Once for each task, so that a fit is refused at its first step or not at all.
-        if part.bucket.task not in self._precision_checked:
-            require_products_on_kernels(route.swaps, self.precision)
-            self._precision_checked.add(part.bucket.task)
-        self.swaps |= dict.fromkeys(route.swaps)
-        has_stock_rnn = any(
-            swap.operator in ("RNN", "the whole block") and not swap.swapped for swap in route.swaps
-        )
-        if has_stock_rnn and purpose.training and is_host(part.ctx):
-            for warning in stock_rnn_faults(self.caller.head(part.bucket.task)):
-                self._warn_once(warning)
-        return route
 
-    def _warn_once(self, line: str) -> None:
-        if line not in self._warnings:
-            self._warnings.add(line)
-            log.warning("%s", line)
-
-
-def _with_states(graph: SymbolGraph, part: Part) -> SymbolGraph:
-    """Returns the graph with its logits, and only the states that the next window will need."""
-    states = 0 if part.continues is None else part.bucket.states
-    return graph.first_outputs(1 + states)
-
-
-def _require_a_gradient(graph: SymbolGraph, learned: list[str]) -> None:
-    if reached_nodes(graph).isdisjoint(map(graph.variables.get, learned)):
-        raise LmbucketError(
-            "no gradient reaches any parameter from the block's output; check grad_req, "
-            "stop_gradient, and that it returns its logits first"
-        )
-
-
-def _failure(part: Part, error: Exception) -> LmbucketError:
-    shapes = [array.shape for array in part.data]
-    return LmbucketError(f"the block fails on data of shapes {shapes}: {cause_of(error)}")
-
-
-@contextmanager
-def clear_block_failures(part: Part) -> Iterator[None]:
-    try:
-        yield
-    except mx.MXNetError as error:
-        clear_pending_error()
-        raise _failure(part, error) from error
+def _require_no_samples(samples: bool, purpose: Purpose) -> None:
+    """The check would have to reseed a generator that only training may."""
+    if samples and not purpose.training:
+        raise NoGraph("it draws random numbers in prediction too")

@@ -11,7 +11,7 @@ from lmbucket.backend import Contexts, NDArray, mx, parse_contexts
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.kernels.native import Precision, require_trainable, usable_precision
-from lmbucket.models.graphs.program import Swap
+from lmbucket.models.graphs.report import Swap
 from lmbucket.numpy_mode import in_current_mode
 from lmbucket.randomness import keyed_seed
 from lmbucket.training.module.batches import Splitter, tasks_of
@@ -68,13 +68,11 @@ class BucketingModule:
         precision: Precision = "float32",
     ) -> None:
         self.contexts = parse_contexts(ctx)
-        can_use_kernels = hybridize and all(map(is_host, self.contexts))
-        if kernels and not can_use_kernels:
-            raise LmbucketError("the kernels need a CPU and hybridize=True; leave out kernels")
-        if usable_precision(precision) != "float32" and (kernels is False or not can_use_kernels):
-            raise LmbucketError(
-                f"precision {precision} needs the kernels, a CPU and hybridize=True; leave it out"
-            )
+        is_on_cpus = all(map(is_host, self.contexts))
+        if kernels and not (hybridize and is_on_cpus):
+            raise LmbucketError("kernels=True needs a CPU and hybridize=True; leave out kernels")
+        if usable_precision(precision) != "float32" and (kernels is False or not is_on_cpus):
+            raise LmbucketError(f"precision {precision} needs the kernels and a CPU; leave it out")
         self._bucketed = BucketedBlock(Caller(block), hybridize, kernels, precision)
         for name, label in (("invalid_label", invalid_label), ("ignore_label", ignore_label)):
             if not isinstance(label, Real | None):
@@ -109,7 +107,7 @@ class BucketingModule:
     @property
     def swaps(self) -> list[Swap]:
         """What the batches so far ran on, and why not on the kernels. Print each to read it."""
-        return list(self._bucketed.swaps)
+        return list(self._bucketed.notices.swaps)
 
     def fit(
         self,
@@ -176,6 +174,7 @@ class BucketingModule:
             require_tasks(named, list(tasks_of(train)))
         evaluator = self._evaluator(initializer or mx.init.Xavier())
         self._bucketed.no_graph.clear()  # the block may have been mended
+        self._bucketed.notices.begin_fit()
         graphs = {} if out is None else digests(self._bucketed, evaluator.split, train)
         callbacks = Callbacks(_listed(batch_end_callback), _listed(epoch_end_callback))
         with using_begin_state(self._bucketed.caller, train, held_out):

@@ -1,7 +1,7 @@
 """A graph made ready for a batch's shapes: on the kernels if it can be, else on stock operators."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -16,12 +16,14 @@ from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
 from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, specs_of
 from lmbucket.models.graphs.lookups import Lookups
-from lmbucket.models.graphs.program import Program, Swap, new_kernels
+from lmbucket.models.graphs.program import Program
+from lmbucket.models.graphs.report import Swap
+from lmbucket.models.graphs.swaps.site import new_kernels
 from lmbucket.numpy_mode import in_classic_mode
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.calling import flattened
 from lmbucket.training.module.parameters import Parameters
-from lmbucket.training.module.passes import BlockPass, KernelPass, StockPass, graph_inputs
+from lmbucket.training.module.passes import BlockPass, Compiled, KernelPass, StockPass, graph_inputs
 from lmbucket.training.module.tracing import NoGraph
 
 _MOST_PROGRAMS = 256
@@ -36,18 +38,20 @@ class Route:
     may_use_rng: bool = True  # whether training may draw from MXNet's generator
     samples: bool = False  # whether even a trial does
     lookups: Lookups | None = None
+    compiled: Compiled | None = None  # if it is on the kernels
+    unfused_layers: Sequence[Swap] = ()
 
 
 def whole_block(reason: str) -> list[Swap]:
     """Returns the report for a block that runs without any kernel."""
-    return [Swap("the whole block", "", swapped=False, reason=reason)]
+    return [Swap("the whole block", "", swapped=False, reason=reason, work=1)]
 
 
 class Compiler:
     def __init__(
         self, parameters: Parameters, uses_kernels: bool, precision: Precision = "float32"
     ) -> None:
-        self._parameters = parameters
+        self.parameters = parameters
         self._uses_kernels = uses_kernels
         self._kernels = new_kernels(precision)
         self._route = lru_cache(_MOST_PROGRAMS)(self._new_route)
@@ -56,22 +60,29 @@ class Compiler:
     def used_by(self, graph: SymbolGraph) -> Parameters:
         return {
             name: parameter
-            for name, parameter in self._parameters.items()
+            for name, parameter in self.parameters.items()
             if name in graph.variables
         }
 
-    def __call__(self, graph: SymbolGraph, part: Part, stock: bool = False) -> Route:
+    def __call__(
+        self,
+        graph: SymbolGraph,
+        part: Part,
+        stock: bool = False,
+        learned_data: frozenset[str] = frozenset(),
+    ) -> Route:
         """Returns the graph's route for this part. Raises NoGraph if its shapes cannot be inferred.
 
         With `stock`, the route takes stock operators even where the kernels could run.
+        `learned_data` names those of the part's arrays that need a gradient.
         """
         used = self.used_by(graph)
         given = graph_inputs(part, used)
-        learned = frozenset(name for name in used if used[name].grad_req != "null")
-        obstacle = "it is only a trial" if stock else self._obstacle(used, part.ctx)
+        learned = learned_data | {name for name in used if used[name].grad_req != "null"}
+        obstacle = "it is only a trial" if stock else self.obstacle(used, part.ctx)
         return self._route(graph, specs_of(given), learned, part.labels.shape, obstacle)
 
-    def _obstacle(self, used: Parameters, ctx: mx.Context) -> str:
+    def obstacle(self, used: Parameters, ctx: mx.Context) -> str:
         """Returns why the kernels cannot run with these parameters on `ctx`, or ""."""
         if not self._uses_kernels:
             return "kernels is False"
@@ -101,9 +112,13 @@ class Compiler:
         if shape in leading and shape[:-1] not in leading:  # a bare value for each label
             axis = Node("expand_dims", "width", {"axis": "-1"}, (graph.heads[0],))
             graph = SymbolGraph([*graph.nodes, axis], [(len(graph.nodes), 0), *graph.heads[1:]])
-        program = Program(graph, dict(kinds), learned, self._kernels)
-        run = partial(KernelPass, program=program, shape=shape, parameters=used)
-        return Route(run, program.report(), program.may_use_rng, graph.samples, lookups)
+        try:
+            program = Program(graph, dict(kinds), learned, self._kernels)
+        except LmbucketError as error:
+            raise NoGraph(str(error)) from error
+        compiled = Compiled(program, shape, used)
+        run = partial(KernelPass, compiled=compiled)
+        return Route(run, program.report(), program.may_use_rng, graph.samples, lookups, compiled)
 
     @in_classic_mode
     def _call_stock(self, graph: SymbolGraph, used: Parameters, part: Part) -> list[NDArray]:

@@ -21,8 +21,9 @@ from lmbucket.training.module.batches import (
     require_one_label,
     tasks_of,
 )
-from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
+from lmbucket.training.module.bucketed_block import BucketedBlock
 from lmbucket.training.module.epochs import whole_epochs
+from lmbucket.training.module.failures import clear_block_failures
 from lmbucket.training.module.iterables import IterableIter
 from lmbucket.training.module.losses import LabelLoss
 from lmbucket.training.module.task import ModuleTask, by_task, new_metrics

@@ -222,7 +222,9 @@ class Fit:
 
     @property
     def swaps(self) -> list[str]:
-        return list(dict.fromkeys([*self.earlier_swaps, *map(str, self.task.bucketed.swaps)]))
+        return list(
+            dict.fromkeys([*self.earlier_swaps, *map(str, self.task.bucketed.notices.swaps)])
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return as_json(

@@ -47,6 +47,7 @@ class FitJob(Job):
     model: Any  # a Model, or why the block cannot be stored as one
     stream: Any  # the Fit, which saves and loads its place as a stream does
     graphs: Mapping[str, str | None] = field(default_factory=dict)  # as `digests` gives them
+    fused_model: Model | None = None  # which is stored in its place, once it has been checked
 
     runs_ahead = False  # callbacks read each step's loss
 
@@ -131,15 +132,21 @@ class FitJob(Job):
             advice = f"Load {PARAMETERS} into your block, and use BucketingModule"
             write_atomically(folder / NO_MODEL, f"{reason}. {advice}\n")
         else:
-            save_model(folder, self.model, weights)
+            save_model(folder, self._model_to_store(), weights)
             (folder / NO_MODEL).unlink(missing_ok=True)
 
     def _why_no_model(self) -> str:
         if isinstance(self.model, str):
             return self.model
         # What is stored is the graph for prediction, so it must agree with the block as trained.
-        reason = self.task.bucketed.fault_in_prediction(self.fit.latest_part)
+        reason = self.task.bucketed.fault_in_prediction(self.fit.latest_part, fuses=False)
         return f"it has no graph, since {reason}" if reason else ""
+
+    def _model_to_store(self) -> Model:
+        bucketed, part = self.task.bucketed, self.fit.latest_part
+        if self.fused_model and not bucketed.fault_in_prediction(part, fuses=True):
+            return self.fused_model
+        return self.model
 
     def conclude(self, loop: Loop, best_weights: Arrays) -> tuple[Result, Arrays]:
         """Returns the result and the best weights, which go into the block only under patience."""
@@ -176,14 +183,27 @@ def digests(bucketed: BucketedBlock, split: Splitter, data: Any) -> dict[str, st
 def fit_job(fit: Fit, graphs: Mapping[str, str | None]) -> FitJob:
     epochs = fit.epochs
     model: Model | str = "it is not kept"
+    fused_model = None
     if fit.settings.out is not None:
+        example = fit.examples.get("")
         try:
-            model = stored_model(fit.task, epochs.train, fit.examples.get(""))
+            model = stored_model(fit.task, epochs.train, example)
         except NotStorable as reason:
             model = str(reason)
+        if isinstance(model, Model) and example and fit.task.bucketed.can_fuse(example):
+            with suppress(NotStorable):
+                fused_model = stored_model(fit.task, epochs.train, example, plain=model)
     summaries = {
         name or "data": data.summary()
         for name, data in epochs.tasks.items()
         if hasattr(data, "summary")
     }
-    return FitJob(fit.task, model, fit, epochs.held_out_tasks, data=summaries, graphs=graphs)
+    return FitJob(
+        fit.task,
+        model,
+        fit,
+        epochs.held_out_tasks,
+        data=summaries,
+        graphs=graphs,
+        fused_model=fused_model,
+    )

@@ -1,33 +1,20 @@
 """The plain path: a block run as Gluon runs it when nothing is hybridized."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.models.graphs.graph import INLINED
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.calling import Block, Caller, forward_hooks
+from lmbucket.training.module.calling import Block, Caller
+from lmbucket.training.module.deferred import is_deferred
 from lmbucket.training.module.guards import check_layout, check_lookup
+from lmbucket.training.module.patching import replaced
 from lmbucket.training.module.python_state import layers
-
-
-@contextmanager
-def _replaced(module: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Replaces one of MXNet's functions within the `with` block, for this thread alone."""
-    original = getattr(module, name)
-    thread = threading.get_ident()
-
-    def dispatch(*arguments: Any, **settings: Any) -> Any:
-        function = replacement if threading.get_ident() == thread else original
-        return function(*arguments, **settings)
-
-    with patch.object(module, name, dispatch):
-        yield
 
 
 @contextmanager
@@ -51,7 +38,8 @@ def _unhybridized(block: Block) -> Iterator[None]:
 def _ids_checked(block: Block, part: Part) -> Iterator[None]:
     def checked(lookup: Callable[..., NDArray]) -> Callable[..., NDArray]:
         def call(data: NDArray, weight: NDArray, *arguments: Any, **settings: Any) -> NDArray:
-            check_lookup(part, lambda: _name_of(block, weight), len(weight), data.asnumpy())
+            if not is_deferred(data):  # as in a traced graph, ids made by the block go unread
+                check_lookup(part, lambda: _name_of(block, weight), len(weight), data.asnumpy())
             return lookup(data, weight, *arguments, **settings)
 
         return call
@@ -62,7 +50,7 @@ def _ids_checked(block: Block, part: Part) -> Iterator[None]:
             (mx.nd.npx, "embedding"),
             (mx.npx, "embedding"),
         ):
-            stack.enter_context(_replaced(module, name, checked(getattr(module, name))))
+            stack.enter_context(replaced(module, name, checked(getattr(module, name))))
         yield
 
 
@@ -83,15 +71,16 @@ def _stop_gradient(data: NDArray, **_: Any) -> NDArray:
 def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[NDArray]:
     head = caller.head(part.bucket.task)
 
-    def see_layer(name: str, layer: Block, inputs: list[NDArray]) -> None:
-        if isinstance(layer, mx.gluon.rnn.rnn_layer._RNNLayer):
-            check_layout(part, name, layer._layout, inputs[0].shape)
+    def see_layer(name: str, layer: Block, inputs: Sequence[NDArray]) -> None:
+        check_layout(part, name, layer._layout, inputs[0].shape)
 
     with ExitStack() as stack:
         stack.enter_context(_unhybridized(head))
-        stack.enter_context(forward_hooks(head, see_layer))
+        for name, layer in layers(head):
+            if isinstance(layer, mx.gluon.rnn.rnn_layer._RNNLayer):
+                stack.callback(layer.register_forward_pre_hook(partial(see_layer, name)).detach)
         for name in ("stop_gradient", "BlockGrad"):
-            stack.enter_context(_replaced(mx.nd, name, _stop_gradient))
+            stack.enter_context(replaced(mx.nd, name, _stop_gradient))
         if checks_ids:
             stack.enter_context(_ids_checked(caller.block, part))
         return caller(part.bucket, part.data)
@@ -102,5 +91,5 @@ def trial_call(caller: Caller, part: Part, training: bool) -> list[NDArray]:
 
     The block's Python is told that it is `training`, and so takes the branches that it would.
     """
-    with _replaced(mx.autograd, "is_training", lambda: training):
+    with replaced(mx.autograd, "is_training", lambda: training):
         return call_on_arrays(caller, part, checks_ids=False)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -104,21 +104,20 @@ class StockPass(BlockPass):
             return self._logits.reshape((-1, width)).take(to_ndarray(rows, self._part.ctx))
 
 
-class KernelPass(BlockPass):
-    """A pass on the kernels. `shape` is that of the output; `program` uses `parameters`."""
+class Compiled(NamedTuple):
+    """A program, with the shape of the block's output and the parameters that it uses."""
 
-    def __init__(
-        self,
-        part: Part,
-        mode: Mode,
-        program: Program,
-        shape: tuple[int, ...],
-        parameters: Parameters,
-    ) -> None:
+    program: Program
+    shape: tuple[int, ...]
+    parameters: Parameters
+
+
+class KernelPass(BlockPass):
+    """A pass on the kernels."""
+
+    def __init__(self, part: Part, mode: Mode, compiled: Compiled) -> None:
         super().__init__(part, mode)
-        self._program = program
-        self._parameters = parameters
-        self.shape = shape
+        self._program, self.shape, self._parameters = compiled
 
     @in_classic_mode
     def _forward(self, rows: np.ndarray) -> Any:

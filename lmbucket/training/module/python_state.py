@@ -79,7 +79,9 @@ def _mutable_objects(block: mx.gluon.Block) -> list[Any]:
 
 
 def _is_users_object(value: Any, packages: set[str]) -> bool:
-    if isinstance(value, type | mx.gluon.Block | mx.gluon.Parameter | mx.io.DataIter):
+    if isinstance(
+        value, type | mx.gluon.Block | mx.gluon.Parameter | mx.nd.NDArray | mx.io.DataIter
+    ):
         return False
     is_users = is_dataclass(value) or type(value).__module__.partition(".")[0] in packages
     is_container = isinstance(value, (list, tuple, dict, set, *_GENERATORS))

@@ -35,10 +35,13 @@ def _require_language_model(task: ModuleTask, data: Any) -> None:
             raise NotStorable(f"{name} is not a dense float32 array")
 
 
-def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
+def stored_model(
+    task: ModuleTask, data: Any, example: Part | None, plain: Model | None = None
+) -> Model:
     """Returns the block as a model without weights, or raises NotStorable.
 
-    `example` has the shapes of the default bucket.
+    `example` has the shapes of the default bucket. Given the `plain` model, it returns the one
+    with fused layers.
     """
     _require_language_model(task, data)
     assert example is not None
@@ -56,9 +59,12 @@ def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
     rows = data.batch_size
 
     def graph_at(key: int) -> SymbolGraph:
-        trace = bucketed.trial_trace(replace(example, bucket=bucket._replace(key=key)))
+        part = replace(example, bucket=bucket._replace(key=key))
+        trace = bucketed.trial_trace(part, fuses=plain is not None)
         if isinstance(trace, str):
             raise NotStorable(f"it has no graph, since {trace}")
+        if plain and not trace.fusion.fused:
+            raise NotStorable("it has no layer to fuse")
         if '"op": "Custom"' in trace.graph.text:
             raise NotStorable("it has an operator that is written in Python")
         returns_states = len(trace.graph.heads) > len(states)
@@ -95,6 +101,8 @@ def stored_model(task: ModuleTask, data: Any, example: Part | None) -> Model:
         "shapes": {name: kind.shape for name, kind in weights.items() if name in used},
         "graphs": {key: graph.text for key, graph in graphs.items()},
     }
+    if plain:
+        config["plain_graph"] = plain.block.config.graphs.get(0, "")
     architecture = architecture_of("own", "the block")
     block = architecture(make_config(architecture, config, "the block"))
     return Model(block, data.tokenizer, "stream" if carries else "sentence")

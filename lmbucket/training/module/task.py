@@ -20,7 +20,8 @@ from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_seed
 from lmbucket.training.module.agreement import Purpose
 from lmbucket.training.module.batches import Part, real_labels
-from lmbucket.training.module.bucketed_block import BucketedBlock, clear_block_failures
+from lmbucket.training.module.bucketed_block import BucketedBlock
+from lmbucket.training.module.failures import clear_block_failures
 from lmbucket.training.module.losses import LabelLoss, softmax_losses
 from lmbucket.training.module.parameters import any_deferred, zero_gradient
 from lmbucket.training.module.passes import BlockPass
@@ -84,7 +85,7 @@ class ModuleTask(Task):
         if not shard:
             self._clear_gradients()
             if step in _CHECKED_AGAIN_AT:
-                self.bucketed.forget_checks()
+                self.bucketed.checked.forget()
         return dropout_seed(seed, step, shard)
 
     def _clear_gradients(self) -> None:
@@ -152,8 +153,8 @@ class ModuleTask(Task):
         seed, number = place
         if any_deferred(self.bucketed.parameters):
             self.reseed(seed)
-        route = self.bucketed.route(part, purpose)
         part_seed = seed + 1_000_003 * number
+        route = self.bucketed.route(part, purpose, part_seed)
         if route.samples:  # a first-run check may have drawn from the generator
             mx.random.seed(part_seed % 2**31)
         elif route.may_use_rng:

@@ -1,18 +1,20 @@
 """A user's block as a graph, if a graph can say all that its Python does."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError
+from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.graph import SymbolGraph, cause_of, input_names
 from lmbucket.models.weights import named_parameters
 from lmbucket.numpy_mode import EitherModeParameter
 from lmbucket.training.module.batches import Bucket
 from lmbucket.training.module.calling import Block, Caller, flattened, forward_hooks
+from lmbucket.training.module.layers.fusing import Fusion, fusing
 from lmbucket.training.module.python_state import PythonState, layers, plain_attributes
 
 _MOST_TRACES = 256
@@ -22,7 +24,7 @@ _MODELESS = (_nn.Dense, _nn.Embedding, _nn.LayerNorm, _nn.Activation, _nn.Hybrid
 
 
 class NoGraph(Exception):
-    """The block must run on arrays. The message says why."""
+    """One way of making a graph of the block has failed. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Trace:
     symbol: mx.sym.Symbol  # with Gluon's names
     graph: SymbolGraph
     start: PythonState | None  # from before the block's Python ran, unless that changed nothing
+    fusion: Fusion
 
     def give_shapes(self, block: Block, data: Sequence[NDArray]) -> None:
         """Initialises the parameters that waited for their shapes, without running anything."""
@@ -68,7 +71,7 @@ def graph_of(block: Block, outputs: Sequence[mx.sym.Symbol], inputs: int) -> Sym
     """Returns the graph of `outputs`, with each parameter named by its place in the block."""
     names = {parameter.name: name for name, parameter in named_parameters(block).items()}
     names |= {name: name for name in input_names(inputs)}
-    return SymbolGraph.parse(mx.sym.Group(outputs).tojson(), names)
+    return SymbolGraph.of(mx.sym.Group(outputs), names)
 
 
 class Tracer:
@@ -76,7 +79,7 @@ class Tracer:
     block is traced for every batch, so that its Python runs as often as it would have."""
 
     def __init__(self, caller: Caller, hybridize: bool) -> None:
-        self._caller = caller
+        self.caller = caller
         self._hybridize = hybridize
         self.traces: dict[Any, Trace] = {}
 
@@ -90,34 +93,37 @@ class Tracer:
 
     def hooked_layer(self, task: str) -> str:
         """Returns the name of the first layer that has forward hooks, or ""."""
-        for name, layer in layers(self._caller.head(task)):
+        for name, layer in layers(self.caller.head(task)):
             if layer._forward_hooks or layer._forward_pre_hooks:
                 return name
         return ""
 
-    def __call__(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
-        """Returns the block's trace for a bucket. If it raises NoGraph, the block is as it was."""
+    def __call__(self, bucket: Bucket, inputs: int, training: bool, fuses: bool = False) -> Trace:
+        """Returns the block's trace for a bucket. If it raises NoGraph, the block is as it was.
+
+        A trace that `fuses` layers can run only on the kernels.
+        """
         if obstacle := self.obstacle(bucket.task):
             raise NoGraph(obstacle)
-        head = self._caller.head(bucket.task)
-        self._caller.set_bucket(bucket)
+        head = self.caller.head(bucket.task)
+        self.caller.set_bucket(bucket)
         if not isinstance(head, mx.gluon.HybridBlock):
-            return self._new_trace(bucket, inputs, training)
+            return self._new_trace(bucket, inputs, training, fuses)
         attributes = plain_attributes(head)
         bucket_key = repr(bucket.key) if hasattr(head, "bucket_key") else None
-        key = bucket._replace(key=bucket_key), inputs, training, attributes
+        key = bucket._replace(key=bucket_key), inputs, training, fuses, attributes
         if key in self.traces:
             return self.traces[key]
-        trace = self._new_trace(bucket, inputs, training)
+        trace = self._new_trace(bucket, inputs, training, fuses)
         assert trace.start is not None
         if plain_attributes(head) == attributes and not trace.start.generators.have_moved():
             if len(self.traces) == _MOST_TRACES:
                 del self.traces[next(iter(self.traces))]
-            self.traces[key] = Trace(trace.symbol, trace.graph, None)
+            self.traces[key] = replace(trace, start=None)
         return trace
 
-    def _new_trace(self, bucket: Bucket, inputs: int, training: bool) -> Trace:
-        head = self._caller.head(bucket.task)
+    def _new_trace(self, bucket: Bucket, inputs: int, training: bool, fuses: bool) -> Trace:
+        head = self.caller.head(bucket.task)
         start = PythonState(head)
         switched = []  # the layers that were called in another autograd mode
 
@@ -126,14 +132,18 @@ class Tracer:
             if acts_otherwise or mx.autograd.is_recording() != training:
                 switched.append(name)
 
+        mode = Mode(0, has_gradients=True) if training else Mode()
+        fused = fusing(self.caller, bucket.task, mode) if fuses else nullcontext(Fusion())
         try:
-            with forward_hooks(head, note_mode):
-                outputs = call_on_symbols(self._caller, bucket, inputs, training)
+            with forward_hooks(head, note_mode), fused as fusion:
+                outputs = call_on_symbols(self.caller, bucket, inputs, training)
             if switched:
                 raise NoGraph(f"it calls {switched[0]} in an autograd mode of its own")
             _require_no_kept_symbols(head)
-            graph = graph_of(self._caller.block, outputs, inputs)
-            return Trace(mx.sym.Group(outputs), graph, start)
+            graph = graph_of(self.caller.block, outputs, inputs)
+            if fusion.fused and any(node.subgraphs for node in graph.nodes):
+                raise NoGraph("they may lie in a loop or a branch of the graph")
+            return Trace(mx.sym.Group(outputs), graph, start, fusion)
         except (NoGraph, LmbucketError):
             start.restore()
             raise

@@ -42,6 +42,11 @@ def logarithm(self, F, flow):
     return self.decoder(F.log(self.rnn(flow).square() + 0.1))
 
 
+def squeezed_in(self, F, flow):
+    """Its Dense layer lies between two stock operators."""
+    return F.softsign(self.decoder(F.softsign(flow)))
+
+
 def encoder_decoder(self, F, flow):
     zeros = self.rnn.begin_state(4, func=F.zeros)
     _, states = self.rnn(flow, zeros)

@@ -6,15 +6,22 @@ from unittest.mock import patch
 import numpy as np
 
 from lmbucket import BucketingModule
-from lmbucket.backend import mx
+from lmbucket.backend import gluonnlp, mx
 
-nn, rnn = mx.gluon.nn, mx.gluon.rnn
+nn, rnn, nlp = mx.gluon.nn, mx.gluon.rnn, gluonnlp().model
 WORDS, WIDTH, PADDING = 11, 6, -1
 
 
 class Drawn(mx.gluon.HybridBlock):
     """A list of steps, each of which adds a value to a pool. Every value has the batch's two axes
-    and then WIDTH, so any of them can feed any step."""
+    and then WIDTH, so any of them can feed any step.
+
+    With the `habit` "asks a shape" it cannot be traced. With "reads a value" it also has MXNet
+    catch up on its recording, after one of its steps.
+    """
+
+    bucket_key = None
+    habit = None
 
     def __init__(self, seed):
         super().__init__()
@@ -29,6 +36,7 @@ class Drawn(mx.gluon.HybridBlock):
         size = 1 + bool(self.second_input)
         kinds = [name for name in dir(self) if name.startswith("draw_")]
         kinds += ["draw_recurrent"] * 4 + ["draw_sum"] * 3 + ["draw_dense"] * 2
+        kinds += ["draw_cells"] * 4 + ["draw_encoder"] * 3
         for _ in range(self.random.integers(1, 9)):
             self.story.append(kind := self.pick(*kinds))
             # The latest value is the likeliest, so that most steps lead to the output.
@@ -42,6 +50,7 @@ class Drawn(mx.gluon.HybridBlock):
         self.decoder = self.dense(WORDS, params=shared)
         self.further_outputs = [self.below(size) for _ in range(self.pick(0, 0, 1, 2))]
         self.classes = WIDTH if self.ending == "none" else WORDS
+        self.read_step = self.below(len(self.steps))
 
     def pick(self, *choices):
         return choices[self.below(len(choices))]
@@ -58,7 +67,7 @@ class Drawn(mx.gluon.HybridBlock):
         earlier = self.made.setdefault(kind, [])
         if not earlier or self.pick(True, True, False):
             earlier.append(make())
-            self.register_child(earlier[-1])
+            mx.gluon.Block.register_child(self, earlier[-1])  # which takes any block
             return earlier[-1]
         return self.pick(*earlier)
 
@@ -93,6 +102,144 @@ class Drawn(mx.gluon.HybridBlock):
 
         return step
 
+    def new_cell(self, width=WIDTH, depth=0, steps_alone=False):
+        """A cell from WIDTH to `width`. One that is to be stepped alone cannot read both ways."""
+        kinds = ["single"] * (2 + 2 * depth)
+        if width == WIDTH:
+            kinds += ["stack", "stack", "residual"] + ["both ways"] * (not steps_alone)
+        kind = self.pick(*kinds)
+        if kind == "stack":
+            stack = self.pick(rnn.HybridSequentialRNNCell, *[rnn.SequentialRNNCell] * (not depth))()
+            for _ in range(self.pick(1, 2, 2)):
+                stack.add(self.new_cell(WIDTH, depth + 1, steps_alone))
+                if self.pick(False, True):
+                    stack.add(rnn.DropoutCell(0))
+            return stack
+        if kind == "residual":
+            return rnn.ResidualCell(self.new_cell(WIDTH, depth + 1, steps_alone))
+        if kind == "both ways":
+            return rnn.BidirectionalCell(self.new_cell(2, 1), self.new_cell(WIDTH - 2, 1))
+        return self.pick(
+            lambda: rnn.LSTMCell(width, input_size=WIDTH),
+            lambda: rnn.GRUCell(width, input_size=WIDTH),
+            lambda: rnn.RNNCell(width, self.pick("tanh", "relu", "softsign"), input_size=WIDTH),
+            lambda: mx.gluon.contrib.rnn.LSTMPCell(5, width, input_size=WIDTH),
+        )()
+
+    def first_states(self, F, cell, y):
+        """States that are made from `y`, and so need a gradient."""
+        summary = F.tanh(y.mean(axis=self.time))
+        return [summary.slice_axis(1, 0, info["shape"][1]) for info in cell.state_info()]
+
+    def draw_cells(self):
+        cell = self.layer("cells", self.new_cell)
+        merges, with_lengths = self.pick(True, True, False, None), self.pick(True, True, False)
+        as_list, with_states, uses_last = (self.pick(False, False, True) for _ in range(3))
+        # Batch-major, Gluon's own BidirectionalCell fails on lengths unless told whether to merge.
+        is_told = isinstance(cell, rnn.BidirectionalCell) and merges is not None
+        if "Bidirectional" in repr(cell) and self.layout == "NT" and not is_told:
+            with_lengths = False
+
+        def step(F, x, y):
+            steps, lengths = self.bucket_key, self.run.lengths if with_lengths else None
+            if as_list:
+                x = [x.slice_axis(self.time, at, at + 1).squeeze(self.time) for at in range(steps)]
+            states = self.first_states(F, cell, y) if with_states else None
+            x, states = cell.unroll(steps, x, states, self.layout + "C", merges, lengths)
+            self.run.merged.append(not isinstance(x, list))
+            x = F.stack(*x, axis=self.time) if isinstance(x, list) else x
+            if not uses_last:
+                return x
+            last = F.concat(*states, dim=1).mean(axis=1, keepdims=True)
+            return F.broadcast_add(x, last.expand_dims(self.time))
+
+        return step
+
+    def draw_stepped_cell(self):
+        cell = self.layer("stepped", lambda: self.new_cell(steps_alone=True))
+
+        def step(F, x, y):
+            states, outputs = self.first_states(F, cell, y), []
+            for at in range(self.bucket_key):
+                output, states = cell(
+                    x.slice_axis(self.time, at, at + 1).squeeze(self.time), states
+                )
+                outputs.append(output)
+            return F.stack(*outputs, axis=self.time)
+
+        return step
+
+    def new_encoder(self):
+        sizes = {"units": WIDTH, "hidden_size": WIDTH + 1, "num_heads": self.pick(1, 2, 3)}
+        whole = {"num_layers": self.pick(1, 2), "max_length": 7}
+        biases = {"attention_use_bias": self.pick(False, True)}
+        activation = self.pick("relu", "gelu", "approx_gelu", "tanh")
+        encoder = self.pick(
+            lambda: nlp.TransformerEncoder(**sizes, **whole, norm_inputs=self.pick(True, False)),
+            lambda: nlp.BERTEncoder(**sizes, **whole, activation=activation, layer_norm_eps=1e-5),
+            lambda: nlp.TransformerEncoderCell(**sizes, **biases, activation=activation),
+            lambda: nlp.TransformerEncoderCell(**sizes, attention_proj_use_bias=True),
+            lambda: nlp.bert.BERTEncoderCell(**sizes),
+        )()
+        for name, parameter in encoder.collect_params().items():
+            if 0 in parameter.shape:
+                parameter.shape = parameter.shape[0], WIDTH + name.endswith("ffn_2_weight")
+        return encoder
+
+    def draw_encoder(self):
+        encoder = self.layer("encoder", self.new_encoder)
+        is_bert = isinstance(encoder, nlp.BERTEncoder | nlp.bert.BERTEncoderCell)
+        with_lengths = self.pick(True, True, False)
+        sight = self.pick(
+            None,
+            lambda distance: distance >= 0,
+            lambda distance: distance > 0,  # the first query sees nothing
+            lambda distance: distance.abs() < 2,
+            lambda distance: (distance >= 0) / (1 + distance.abs()),
+        )
+
+        def control(F, x, lengths):
+            """A cell's mask, or for BERT's the number of keys that each query sees."""
+            if sight is None:
+                return None
+            rows = F.ones_like(x.sum(axis=2)).swapaxes(0, 1 - self.time)
+            times = F.contrib.arange_like(rows, axis=1)
+            seen = sight(F.broadcast_sub(times.reshape((1, -1, 1)), times.reshape((1, 1, -1))))
+            if lengths is not None:
+                rows = F.SequenceMask(rows, lengths, True, axis=1)
+            mask = F.broadcast_mul(seen, rows.expand_dims(1))
+            return F.stop_gradient((mask > 0).sum(axis=2).astype("int32") if is_bert else mask)
+
+        def step(F, x, y):
+            lengths = self.run.lengths if with_lengths else None
+            other_axis = self.time if is_bert else 1 - self.time
+            turned = x.swapaxes(0, other_axis)
+            if isinstance(encoder, nlp.BERTEncoder | nlp.TransformerEncoder):
+                return encoder(turned, valid_length=lengths)[0].swapaxes(0, other_axis)
+            return encoder(turned, control(F, x, lengths))[0].swapaxes(0, other_axis)
+
+        return step
+
+    def draw_convolution(self):
+        def make():
+            size, dilation = self.pick(1, 3, 5), self.pick(1, 1, 2)
+            options = {"use_bias": self.pick(True, False), "groups": self.pick(1, 1, 1, 2)}
+            padding = size // 2 * dilation
+            return nn.Conv1D(WIDTH, size, 1, padding, dilation, in_channels=WIDTH, **options)
+
+        layer = self.layer("convolution", make)
+        pool = self.pick(
+            lambda F, x: x,
+            lambda F, x: F.broadcast_add(x, x.max(axis=2, keepdims=True)),
+            lambda F, x: F.broadcast_add(x, F.Pooling(x, (1,), "max", global_pool=True)),
+        )
+
+        def step(F, x, y):
+            pooled = pool(F, layer(x.transpose((1 - self.time, 2, self.time))))
+            return pooled.transpose((2, 0, 1) if self.time == 0 else (0, 2, 1))
+
+        return step
+
     def draw_dense(self):
         activation = self.pick(None, "relu", "tanh", "sigmoid")
         layer = self.layer("dense", lambda: self.dense(activation=activation))
@@ -115,6 +262,10 @@ class Drawn(mx.gluon.HybridBlock):
             lambda F, x, y: F.softmax(x, axis=-1),
             lambda F, x, y: F.L2Normalization(x + 3, mode="spatial"),
             lambda F, x, y: F.identity(x),
+            lambda F, x, y: F.where(y > 0.2, x, 1 - y),
+            lambda F, x, y: F.contrib.div_sqrt_dim(F.relu(x)) + F.zeros_like(y),
+            lambda F, x, y: x.slice_axis(2, 1, 2).broadcast_axes(2, WIDTH),
+            lambda F, x, y: F.stack(x, y, axis=3).sum(axis=3),
             lambda F, x, y: F.stop_gradient(x),
             lambda F, x, y: x + F.stop_gradient(F.tanh(x) - x),
             lambda F, x, y: x.reshape((-3, 0)).reshape_like(y),
@@ -156,7 +307,18 @@ class Drawn(mx.gluon.HybridBlock):
             lengths = self.run.lengths
             return x if lengths is None else F.SequenceMask(x, lengths, True, axis=time)
 
+        def reversed_within(F, x, y):
+            lengths = self.run.lengths
+            turned = F.SequenceReverse(x.swapaxes(0, time), lengths, lengths is not None)
+            return turned.swapaxes(0, time)
+
+        def first_step(F, x, y):
+            end = (1, None, None) if time == 0 else (None, 1, None)
+            return F.broadcast_add(y, x.slice((0, 0, 0), end))
+
         return self.pick(
+            reversed_within,
+            first_step,
             attention,
             masked,
             lambda F, x, y: F.broadcast_add(y, x.mean(axis=time, keepdims=True)),
@@ -172,9 +334,13 @@ class Drawn(mx.gluon.HybridBlock):
             second = others.pop(0)
             pool.append(self.other_embedding(second) if self.second_input == "ids" else second)
         lengths = others.pop(0) if self.has_lengths else None
-        self.run = _Run(lengths, others, list(others))
-        for step, first, second in self.steps:
+        self.run = _Run(lengths, others, list(others), [])
+        if self.habit:
+            assert ids.shape[self.time] == self.bucket_key
+        for number, (step, first, second) in enumerate(self.steps):
             pool.append(step(F, pool[first], pool[second]))
+            if self.habit == "reads a value" and number == self.read_step:
+                pool[-1].asnumpy()
         further = [pool[number] for number in self.further_outputs]
         return self.logits(F, pool[-1], pool[0], lengths), self.run.new_states, further
 
@@ -198,6 +364,7 @@ class _Run:
     lengths: object
     states: list
     new_states: list
+    merged: list  # whether each call of unroll gave one array
 
 
 class Batches(mx.io.DataIter):
@@ -232,7 +399,11 @@ class Batches(mx.io.DataIter):
                 mx.io.DataDesc("data", array.shape, layout=own)
                 for array, own in zip(data + states, layouts, strict=True)
             ]
-            self.batches.append(mx.io.DataBatch(data + states, [labels], provide_data=described))
+            self.batches.append(
+                mx.io.DataBatch(
+                    data + states, [labels], bucket_key=int(steps), provide_data=described
+                )
+            )
             if states:
                 self.batches[-1].continues = number
 
@@ -278,6 +449,7 @@ def by_plain_gluon(seed):
         for batch in data.batches:
             inputs = batch.data[: len(batch.data) - len(states)]
             labels = batch.label[0].asnumpy().ravel()
+            block.bucket_key = batch.bucket_key
             real = mx.nd.array(np.flatnonzero(labels != PADDING))
             with mx.autograd.record() if training else mx.autograd.pause():
                 logits, states, _ = block(*inputs, *(state.detach() for state in states))
@@ -289,11 +461,12 @@ def by_plain_gluon(seed):
                 steps.append((losses.sum().asscalar(), gradients(learned)))
             else:
                 outputs.append(rows.asnumpy())
-    return steps, outputs
+    return steps, outputs, block.run.merged
 
 
-def by_the_module(seed, **options):
+def by_the_module(seed, habit=None, **options):
     (block, data, learned), steps, totals = drawn(seed), [], [0.0]
+    block.habit = habit
     for parameter in set(block.collect_params().values()) - set(learned):
         parameter.grad_req = "null"
     module = BucketingModule(block, **options)
@@ -306,4 +479,4 @@ def by_the_module(seed, **options):
         data, optimizer="sgd", optimizer_params={"learning_rate": 0}, batch_end_callback=note
     )
     outputs = [own.asnumpy().reshape(-1, own.shape[-1]) for own in module.predict(data)]
-    return steps, outputs, module.swaps
+    return steps, outputs, block.run.merged, module.swaps

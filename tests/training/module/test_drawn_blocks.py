@@ -12,6 +12,12 @@ from lmbucket.training.module.agreement import Check
 from tests.training.module import grammar
 
 BLOCKS = int(os.environ.get("LMBUCKET_DRAWN_BLOCKS", "80"))
+HABITS = "asks a shape", "reads a value"
+GIVING_UP = "the whole block", "each whole layer"
+AFTER_READING = {
+    "the block's Python reads values that follow from them",
+    "its mask needs a gradient",
+}
 
 
 def assert_close(found, expected, scale, what):
@@ -21,12 +27,19 @@ def assert_close(found, expected, scale, what):
 @pytest.mark.parametrize("seed", range(BLOCKS))
 def test_a_drawn_block_has_plain_gluons_losses_gradients_and_outputs(seed, monkeypatch):
     monkeypatch.setattr(Check, "__call__", lambda *_: None)
-    expected_steps, expected_outputs = grammar.by_plain_gluon(seed)
-    for kernels in (None, False):
-        steps, outputs, swaps = grammar.by_the_module(seed, kernels=kernels)
-        story = f"kernels={kernels}: {grammar.Drawn(seed).story}"
-        whole = {swap.reason for swap in swaps if swap.operator == "the whole block"}
-        assert whole == (set() if kernels is None else {"kernels is False"})
+    expected_steps, expected_outputs, expected_merged = grammar.by_plain_gluon(seed)
+    habit = HABITS[seed % 2]
+    for options in ({}, {"kernels": False}, {"habit": habit}):
+        steps, outputs, merged, swaps = grammar.by_the_module(seed, **options)
+        story = f"{options}: {grammar.Drawn(seed).story}"
+        if "kernels" in options:
+            assert not any(swap.swapped for swap in swaps)
+        else:
+            given_up = {swap.reason for swap in swaps if swap.operator in GIVING_UP}
+            assert given_up <= (AFTER_READING if "reads a value" in options.values() else set()), (
+                story
+            )
+        assert merged == expected_merged, story
         for (loss, gradients), (wanted, expected) in zip(steps, expected_steps, strict=True):
             assert loss == pytest.approx(wanted, rel=1e-4, abs=1e-5), story
             largest = max(1, *map(np.linalg.norm, expected))

@@ -5,7 +5,8 @@ import pytest
 
 from lmbucket import BucketingModule, BucketSentenceIter, LmbucketError, load_model
 from lmbucket.backend import mx
-from lmbucket.models.graphs import segment, swaps
+from lmbucket.models.graphs import segment
+from lmbucket.models.graphs.swaps.recurrent import Recurrent
 from lmbucket.models.weights import get_weights
 from lmbucket.training.module.agreement import Check
 from tests.training.module import blocks
@@ -14,14 +15,20 @@ from tests.training.module.test_kept_fit import WORDS, Stop, text
 from tests.training.module.test_kernels import batches, fitted
 
 pytestmark = pytest.mark.usefixtures("no_report")
+ON_MXNET = {"hybridize": False, "kernels": False}
 
 
 def skipping(self, F, flow):
     return self.decoder(self.rnn(flow) + self.mix(flow))
 
 
+def skipping_on_stock(self, F, flow):
+    """Its operators between the kernels make a segment."""
+    return self.decoder(self.rnn(flow) + self.mix(F.softsign(flow)))
+
+
 def with_skip(body=skipping, words=10, **more):
-    layers = {"rnn": rnn.LSTM(8), "mix": nn.Dense(8, "relu", flatten=False)}
+    layers = {"rnn": rnn.LSTM(8), "mix": nn.Dense(8, "softrelu", flatten=False)}
     return Hybrid(body, words, **layers, **more)
 
 
@@ -37,31 +44,31 @@ def assert_as_on_arrays(make, **options):
 
 def test_a_lost_gradient_is_caught_and_its_layer_named(monkeypatch, caplog):
     monkeypatch.setattr(segment, "INLINED", [])  # MXNet's own fault comes back
-    assert "gives rnn." in assert_as_on_arrays(with_skip)
+    assert "gives rnn." in assert_as_on_arrays(lambda: with_skip(skipping_on_stock))
     assert caplog.text.count("runs on arrays") == 1
     with pytest.raises(LmbucketError, match=r"gives rnn\..* another gradient"):
-        fitted(with_skip(), batches(), True)
+        fitted(with_skip(skipping_on_stock), batches(), True)
 
 
 def test_a_kernel_that_gives_wrong_values_is_caught_and_named(monkeypatch):
-    forward = swaps.Recurrent.forward
+    forward = Recurrent.forward
 
     def wrong(self, flow):
         forward(self, flow)
         flow.values[self._number, 0] *= 1.05
 
-    monkeypatch.setattr(swaps.Recurrent, "forward", wrong)
+    monkeypatch.setattr(Recurrent, "forward", wrong)
     assert "other results than plain Gluon, from rnn on" in assert_as_on_arrays(with_skip)
 
 
 def test_a_fault_behind_a_weight_of_zero_is_caught_later(monkeypatch):
     monkeypatch.setattr(segment, "INLINED", [])
     decoder = nn.Dense(10, flatten=False, weight_initializer="zeros")
-    module = BucketingModule(with_skip(decoder=decoder))
+    module = BucketingModule(with_skip(skipping_on_stock, decoder=decoder))
     module.fit(batches(), num_batch=1)
-    assert all(swap.swapped for swap in module.swaps)
+    assert not any("gives rnn." in swap.reason for swap in module.swaps)
     module.fit(batches(), num_epoch=6)
-    assert "gives rnn." in module.swaps[-1].reason
+    assert any("gives rnn." in swap.reason for swap in module.swaps)
 
 
 def paused(self, F, flow):
@@ -128,7 +135,7 @@ def test_an_attribute_that_a_callback_sets_is_heeded():
 
         return BucketingModule(block, **options).fit(batches(), batch_end_callback=halve)
 
-    assert trained()[0] == pytest.approx(trained(hybridize=False)[0], rel=1e-5)
+    assert trained()[0] == pytest.approx(trained(kernels=False, hybridize=False)[0], rel=1e-5)
 
 
 def test_a_layer_that_the_user_hybridized_does_not_lose_its_gradient_on_arrays():
@@ -169,7 +176,7 @@ def test_layer_norm_without_an_epsilon_is_not_given_rows_of_zeros(monkeypatch):
     assert "padding included, because LayerNorm" in assert_as_on_arrays(make)
 
 
-@pytest.mark.parametrize("options", [{}, {"kernels": False}, {"hybridize": False}])
+@pytest.mark.parametrize("options", [{}, {"kernels": False}, {"hybridize": False}, ON_MXNET])
 def test_a_bias_learns_beside_a_frozen_weight(options):
     def gradients(frozen):
         block = with_skip()
@@ -196,9 +203,9 @@ def test_the_check_changes_no_weight_statistic_or_random_stream(body, accumulate
         module = BucketingModule(with_skip(body, drop=nn.Dropout(0.3), norm=nn.BatchNorm(2)))
         monkeypatch.setattr(Check, "__call__", checks)
         if checks is check:  # before every batch, also in the middle of a step
-            monkeypatch.setattr("lmbucket.training.module.bucketed_block.coverage", more_each_time)
+            monkeypatch.setattr("lmbucket.training.module.checked.coverage", more_each_time)
         module.fit(batches(), batches(), num_epoch=2, accumulate=accumulate)
-        assert all(swap.swapped for swap in module.swaps)
+        assert {swap.operator for swap in module.swaps if not swap.swapped} <= {"FullyConnected"}
         return get_weights(module.block), np.random.rand()
 
     check, calls = Check.__call__, []
@@ -244,7 +251,7 @@ def test_a_graph_that_differs_from_its_block_is_not_stored(tmp_path):
             load_model(tmp_path / name)
 
 
-PATHS = [{}, {"kernels": False}, {"hybridize": False}]
+PATHS = [{}, {"kernels": False}, {"hybridize": False}, ON_MXNET]
 
 
 class Positioned(mx.gluon.HybridBlock):

@@ -42,7 +42,7 @@ CASES = {
     "raw": (blocks.Raw, {}, "FullyConnected of table: kernels"),
     "unrolled": (blocks.Unrolled, {"init_states": [("h", (4, 8))]}, "decoder.weight: kernels"),
     "not hybrid": (blocks.WordModel, {"init_states": lstm_states(2)}, SKIPS),
-    "untraceable": (blocks.Untraceable, {}, "the whole block: stock, because it fails on symbols"),
+    "untraceable": (blocks.Untraceable, {}, "Python: stock, because it fails on symbols"),
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from lmbucket import BucketingModule, LmbucketError, load_model
 from lmbucket.backend import mx
-from lmbucket.models.graphs import swaps
+from lmbucket.models.graphs.swaps.output_layer import OutputLayer
 from lmbucket.models.weights import get_weights
 from tests.training.module import blocks
 from tests.training.module.blocks import Hybrid, nn, plain, rnn
@@ -48,8 +48,8 @@ def test_the_check_is_as_strict_as_in_float32(monkeypatch):
     block.initialize(mx.init.Normal(2))
     module = BucketingModule(block, precision="int8", kernels=True)
     assert module.score(batches())["tokens"] > 0
-    losses = swaps.OutputLayer.losses
-    monkeypatch.setattr(swaps.OutputLayer, "losses", lambda *given: 1.001 * losses(*given))
+    losses = OutputLayer.losses
+    monkeypatch.setattr(OutputLayer, "losses", lambda *given: 1.001 * losses(*given))
     with pytest.raises(LmbucketError, match="other results than plain Gluon"):
         BucketingModule(block, precision="int8").score(batches())
 
@@ -74,17 +74,16 @@ def test_an_int16_fit_resumes_exactly_and_its_model_scores_in_any_precision(tmp_
     assert by_int16 == pytest.approx(exact, abs=1e-3)
 
 
-@pytest.mark.parametrize("options", [{"kernels": False}, {"hybridize": False}])
-def test_it_is_refused_without_the_kernels(options):
+def test_it_is_refused_without_the_kernels():
     with pytest.raises(LmbucketError, match="precision int16 needs the kernels"):
-        BucketingModule(Hybrid(plain, rnn=rnn.LSTM(8)), precision="int16", **options)
+        BucketingModule(Hybrid(plain, rnn=rnn.LSTM(8)), precision="int16", kernels=False)
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (blocks.Untraceable, "fails on symbols"),
-        (lambda: Hybrid(lambda self, F, flow: F.tanh(self.decoder(flow))), "tanh comes between"),
+        (lambda: Hybrid(lambda self, F, flow: F.concat(flow, flow, dim=2)), "it has no Dense"),
+        (lambda: Hybrid(blocks.squeezed_in), "too small to gain"),
     ],
 )
 def test_it_is_refused_for_a_block_with_no_product_on_the_kernels(make, cause):

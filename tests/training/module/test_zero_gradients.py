@@ -35,7 +35,7 @@ class Gated(Scaled):
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, {"kernels": kernels}) for name in USES for kernels in (True, False)]
-    + [("stop", {"hybridize": False})],
+    + [("stop", {"hybridize": False, "kernels": kernels}) for kernels in (None, False)],
 )
 def test_a_body_that_gets_no_gradient_stays_as_it_is(name, options, caplog):
     block = Gated(USES[name])

@@ -1,0 +1,48 @@
+"""Which keys each of a pass's tokens attends to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lmbucket.kernels.attention import AttentionLayout, starts_of
+from lmbucket.models.transformer.kv_cache import KVView
+
+
+class Sight(NamedTuple):
+    """For each token, `AttentionLayout`'s number of visible keys and its row of any mask."""
+
+    visible: np.ndarray
+    mask: np.ndarray | None = None
+
+    def of(self, tokens: np.ndarray) -> "Sight":
+        return Sight(self.visible[tokens], None if self.mask is None else self.mask[tokens])
+
+
+def causal_sight(lengths: np.ndarray, cache: KVView | None) -> Sight:
+    """Each token sees itself and those before it."""
+    key_counts = cache.key_counts if cache else lengths
+    ends = np.cumsum(lengths)
+    return Sight(np.arange(1, ends[-1] + 1) + np.repeat(key_counts - ends, lengths))
+
+
+def attention_layouts(
+    lengths: np.ndarray, output_tokens: np.ndarray | None, cache: KVView | None, sight: Sight | None
+) -> tuple[AttentionLayout, AttentionLayout]:
+    """Returns the layout for all tokens' queries, and for those of the output tokens.
+
+    Without a `sight`, each token sees its whole sequence.
+    """
+    key_counts = cache.key_counts if cache else lengths
+    key_rows = cache.key_rows if cache else None
+
+    def layout(query_counts: np.ndarray, sight: Sight | None) -> AttentionLayout:
+        visible, mask = sight or (None, None)
+        return AttentionLayout(query_counts, key_counts, visible, key_rows, mask)
+
+    for_all = layout(lengths, sight)
+    if output_tokens is None:
+        return for_all, for_all
+    if (np.diff(output_tokens) < 0).any():
+        raise ValueError("the output tokens must be in order")
+    output_counts = np.diff(np.searchsorted(output_tokens, starts_of(lengths)))
+    return for_all, layout(output_counts, sight.of(output_tokens) if sight else None)
