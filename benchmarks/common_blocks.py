@@ -23,7 +23,7 @@ def compare_speed(corpora: str, blocks: list[str], rounds: int) -> None:
         contestants = {"ours": (f"{_OURS}:training", work)}
         for onednn in _ONEDNN.get(block, ["none", "output"]):
             contestants[onednn] = f"{_PEER}:training", work | {"onednn": onednn}
-        figures = harness.steady_rates(contestants, rounds, warm_up=5)  # to meet most shapes
+        figures = harness.steady_rates(contestants, rounds, warm_up=10)  # to meet most shapes
         ours = figures.pop("ours")
         onednn, peer = max(figures.items(), key=lambda item: item[1]["rate"])
         rates = [f"{side['rate']:,.0f}" for side in (ours, peer)]

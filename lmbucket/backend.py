@@ -5,7 +5,7 @@ import gc
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import TypeAlias
@@ -90,6 +90,14 @@ def _parse_context(name: str) -> mx.Context:
     return mx.Context(device, int(number or "0"))
 
 
+def data_address(array: mx.nd.NDArray) -> int | None:
+    """Returns where a CPU array's values begin. Asking undoes any layout of MKLDNN's."""
+    address = ctypes.c_void_p()
+    if status := mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)):
+        mx.base.check_call(status)
+    return address.value
+
+
 def numpy_view(array: mx.nd.NDArray, *, awaits_readers: bool = True) -> np.ndarray:
     """Returns a CPU NDArray's memory, without a copy, once pending operators are done with it.
 
@@ -97,15 +105,32 @@ def numpy_view(array: mx.nd.NDArray, *, awaits_readers: bool = True) -> np.ndarr
     and asking for the address changes it back. Waiting for readers takes a round trip to MXNet's
     threads, and is needless for reading or after `waitall`.
     """
-    address = ctypes.c_void_p()
     library = mx.base._LIB
     wait = library.MXNDArrayWaitToWrite if awaits_readers else library.MXNDArrayWaitToRead
     mx.base.check_call(wait(array.handle))
-    mx.base.check_call(library.MXNDArrayGetData(array.handle, ctypes.byref(address)))
     memory = {
-        "data": (address.value, False),
+        "data": (data_address(array), False),
         "shape": array.shape,
         "typestr": np.dtype(array.dtype).str,
         "version": 3,
     }
     return np.asarray(SimpleNamespace(keeps_alive=array, __array_interface__=memory))
+
+
+class KeptViews:
+    """Gives `numpy_view`s of arrays that are viewed at every step, for a third of the cost.
+
+    It waits for nothing, so use it after `waitall`.
+    """
+
+    def __init__(self) -> None:
+        self._views: dict[Hashable, tuple[int | None, np.ndarray]] = {}
+
+    def __call__(self, name: Hashable, array: mx.nd.NDArray) -> np.ndarray:
+        """Returns the same view as last time under this name, unless the memory is another."""
+        address = data_address(array)
+        known_address, view = self._views.get(name, (None, None))
+        if view is None or known_address != address:  # which the view has kept from being reused
+            view = numpy_view(array, awaits_readers=False)
+            self._views[name] = address, view
+        return view

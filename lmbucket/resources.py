@@ -64,3 +64,11 @@ def require_memory(needed: float, job: str, remedy: str, free: float | None = No
             f"{job} needs at least {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are "
             f"free; {remedy}"
         )
+
+
+def keep_freed_arrays() -> None:
+    """Has glibc reuse freed arrays of up to 30 MB, where it would fault each in again.
+
+    Its limit for that rises to the size of any larger block that is freed, so this frees one.
+    """
+    bytes(30 * 2**20)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmbucket.backend import NDArray, mx, numpy_view
+from lmbucket.backend import NDArray, data_address, mx, numpy_view
 from lmbucket.kernels.native import Pointer, address, library, new_struct
 from lmbucket.threads import thread_count
 
@@ -78,6 +78,7 @@ class FusedUpdate(StockUpdate):
     def __init__(self, weight: NDArray, gradient: NDArray, moments: Sequence[NDArray] = ()) -> None:
         super().__init__(weight, gradient, moments)
         views = [numpy_view(array, awaits_readers=False) for array in (weight, gradient, *moments)]
+        self._starts = [view.ctypes.data for view in views]
         self._width = views[0][0].size
         names = "weight", "gradient", "mean", "variance"
         self._addresses = {name: address(view) for name, view in zip(names, views, strict=False)}
@@ -85,6 +86,11 @@ class FusedUpdate(StockUpdate):
         kernels = library()
         self._sum_of_squares = kernels.sum_of_squares
         self._update = kernels.adam_update if len(moments) == 2 else kernels.sgd_update
+
+    def serves(self, weight: NDArray, gradient: NDArray, moments: Sequence[NDArray]) -> bool:
+        """Returns whether it still holds these arrays' addresses. Ask after `waitall`."""
+        starts = list(map(data_address, (weight, gradient, *moments)))
+        return weight is self.weight and starts == self._starts
 
     def _parameter(self, rows: np.ndarray | None) -> Pointer:
         """Returns the C struct for these rows, or for all."""

@@ -138,6 +138,8 @@ typedef struct {
 
 void recurrent_forward(count_t threads, const recurrent_layer *layer);
 void recurrent_backward(count_t threads, const recurrent_layer *layer);
+/* An LSTM's or a GRU's first step without its products. With `d_outputs` it goes backward. */
+void recurrent_gates(count_t threads, const recurrent_layer *layer);
 
 /* ---- Attention (attention.c) ---- */
 

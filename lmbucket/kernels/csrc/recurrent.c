@@ -264,3 +264,9 @@ void recurrent_forward(count_t threads, const recurrent_layer *layer) {
 void recurrent_backward(count_t threads, const recurrent_layer *layer) {
     run_time_loop(threads, layer, loop_backward);
 }
+
+void recurrent_gates(count_t threads, const recurrent_layer *layer) {
+    time_step at = step_at(layer, 0, (span){0, layer->starts[1]});
+    span_function *const *functions = layer->d_outputs ? BACKWARD : FORWARD;
+    run_spans(threads, at.rows, 8 * layer->hidden, functions[layer->cell], &at);
+}

@@ -104,8 +104,6 @@ def arithmetic(node: Node, shapes: Sequence[Shape], output_shape: Shape) -> Form
     if node.op == "Pooling" and node.setting("global_pool") and len(output_shape) == 3:
         is_over_last_axis = node.setting("layout") in (None, "NCW")
         return _MAX_POOLING if node.setting("pool_type") == "max" and is_over_last_axis else None
-    if node.op == "batch_dot" and not node.setting("transpose_a"):
-        return _TRANSPOSED_BATCH_DOT if node.setting("transpose_b") else _BATCH_DOT
     return _WITHOUT_SETTINGS.get(node.op)
 
 
@@ -138,21 +136,4 @@ def _to_first_maximum(d: np.ndarray, _: np.ndarray, x: np.ndarray) -> np.ndarray
     return gradient
 
 
-def _matmul(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """NumPy's own is slow for outer products, which attention from a single query gives."""
-    return x * y if x.shape[-1] == 1 else x @ y
-
-
-def _turned(x: np.ndarray) -> np.ndarray:
-    return x.swapaxes(-1, -2)
-
-
 _MAX_POOLING = Formula(lambda x: x.max(-1, keepdims=True), [_to_first_maximum])
-_BATCH_DOT = Formula(
-    _matmul,
-    [lambda d, out, x, y: _matmul(d, _turned(y)), lambda d, out, x, y: _matmul(_turned(x), d)],
-)
-_TRANSPOSED_BATCH_DOT = Formula(
-    lambda x, y: _matmul(x, _turned(y)),
-    [lambda d, out, x, y: _matmul(d, y), lambda d, out, x, y: _matmul(_turned(d), x)],
-)

@@ -13,14 +13,16 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, mxnet_cause
+from lmbucket.models.symbols import operators_for
 
 Entry = tuple[int, int]  # a node, and one of its outputs
 Shape = tuple[int, ...]
 VARIABLE = "null"  # the `op` of a node that is an input or a parameter
-TRANSFORMER = "Transformer"  # an operator of our own, which only the kernels can run
-# In a symbol it is written as one of MXNet's that takes any inputs and keeps the first's shape,
-# so that MXNet can work out shapes. Its settings go in this attribute, as JSON.
-TRANSFORMER_STAND_IN, TRANSFORMER_SETTINGS = "amp_multicast", "__transformer__"
+# Operators of our own, which only the kernels can run. Output n has the shape of input n.
+TRANSFORMER, CELL_GATES = OWN_OPERATORS = "Transformer", "CellGates"
+# In a symbol, each is written as an operator of MXNet's with that rule for its shapes. Its name
+# and settings go in this attribute, as JSON.
+_STAND_IN, _OWN_SETTINGS = "amp_multicast", "__lmbucket__"
 _VERSION = {"mxnet_version": ["int", 10901]}
 # A cached graph that MXNet differentiates as one operator can lose the gradient of a skip
 # connection, and part of PReLU's. Inlined, it is recorded an operator at a time, as on arrays.
@@ -60,6 +62,14 @@ class Node:
         if self.inputs or "shape" not in self.attrs:
             return self
         return replace(self, attrs=self.attrs | {"shape": str(shapes[number, 0])})
+
+
+def own_operator(name: str, inputs: Sequence[Any], settings: Mapping[str, Any]) -> list[Any]:
+    """Applies one of `OWN_OPERATORS` to symbols, or to arrays that are being recorded."""
+    attrs = {setting: repr(value) for setting, value in settings.items()}
+    stand_in = getattr(operators_for(inputs[0]), _STAND_IN)
+    own_settings = {_OWN_SETTINGS: json.dumps([name, attrs])}
+    return list(stand_in(*inputs, num_outputs=len(inputs), **own_settings))
 
 
 def append_node(nodes: list[Node], node: Node) -> Entry:
@@ -128,8 +138,8 @@ class SymbolGraph:
                 nodes.append(Node(VARIABLE, names[node["name"]] if names else node["name"]))
                 continue
             op, attrs = node["op"], _settings(node)
-            if settings := node.get("attrs", {}).get(TRANSFORMER_SETTINGS):
-                op, attrs = TRANSFORMER, json.loads(settings)
+            if settings := node.get("attrs", {}).get(_OWN_SETTINGS):
+                op, attrs = json.loads(settings)
             inputs = tuple((source, output) for source, output, *_ in node["inputs"])
             bodies = [_plain_body(body) for body in node.get("subgraphs", ())]
             nodes.append(Node(op, f"{op}_{number}", attrs, inputs, bodies))
@@ -137,9 +147,9 @@ class SymbolGraph:
 
     @classmethod
     def of(cls, symbol: mx.sym.Symbol, names: Mapping[str, str] | None = None) -> "SymbolGraph":
-        """Returns a symbol's graph. MXNet would leave our operator's stand-in out of its JSON."""
+        """Returns a symbol's graph. MXNet would leave our operators' stand-in out of its JSON."""
         text = symbol.tojson(remove_amp_cast=False)
-        if TRANSFORMER_SETTINGS not in text and '"amp_' in text:  # as stored digests were made
+        if _OWN_SETTINGS not in text and '"amp_' in text:  # as stored digests were made
             text = symbol.tojson()
         return cls.parse(text, names)
 
@@ -149,11 +159,11 @@ class SymbolGraph:
         nodes = []
         for node in self.nodes:
             written: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": node.attrs}
-            if node.op == TRANSFORMER:
-                written["op"] = TRANSFORMER_STAND_IN
+            if node.op in OWN_OPERATORS:
+                written["op"] = _STAND_IN
                 written["attrs"] = {
                     "num_outputs": str(len(node.inputs)),
-                    TRANSFORMER_SETTINGS: json.dumps(node.attrs),
+                    _OWN_SETTINGS: json.dumps([node.op, node.attrs]),
                 }
             written["inputs"] = [[*entry, 0] for entry in node.inputs]
             if node.subgraphs:

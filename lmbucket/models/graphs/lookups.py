@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lmbucket.backend import mx
+from lmbucket.models.graphs.formulas import movement
 from lmbucket.models.graphs.graph import (
     SAMPLERS,
     VARIABLE,
@@ -20,6 +21,7 @@ from lmbucket.models.graphs.graph import (
     SymbolGraph,
     append_node,
 )
+from lmbucket.models.graphs.numpy_steps import constant_value
 
 # By operator, the input of which it reads the shape and no values.
 _SHAPE_INPUT = {
@@ -127,14 +129,25 @@ class _Ids:
         self._constant: np.ndarray | None = None
 
     def values(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
-        node = self._graph.nodes[self._entry[0]]
-        if node.op == VARIABLE:
-            return data[node.name]
+        if (ids := self._in_numpy(self._entry, data)) is not None:
+            return ids
         if self.variables:
             return self._run(data)
         if self._constant is None:
             self._constant = self._run({})
         return self._constant
+
+    def _in_numpy(self, entry: Entry, data: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """Returns the entry's value without MXNet, if it is only data or a constant rearranged."""
+        node, shape = self._graph.nodes[entry[0]], self._shapes[entry]
+        if node.op == VARIABLE:
+            return data[node.name]
+        constant = constant_value(node, shape, self._types[entry])
+        if constant is not None or len(node.inputs) != 1:
+            return constant
+        formula = movement(node, [self._shapes[node.inputs[0]]], shape)
+        source = self._in_numpy(node.inputs[0], data) if formula else None
+        return formula.value(source) if formula and source is not None else None
 
     def _run(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
         if self._operator is None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lmbucket.kernels.rows import drop_out
 from lmbucket.models.graphs import formulas
+from lmbucket.models.graphs.batch_dot import BatchDot
 from lmbucket.models.graphs.flow import Flow, Step
 from lmbucket.models.graphs.graph import Entry, Node, Shape
 from lmbucket.models.graphs.indexing import (
@@ -157,6 +158,8 @@ def numpy_step(
         only_in_training = node.setting("mode", "training") == "training"
         is_usual = is_float32 and only_in_training and node.setting("p", 0.5) < 1
         return Dropout(node, number) if is_usual else None
+    if node.op == "batch_dot":
+        return BatchDot(node, number) if is_float32 and not node.setting("transpose_a") else None
     formula = formulas.movement(node, input_shapes, shape)
     if node.op == "Cast" and input_types[0] in _CAST_TYPES and dtype in _CAST_TYPES:
         formula = formulas.cast(dtype)

@@ -7,12 +7,13 @@ wants, so those operators must also stay finite on zeros, forward and backward: 
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from lmbucket.models.graphs.flow import Flow
-from lmbucket.models.graphs.graph import Entry, Node, Shape, SymbolGraph
+from lmbucket.models.graphs.graph import CELL_GATES, Entry, Node, Shape, SymbolGraph
 from lmbucket.models.graphs.indexing import (
     RESHAPES,
     Index,
@@ -35,6 +36,7 @@ _ROWWISE_IN_ALL_INPUTS = {
     "_maximum_scalar",
     "_minimum_scalar",
     "where",
+    CELL_GATES,
     *(f"_npi_{name}{kind}" for name in ("add", "subtract", "multiply") for kind in ("", "_scalar")),
 }
 _ROWWISE_IN_FIRST_INPUT = {
@@ -89,6 +91,8 @@ def _row_map(node: Node, position: int, input_shape: Shape, output_shape: Shape)
     if node.op in _WITH_AN_AXIS and (node.setting("axis", -1) + 1) % len(input_shape):
         return None
     if node.op == "LayerNorm" and node.setting("eps", 1e-5) < _MIN_EPSILON:
+        return None
+    if node.setting("output_mean_var"):
         return None
     if node.op in _ROWWISE_IN_ALL_INPUTS or (node.op in _ROWWISE_IN_FIRST_INPUT and position == 0):
         return np.asarray if input_shape[:-1] == output_shape[:-1] else None
@@ -217,12 +221,10 @@ class RowDependencies:
         elif (places := placements(node, shapes)) and isinstance(places[0][-1], slice):
             for entry, place in zip(inputs, places, strict=True):
                 yield _Link(first, entry, partial(_placed_rows, place))
-        elif self._outputs[number] == {0}:
-            for position, entry in enumerate(inputs):
-                row_map = _row_map(node, position, shapes[position], self._shapes[first])
-                yield _Link(first, entry, row_map)
         else:
-            yield from (_Link(first, entry, None) for entry in inputs)
+            for output, position in product(sorted(self._outputs[number]), range(len(inputs))):
+                row_map = _row_map(node, position, shapes[position], self._shapes[number, output])
+                yield _Link((number, output), inputs[position], row_map)
 
     def wanted_rows(self, head: Entry, rows: np.ndarray, flow: Flow) -> dict[int, np.ndarray]:
         """Returns the wanted rows of each node that can skip some, given those of the head.

@@ -13,13 +13,22 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.models.graphs.flow import Flow, Step
 from lmbucket.models.graphs.gradient_paths import differentiable_inputs, unreached_operators
-from lmbucket.models.graphs.graph import TRANSFORMER, VARIABLE, ArraySpec, Entry, SymbolGraph
+from lmbucket.models.graphs.graph import (
+    CELL_GATES,
+    OWN_OPERATORS,
+    TRANSFORMER,
+    VARIABLE,
+    ArraySpec,
+    Entry,
+    SymbolGraph,
+)
 from lmbucket.models.graphs.kept import Kept
 from lmbucket.models.graphs.numpy_steps import constant_value, numpy_step
 from lmbucket.models.graphs.padding import KNOWN_OPERATORS, RowDependencies, rearrangement
 from lmbucket.models.graphs.report import Swap, merged, parameter_of, work_at
 from lmbucket.models.graphs.schedule import stages_of
 from lmbucket.models.graphs.segment import Segment
+from lmbucket.models.graphs.swaps.cell_gates import CellGates
 from lmbucket.models.graphs.swaps.convolution import Convolution
 from lmbucket.models.graphs.swaps.dense import Dense
 from lmbucket.models.graphs.swaps.embedding import Embedding
@@ -33,6 +42,7 @@ SWAPPABLE: dict[str, Any] = {
     "Embedding": Embedding,
     "RNN": Recurrent,
     TRANSFORMER: Transformer,
+    CELL_GATES: CellGates,
     "FullyConnected": Dense,
     "Convolution": Convolution,
     "LayerNorm": LayerNorm,
@@ -93,7 +103,7 @@ class Program:
         # Which rows are wanted can depend on lengths and masks, so those are made first.
         early = self._live_operators(self._dependencies.controls)
         late = sorted(set(self._operators) - set(early))
-        self.may_use_rng = False
+        self.has_segments = self.may_use_rng = False
         self._early_steps = self._schedule(early)
         self._late_steps = self._schedule(late)
         self.steps = self._early_steps + self._late_steps
@@ -133,7 +143,7 @@ class Program:
                     raise NotSwapped("its mask needs a gradient")
                 self._swapped[number] = step
             except NotSwapped as reason:
-                if node.op == TRANSFORMER:  # for which MXNet has no operator
+                if node.op in OWN_OPERATORS:  # for which MXNet has no operator
                     raise LmbucketError(str(reason)) from None
                 self._refusals[number] = str(reason)
 
@@ -242,6 +252,7 @@ class Program:
 
     def _segment(self, members: Sequence[int]) -> Segment:
         inside = set(members)
+        self.has_segments = True
         outputs = sorted(
             entry
             for entry, readers in self._readers.items()
@@ -304,7 +315,7 @@ class Program:
 
     def forward(
         self,
-        given: Mapping[str, NDArray],
+        given: Mapping[str, NDArray | np.ndarray],
         rows: np.ndarray,
         ctx: mx.Context,
         seed: int | None = None,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
-from lmbucket.models.graphs.graph import TRANSFORMER, Entry, Node, Shape, SymbolGraph
+from lmbucket.models.graphs.graph import CELL_GATES, TRANSFORMER, Entry, Node, Shape, SymbolGraph
 from lmbucket.models.graphs.indexing import RESHAPES
 
 _MOVEMENTS = {*RESHAPES, "SwapAxis", "transpose", "BlockGrad", "_rnn_param_concat"}
-_WITHOUT_PRODUCTS = ("Embedding", "LayerNorm")
+_WITHOUT_PRODUCTS = ("Embedding", "LayerNorm", CELL_GATES)
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,9 @@ def merged(swaps: Iterable[Swap]) -> list[Swap]:
 
 def parameter_of(graph: SymbolGraph, node: Node) -> str:
     """Returns the name of the operator's first parameter, which tells a user where it is."""
+    if node.op == CELL_GATES:  # which has none, but whose last product does
+        inputs = (graph.nodes[number] for number, _ in reversed(node.inputs))
+        node = next(source for source in inputs if source.op == "FullyConnected")
     position = 2 if node.op == TRANSFORMER and node.setting("has_control") else 1
     return graph.source_variable(node.inputs[position : position + 1]) or ""
 

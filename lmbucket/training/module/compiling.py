@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lmbucket.backend import NDArray, mx
+from lmbucket.backend import KeptViews, NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
@@ -20,6 +20,7 @@ from lmbucket.models.graphs.program import Program
 from lmbucket.models.graphs.report import Swap
 from lmbucket.models.graphs.swaps.site import new_kernels
 from lmbucket.numpy_mode import in_classic_mode
+from lmbucket.resources import keep_freed_arrays
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.calling import flattened
 from lmbucket.training.module.parameters import Parameters
@@ -27,6 +28,7 @@ from lmbucket.training.module.passes import BlockPass, Compiled, KernelPass, Sto
 from lmbucket.training.module.tracing import NoGraph
 
 _MOST_PROGRAMS = 256
+_FLOAT32 = np.dtype(np.float32)  # which also equals its name, and its scalar type
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Compiler:
         self.parameters = parameters
         self._uses_kernels = uses_kernels
         self._kernels = new_kernels(precision)
+        keep_freed_arrays()
+        self._views = KeptViews()
         self._route = lru_cache(_MOST_PROGRAMS)(self._new_route)
         self._operator = lru_cache(_MOST_PROGRAMS)(_cached_operator)
 
@@ -77,10 +81,10 @@ class Compiler:
         `learned_data` names those of the part's arrays that need a gradient.
         """
         used = self.used_by(graph)
-        given = graph_inputs(part, used)
+        specs = specs_of(used) + specs_of(graph_inputs(part, {}))
         learned = learned_data | {name for name in used if used[name].grad_req != "null"}
         obstacle = "it is only a trial" if stock else self.obstacle(used, part.ctx)
-        return self._route(graph, specs_of(given), learned, part.labels.shape, obstacle)
+        return self._route(graph, specs, learned, part.labels.shape, obstacle)
 
     def obstacle(self, used: Parameters, ctx: mx.Context) -> str:
         """Returns why the kernels cannot run with these parameters on `ctx`, or ""."""
@@ -90,7 +94,7 @@ class Compiler:
             return "the kernels run on CPUs"
         for name, parameter in used.items():
             is_dense = parameter._stype == parameter._grad_stype == "default"
-            if not is_dense or np.dtype(parameter.dtype) != np.float32:
+            if not is_dense or parameter.dtype != _FLOAT32:
                 return f"{name} is not a dense float32 array"
         return ""
 
@@ -116,7 +120,7 @@ class Compiler:
             program = Program(graph, dict(kinds), learned, self._kernels)
         except LmbucketError as error:
             raise NoGraph(str(error)) from error
-        compiled = Compiled(program, shape, used)
+        compiled = Compiled(program, shape, used, self._views)
         run = partial(KernelPass, compiled=compiled)
         return Route(run, program.report(), program.may_use_rng, graph.samples, lookups, compiled)
 

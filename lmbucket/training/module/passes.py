@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmbucket.backend import NDArray, mx, numpy_view
+from lmbucket.backend import KeptViews, NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.graph import input_names
@@ -110,6 +110,7 @@ class Compiled(NamedTuple):
     program: Program
     shape: tuple[int, ...]
     parameters: Parameters
+    views: KeptViews
 
 
 class KernelPass(BlockPass):
@@ -117,12 +118,15 @@ class KernelPass(BlockPass):
 
     def __init__(self, part: Part, mode: Mode, compiled: Compiled) -> None:
         super().__init__(part, mode)
-        self._program, self.shape, self._parameters = compiled
+        self._program, self.shape, self._parameters, self._views = compiled
 
     @in_classic_mode
     def _forward(self, rows: np.ndarray) -> Any:
         ctx = self._part.ctx
-        given = graph_inputs(self._part, self._parameters)
+        given: dict[str, Any] = graph_inputs(self._part, self._parameters)
+        mx.nd.waitall()  # no operator may be left to read or write what the kernels will
+        if not self._program.has_segments:
+            given |= {name: self._views(name, given[name]) for name in self._parameters}
         gradients, uncleared_rows = self._gradients() if self._mode.has_gradients else (None, {})
         self._pass = self._program.forward(
             given, rows, ctx, self._mode.seed, gradients, uncleared_rows
@@ -135,10 +139,9 @@ class KernelPass(BlockPass):
         ctx = self._part.ctx
         gradients = {}
         uncleared_rows = {}
-        mx.nd.waitall()  # no operator may be left to read or write what the kernels will
         for name, parameter in self._parameters.items():
             if parameter.grad_req != "null":
-                gradients[name] = numpy_view(parameter.grad(ctx), awaits_readers=False)
+                gradients[name] = self._views((name, "gradient"), parameter.grad(ctx))
                 raw_data(parameter, ctx)._fresh_grad = True  # as autograd marks it for the Trainer
             if parameter.grad_req == "write":
                 uncleared_rows[name] = self.old_rows.get(name, ...)

@@ -2,12 +2,12 @@
 
 import random
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import is_dataclass
-from inspect import isfunction
-from types import SimpleNamespace
+from functools import cache
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -21,14 +21,29 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_STATISTIC = 1 << 16  # values; a larger array without a gradient is a frozen weight
 _MOST_ITEMS = 1000  # a longer list or dict, such as a vocabulary, is not looked into
 _CELL_COUNTERS = ("_counter", "_init_counter")  # Gluon's cells number their symbols with these
-_GLUON_INTERNALS = ("_children", "_forward_hooks", "_forward_pre_hooks", "_scope", "_params")
+_GLUON_INTERNALS = {"_children", "_forward_hooks", "_forward_pre_hooks", "_scope", "_params"}
+_NOT_LOOKED_INTO = (type, mx.gluon.Block, mx.gluon.Parameter, mx.nd.NDArray, mx.io.DataIter)
+# These are asked of every attribute at every step, so the answers are kept for each type.
+_may_hold_state: Callable[[type], bool] = cache(
+    lambda kind: not issubclass(kind, _PLAIN + _NOT_LOOKED_INTO)
+)
+_is_frozen_by_a_trace: Callable[[type], bool] = cache(
+    lambda kind: issubclass(kind, (*_PLAIN, FunctionType))
+)
 
 
-def layers(block: mx.gluon.Block, name: str = "") -> Iterator[tuple[str, mx.gluon.Block]]:
-    """Yields the block and all below it, each after its path of attributes."""
-    yield name or "the block", block
-    for key, child in block._children.items():
-        yield from layers(child, f"{name}.{key}" if name else key)
+def layers(block: mx.gluon.Block) -> list[tuple[str, mx.gluon.Block]]:
+    """Returns the block and all below it, each after its path of attributes."""
+    found = [("the block", block)]
+
+    def add_children(parent: mx.gluon.Block, prefix: str) -> None:
+        for name, child in parent._children.items():
+            found.append((prefix + name, child))
+            if child._children:
+                add_children(child, f"{prefix}{name}.")
+
+    add_children(block, "")
+    return found
 
 
 class RngState:
@@ -48,20 +63,19 @@ class RngState:
         return not numpy_stands or self._python != random.getstate()
 
 
-def _mutable_objects(block: mx.gluon.Block) -> list[Any]:
+def _mutable_objects(all_layers: Sequence[mx.gluon.Block]) -> list[Any]:
     """Returns all that can change in a block's layers and in what they hold.
 
     That is containers, small NumPy arrays, generators, and the attributes of objects of the user's
     own classes.
     """
-    all_layers = [layer for _, layer in layers(block)]
     packages = {type(layer).__module__.partition(".")[0] for layer in all_layers} - {"mxnet"}
     holders: dict[int, Any] = {id(vars(layer)): vars(layer) for layer in all_layers}
     waiting = [
         value
         for layer in all_layers
         for name, value in vars(layer).items()
-        if not isinstance(value, _PLAIN) and name not in _GLUON_INTERNALS
+        if name not in _GLUON_INTERNALS and _may_hold_state(type(value))
     ]
     while waiting:
         value = waiting.pop()
@@ -72,17 +86,14 @@ def _mutable_objects(block: mx.gluon.Block) -> list[Any]:
         if isinstance(value, list | tuple | dict | set):
             holders[id(value)] = value
             if len(value) <= _MOST_ITEMS:
-                waiting += value.values() if isinstance(value, dict) else value
+                members = value.values() if isinstance(value, dict) else value
+                waiting += [member for member in members if _may_hold_state(type(member))]
         elif isinstance(value, _GENERATORS) or _is_small_array(value):
             holders[id(value)] = value
     return list(holders.values())
 
 
 def _is_users_object(value: Any, packages: set[str]) -> bool:
-    if isinstance(
-        value, type | mx.gluon.Block | mx.gluon.Parameter | mx.nd.NDArray | mx.io.DataIter
-    ):
-        return False
     is_users = is_dataclass(value) or type(value).__module__.partition(".")[0] in packages
     is_container = isinstance(value, (list, tuple, dict, set, *_GENERATORS))
     is_record = is_users or isinstance(value, Namespace | SimpleNamespace)
@@ -124,7 +135,8 @@ class PythonState:
 
     def __init__(self, block: mx.gluon.Block) -> None:
         self.generators = RngState()
-        self._saved = [(holder, _snapshot(holder)) for holder in _mutable_objects(block)]
+        holders = _mutable_objects([layer for _, layer in layers(block)])
+        self._saved = [(holder, _snapshot(holder)) for holder in holders]
 
     def restore(self) -> None:
         self.generators.restore()
@@ -172,11 +184,11 @@ def restoring_statistics(block: mx.gluon.Block) -> Iterator[list[str]]:
 
 def plain_attributes(block: mx.gluon.Block) -> tuple[Any, ...]:
     """Returns the numbers, flags and words in a block and its classes, which a trace freezes."""
-    kinds = dict.fromkeys(type(layer) for _, layer in layers(block))
+    all_layers = [layer for _, layer in layers(block)]
+    kinds = dict.fromkeys(map(type, all_layers))
     of_classes = [vars(kind) for kind in kinds if not kind.__module__.startswith("mxnet.")]
-    identities = tuple(id(layer) for _, layer in layers(block))
-    holders = _mutable_objects(block) + [dict(attributes) for attributes in of_classes]
-    return identities, tuple(map(_summary, holders))
+    holders = _mutable_objects(all_layers) + [dict(attributes) for attributes in of_classes]
+    return tuple(map(id, all_layers)), tuple(map(_summary, holders))
 
 
 def _summary(holder: Any) -> Any:
@@ -189,4 +201,4 @@ def _summary(holder: Any) -> Any:
         return len(holder)
     if isinstance(holder, dict):
         holder = [value for name, value in holder.items() if name not in _CELL_COUNTERS]
-    return tuple(item if isinstance(item, _PLAIN) or isfunction(item) else None for item in holder)
+    return tuple([item if _is_frozen_by_a_trace(type(item)) else None for item in holder])

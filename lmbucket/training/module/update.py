@@ -110,6 +110,7 @@ class TrainerOptimizer(Optimizer):
         self._trainer = trainer
         self._clip = clip
         self._use_kernels = use_kernels
+        self._fused_updates: dict[tuple[int, mx.gluon.Parameter], FusedUpdate] = {}
         self.parameters = {
             name: parameter
             for name, parameter in parameters.items()
@@ -135,13 +136,12 @@ class TrainerOptimizer(Optimizer):
         """Returns the Trainer's state arrays for a parameter on context number `copy`."""
         updater = self._trainer._updaters[copy]
         index = self._trainer._param2idx[parameter.name]
-        weight = as_classic(parameter.list_data()[copy])
         if index not in updater.states:
+            weight = as_classic(parameter.list_data()[copy])
             updater.states[index] = updater.optimizer.create_state_multi_precision(index, weight)
         elif not updater.states_synced[index]:
-            updater.states[index] = updater.sync_state_context(
-                updater.states[index], weight.context
-            )
+            ctx = self._trainer._contexts[copy]
+            updater.states[index] = updater.sync_state_context(updater.states[index], ctx)
         updater.states_synced[index] = True
         return list(_state_arrays(updater.states[index]))
 
@@ -158,6 +158,8 @@ class TrainerOptimizer(Optimizer):
                     zero_gradient(gradient)
                     weight._fresh_grad = True
         self._trainer.allreduce_grads()
+        if self.fuses:
+            mx.nd.waitall()
         return [
             {name: self._update(copy, parameter) for name, parameter in used.items()}
             for copy in range(len(self._trainer._contexts))
@@ -166,9 +168,13 @@ class TrainerOptimizer(Optimizer):
     def _update(self, copy: int, parameter: mx.gluon.Parameter) -> StockUpdate:
         weight = parameter.list_data()[copy]
         gradient = as_classic(parameter.list_grad()[copy])
-        if self.fuses:
-            return FusedUpdate(weight, gradient, self._moments(copy, parameter))
-        return _AnyGradient(weight, gradient)
+        if not self.fuses:
+            return _AnyGradient(weight, gradient)
+        arrays = weight, gradient, self._moments(copy, parameter)
+        update = self._fused_updates.get((copy, parameter))
+        if update is None or not update.serves(*arrays):
+            update = self._fused_updates[copy, parameter] = FusedUpdate(*arrays)
+        return update
 
     def _apply(self, updates: Updates, step: Step) -> None:
         trainer = self._trainer

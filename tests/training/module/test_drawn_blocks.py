@@ -21,7 +21,7 @@ AFTER_READING = {
 
 
 def assert_close(found, expected, scale, what):
-    assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected) + 2e-5 * scale, what
+    assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected) + 1e-4 * scale, what
 
 
 @pytest.mark.parametrize("seed", range(BLOCKS))

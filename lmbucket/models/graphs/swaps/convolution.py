@@ -66,7 +66,9 @@ class Convolution:
         if weight in flow.learned:
             d_by_tap = np.empty(self._linear.shape, np.float32)
             self._linear.weight_gradient(tokens, d_products, d_by_tap, add=False)
-            flow.add(weight, d_by_tap.reshape(self._taps, self._filters, -1).transpose(1, 2, 0))
+            d_weight = flow.gradient(weight).reshape(-1, self._taps)
+            for tap, d_tap in enumerate(d_by_tap.reshape(self._taps, -1)):
+                d_weight[:, tap] += d_tap  # NumPy is slow along so short an axis as the taps'
         if data in flow.learned:
             d_tokens = self._linear.input_gradient(d_products, np.empty_like(tokens))
             flow.add(data, d_tokens.reshape(self._rows, self._steps, -1).swapaxes(1, 2))

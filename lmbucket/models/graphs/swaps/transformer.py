@@ -5,7 +5,6 @@ Its inputs are the features, any control, and then each part's parameters in the
 number of visible keys.
 """
 
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, Literal
@@ -15,11 +14,10 @@ import numpy as np
 from lmbucket.kernels.native import Pair, Precision, Workspace
 from lmbucket.kernels.product import PackedMatrix
 from lmbucket.models.graphs.flow import Flow
-from lmbucket.models.graphs.graph import TRANSFORMER_SETTINGS, TRANSFORMER_STAND_IN, Entry
+from lmbucket.models.graphs.graph import TRANSFORMER, Entry, own_operator
 from lmbucket.models.graphs.indexing import whole_lengths
 from lmbucket.models.graphs.kept import CannotKeep, Kept
 from lmbucket.models.graphs.swaps.site import NotSwapped, Site, give_weights
-from lmbucket.models.symbols import operators_for
 from lmbucket.models.transformer.kv_cache import KVView
 from lmbucket.models.transformer.layouts import Sight
 from lmbucket.models.transformer.packed import PackedTransformer
@@ -46,9 +44,7 @@ def transformer_operator(
     }
     inputs = [features] if control is None else [features, control.astype("float32")]
     inputs += [parameter for part in spec.parts() for parameter in parameters[part]]
-    attribute = {TRANSFORMER_SETTINGS: json.dumps({k: repr(v) for k, v in settings.items()})}
-    stand_in = getattr(operators_for(features), TRANSFORMER_STAND_IN)
-    return stand_in(*inputs, num_outputs=len(inputs), **attribute)[0]
+    return own_operator(TRANSFORMER, inputs, settings)[0]
 
 
 def _new_workspace(_: Precision) -> Workspace:

@@ -1,4 +1,4 @@
-"""Gluon's recurrent cells under `unroll`, as RNN operators over whole sequences."""
+"""Gluon's recurrent cells, fused: under `unroll` as RNN operators, and stepped by their gates."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 from more_itertools import split_into
 
 from lmbucket.backend import mx
+from lmbucket.kernels.recurrent import GATES
+from lmbucket.models.graphs.swaps.cell_gates import cell_gates_operator
 from lmbucket.models.symbols import is_symbol, operators_for
 from lmbucket.training.module.layers.classes import (
     NotRecognised,
@@ -17,7 +19,8 @@ from lmbucket.training.module.layers.classes import (
 
 rnn = mx.gluon.rnn
 _LSTMP = mx.gluon.contrib.rnn.LSTMPCell
-_SINGLE = (rnn.LSTMCell, rnn.GRUCell, rnn.RNNCell, _LSTMP)
+STEPPED = (rnn.LSTMCell, rnn.GRUCell)
+_SINGLE = (*STEPPED, rnn.RNNCell, _LSTMP)
 _STACKS = (rnn.SequentialRNNCell, rnn.HybridSequentialRNNCell)
 _CLASSES = (*_SINGLE, *_STACKS, rnn.BidirectionalCell, rnn.ResidualCell, rnn.DropoutCell)
 # In the order of the RNN operator's one vector.
@@ -61,6 +64,22 @@ def fused_unroll(cell: Cell) -> Callable[..., tuple[Any, list[Any]]]:
         return [by_step] if length == 1 else list(by_step), states
 
     return unroll
+
+
+def fused_step(cell: Cell) -> Callable[[Any, Sequence[Any]], tuple[Any, list[Any]]]:
+    """Returns a stand-in for the `forward` of one of `STEPPED`, or raises NotRecognised."""
+    require_class(cell, rnn.LSTMCell if isinstance(cell, rnn.LSTMCell) else rnn.GRUCell)
+    mode = _mode(cell)
+
+    def forward(inputs: Any, states: Sequence[Any]) -> tuple[Any, list[Any]]:
+        i2h_weight, h2h_weight, i2h_bias, h2h_bias = values_of(cell, _PARAMETERS, inputs)
+        F, gates = operators_for(inputs), GATES[mode] * cell._hidden_size
+        i2h = F.FullyConnected(inputs, i2h_weight, i2h_bias, num_hidden=gates)
+        h2h = F.FullyConnected(states[0], h2h_weight, h2h_bias, num_hidden=gates)
+        next_states = cell_gates_operator(mode, states, i2h, h2h, cell._hidden_size)
+        return next_states[0], next_states
+
+    return forward
 
 
 def is_recognised(cell: Cell) -> bool:

@@ -27,16 +27,16 @@ class Fusion:
     unfused: dict[Swap, None] = field(default_factory=dict)
 
 
-def _fusable(layer: mx.gluon.Block) -> tuple[str, Callable[[Any], Method]] | None:
-    """Returns the method of the layer that could be fused, and what makes its stand-in."""
+def _fusable(layer: mx.gluon.Block) -> dict[str, Callable[[Any], Method]]:
+    """Returns the layer's methods that could be fused, each with what makes its stand-in."""
+    if isinstance(layer, cells.STEPPED):
+        return {"unroll": cells.fused_unroll, "forward": cells.fused_step}
     if isinstance(layer, mx.gluon.rnn.RecurrentCell):
         has_weights = any(inner._reg_params for _, inner in layers(layer))
-        return ("unroll", cells.fused_unroll) if has_weights else None
+        return {"unroll": cells.fused_unroll} if has_weights else {}
     if encoders.is_encoder_cell(layer):
-        return "forward", encoders.fused_forward
-    if zoo.is_decoder(layer):
-        return "features", zoo.fused_features
-    return None
+        return {"forward": encoders.fused_forward}
+    return {"features": zoo.fused_features} if zoo.is_decoder(layer) else {}
 
 
 def _run(
@@ -82,13 +82,11 @@ def fusing(caller: Caller, task: str, mode: Mode) -> Iterator[Fusion]:
     with ExitStack() as stack:
         stack.enter_context(replaced(mx.sym.contrib, "foreach", _foreach))
         for path, layer in layers(caller.block):
-            if id(layer) not in inside or not (fusable := _fusable(layer)):
-                continue
-            name, make = fusable
-            if name not in vars(layer):  # a shared layer comes under several paths
-                line = Swap(
-                    type(layer).__name__, "" if layer is caller.block else path, swapped=True
-                )
-                vars(layer)[name] = StandIn(_run, layer, name, make, line, fusion, mode)
-                stack.callback(vars(layer).pop, name, None)
+            for name, make in _fusable(layer).items():
+                # A shared layer comes under several paths, and is lent its methods at the first.
+                if id(layer) in inside and name not in vars(layer):
+                    own_path = "" if layer is caller.block else path
+                    line = Swap(type(layer).__name__, own_path, swapped=True)
+                    vars(layer)[name] = StandIn(_run, layer, name, make, line, fusion, mode)
+                    stack.callback(vars(layer).pop, name, None)
         yield fusion
