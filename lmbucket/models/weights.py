@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from lmbucket.models.write_counts import is_copy_under_way, write_count, write_s
 
 Arrays = Mapping[str, np.ndarray]
 Parameter: TypeAlias = mx.gluon.Parameter
+_other_names: WeakKeyDictionary[Parameter, str] = WeakKeyDictionary()
 
 
 def parameter_paths(block: mx.gluon.Block, prefix: str = "") -> list[tuple[str, Parameter]]:
@@ -21,7 +23,9 @@ def parameter_paths(block: mx.gluon.Block, prefix: str = "") -> list[tuple[str, 
     # Gluon's own walk would rename the parameters of recurrent layers.
     attributes = block._reg_params
     paths = [(prefix + name, parameter) for name, parameter in attributes.items()]
-    for name, parameter in block.params.items():  # also those that no attribute holds
+    # Also those that no attribute holds. A cell's wrapper gives its base cell's as its own.
+    is_wrapper = isinstance(block, mx.gluon.rnn.ModifierCell)
+    for name, parameter in () if is_wrapper else block.params.items():
         if parameter not in attributes.values():
             paths.append((prefix + name.removeprefix(block.prefix), parameter))
     for name, child in block._children.items():
@@ -33,8 +37,13 @@ def named_parameters(block: mx.gluon.Block) -> dict[str, Parameter]:
     """Returns the parameters by path. A tied one stands once, under its first path."""
     first_names: dict[Parameter, str] = {}
     for name, parameter in parameter_paths(block):
-        first_names.setdefault(parameter, name)
+        first_names.setdefault(parameter, _other_names.get(parameter, name))
     return {name: parameter for parameter, name in first_names.items()}
+
+
+def rename(parameter: Parameter, name: str) -> None:
+    """Has `named_parameters` give this name in place of the parameter's path."""
+    _other_names[parameter] = name
 
 
 def weight_bytes(block: mx.gluon.Block) -> int:
@@ -202,6 +211,9 @@ def _fill(parameter: Parameter, values: Any) -> None:
     array = mx.nd.array(np.asarray(values), dtype=parameter.dtype)
     if parameter._data and isinstance(parameter._data[0], mx.np.ndarray):
         array = array.as_np_ndarray()
+    for copy in parameter._data or ():
+        if is_host(copy.context) and copy.stype == "default":
+            numpy_view(copy)  # MKLDNN may have left a filter in a layout that takes no values
     parameter.set_data(array)
     for copy in parameter.list_data():
         copy.wait_to_read()  # or the queue would hold a second copy of every weight

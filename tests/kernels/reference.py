@@ -22,7 +22,7 @@ def _sigmoid(values):
     return 0.5 + np.tanh(values / 2) / 2
 
 
-def _cell(cell, i2h, h2h, h, c=None):
+def cell_step(cell, i2h, h2h, h, c=None):
     if cell == "rnn":
         return [np.tanh(i2h + h2h)]
     if cell == "rnn_relu":
@@ -45,7 +45,7 @@ def recurrent(cell, inputs, places, weights, first):
         rows = places[0][tokens]
         i2h = inputs[tokens] @ weights["i2h_weight"].T + weights["i2h_bias"]
         h2h = state[0][rows] @ weights["h2h_weight"].T + weights["h2h_bias"]
-        after = _cell(cell, i2h, h2h, *(array[rows] for array in state))
+        after = cell_step(cell, i2h, h2h, *(array[rows] for array in state))
         if "h2r_weight" in weights:
             after[0] = after[0] @ weights["h2r_weight"].T
         for kept, listed, values in zip(state, outputs, after, strict=True):

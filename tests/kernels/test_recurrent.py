@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from lmbucket.kernels.gates import Gates
 from lmbucket.kernels.recurrent import GATES, PackedRecurrent
 from lmbucket.kernels.rows import drop_out
 from lmbucket.kernels.token_layout import TokenLayout
@@ -111,3 +112,22 @@ def test_saturated_gates_stay_finite(variant, cell):
     outputs = PackedRecurrent(cell).set_weights(weights).forward(layout, inputs)
     expected = reference.recurrent(cell, inputs, layout.places, weights, state)
     np.testing.assert_allclose(outputs, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "hidden"), [(1, 1), (3, 21), (40, 170)])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_one_steps_gates_match_a_plain_cell_and_its_finite_differences(variant, cell, rows, hidden):
+    rng = np.random.default_rng(hidden)
+    count = 2 if cell == "lstm" else 1
+    states, pulls = rng.normal(size=(2, count, rows, hidden)).astype(np.float32)
+    i2h, h2h = rng.normal(size=(2, rows, GATES[cell] * hidden)).astype(np.float32)
+
+    def plain(*arrays):
+        *states, i2h, h2h = arrays
+        return np.array(reference.cell_step(cell, i2h, h2h, *states))
+
+    gates = Gates(cell, states, i2h, h2h)
+    arrays = [*states, i2h, h2h]
+    np.testing.assert_allclose(gates.states, plain(*arrays), atol=1e-5)
+    gradients = [0 * states[0] if own is None else own for own in gates.backward(pulls)]
+    reference.assert_gradients(lambda *own: (plain(*own) * pulls).sum(), arrays, gradients, rng)

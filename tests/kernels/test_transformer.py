@@ -220,3 +220,24 @@ def test_the_number_of_threads_changes_no_bit(variant, precision, monkeypatch):
 def test_a_reach_outside_the_keys_is_refused(arguments):
     with pytest.raises(ValueError, match="each"):
         AttentionLayout(*(own and np.array(own) for own in arguments))
+
+
+@pytest.mark.parametrize("length", [1, 5, 19, 70])
+def test_a_mask_hides_keys_and_scales_weights_as_gluonnlps_does(variant, length):
+    rng = np.random.default_rng(length)
+    mask = rng.choice([0, 0, 0.5, 1], (length, length)).astype(np.float32)
+    mask[length // 2 :: 7] = 0  # these queries see nothing
+    *inputs, pull = rng.normal(size=(4, length, 6)).astype(np.float32)
+
+    def plain(queries, keys, values):
+        exponentials = np.exp(np.where(mask, queries @ keys.T / 6**0.5, -300))
+        return (exponentials / exponentials.sum(1, keepdims=True) * mask) @ values
+
+    attention, counts = Attention(1, Workspace()), np.array([length])
+    out = attention.forward(inputs, AttentionLayout(counts, counts, mask=mask), pull * np.nan)
+    np.testing.assert_allclose(out, plain(*np.array(inputs, float)), atol=1e-5)
+    gradients = [array * np.nan for array in inputs]
+    attention.backward(pull, gradients)
+    reference.assert_gradients(
+        lambda *own: (plain(*own) * pull).sum(), inputs, gradients, rng, floor=1e-4
+    )

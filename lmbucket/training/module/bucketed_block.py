@@ -25,7 +25,7 @@ from lmbucket.training.module.failures import block_failure, clear_pending_error
 from lmbucket.training.module.guards import LayoutError, check_lookup, keep_bias_gradients
 from lmbucket.training.module.notices import Notices
 from lmbucket.training.module.on_arrays import call_on_arrays, trial_call
-from lmbucket.training.module.parameters import any_deferred, deferred_names
+from lmbucket.training.module.parameters import any_deferred
 from lmbucket.training.module.passes import StockPass
 from lmbucket.training.module.python_state import PythonState, restoring_state, restoring_statistics
 from lmbucket.training.module.recording import Recording, record, recorded_route
@@ -51,13 +51,13 @@ class BucketedBlock:
         self.no_graph: dict[str, str] = {}  # by task, mode and way, why that way is closed
         self.parameters: dict[str, mx.gluon.Parameter] = {}
         self._layouts_tried: set[str] = set()  # by task
-        self._never_shaped: set[tuple[str, frozenset[str]]] = set()  # what a task's dry run left
         self._begin_with_parameters()
         self.refresh()
 
     def _begin_with_parameters(self) -> None:
         """The check runs in float32, since a tolerance for rounding could hide a wrong graph."""
         self.checked = Checked(self.caller, self.parameters)
+        self._shaped: set[tuple[str, bool]] = set()  # tasks and modes that have had a dry run
         uses_kernels = self.kernels is not False
         self._compiler = self._checking_compiler = Compiler(self.parameters, uses_kernels)
         if self.precision != "float32":
@@ -219,7 +219,7 @@ class BucketedBlock:
     def _recorded(self, part: Part, purpose: Purpose, seed: int | None, fuses: bool) -> Route:
         start = PythonState(self.caller.head(part.bucket.task))
         try:
-            recording = self._record(part, seed, fuses, start)
+            recording = self._record(part, seed, fuses)
             _require_no_samples(recording.samples, purpose)
             route = recorded_route(self._compiler, recording)
             compiler, training = self._checking_compiler, purpose.training
@@ -233,23 +233,17 @@ class BucketedBlock:
             start.restore()
             raise
 
-    def _record(self, part: Part, seed: int | None, fuses: bool, start: PythonState) -> Recording:
-        """Records the block's call. A parameter that has no values yet gets them from a dry run."""
-        deferred = deferred_names(self.parameters)
-        if deferred and (part.bucket.task, deferred) not in self._never_shaped:
+    def _record(self, part: Part, seed: int | None, fuses: bool) -> Recording:
+        use = part.bucket.task, seed is not None
+        if use not in self._shaped:  # only parameters that have values are recorded
             with hooks_set_aside(self.block):
-                self.initialize_deferred(part, seed is not None)
-            deferred = deferred_names(self.parameters)
-            self._never_shaped.add((part.bucket.task, deferred))
+                self.initialize_deferred(part, training=seed is not None)
+            self._shaped.add(use)
         if seed is not None:
             mx.random.seed((seed + 1) % 2**31)
         mode = Mode(seed, has_gradients=seed is not None)
         call = partial(call_on_arrays, self.caller)
-        recording = record(self.caller, call, self.parameters, part, mode, fuses)
-        if deferred_names(self.parameters) == deferred:
-            return recording
-        start.restore()  # this batch took another branch, to parameters that were not recorded
-        return self._record(part, seed, fuses, start)
+        return record(self.caller, call, self.parameters, part, mode, fuses)
 
     def _check_layout_on_arrays(self, part: Part) -> None:
         """Tries a few rows once, since a batch with as many rows as steps hides its axes."""

@@ -25,6 +25,7 @@ from lmbucket.training.module.job import digests, fit_job
 from lmbucket.training.module.parameters import any_deferred
 from lmbucket.training.module.saved_numbers import settings_of
 from lmbucket.training.module.settings import FitSettings
+from lmbucket.training.module.stored_names import keep_stored_names
 from lmbucket.training.module.task import dropout_seed, require_tasks
 from lmbucket.training.module.update import is_outdated, new_trainer
 from lmbucket.training.module.windows import using_begin_state
@@ -172,6 +173,8 @@ class BucketingModule:
         )
         for named in (self.loss, eval_metric):
             require_tasks(named, list(tasks_of(train)))
+        if settings.out is not None:
+            keep_stored_names(self.block, settings.out)
         evaluator = self._evaluator(initializer or mx.init.Xavier())
         self._bucketed.no_graph.clear()  # the block may have been mended
         self._bucketed.notices.begin_fit()

@@ -27,10 +27,6 @@ def has_fresh_gradient(parameter: mx.gluon.Parameter) -> bool:
     return parameter.grad_req != "null" and any(copy._fresh_grad for copy in parameter._data or ())
 
 
-def deferred_names(parameters: Parameters) -> frozenset[str]:
-    return frozenset(name for name, parameter in parameters.items() if parameter._deferred_init)
-
-
 def any_deferred(parameters: Parameters) -> bool:
     """Returns whether any parameter has no values yet, since it awaits its shape."""
     return any(parameter._deferred_init for parameter in parameters.values())

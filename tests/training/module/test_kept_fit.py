@@ -308,3 +308,27 @@ def windows_fit(out, stop):
 
     options = {"initializer": mx.init.Normal(1), "batch_end_callback": callback}
     return module.fit(data, num_epoch=2, optimizer="sgd", out=out, checkpoint_every=3, **options)
+
+
+def wrapped_cell_fit(out, stop):
+    def body(self, F, flow):
+        return self.decoder(self.cell.unroll(12, flow, None, "TNC", merge_outputs=True)[0])
+
+    data = BucketSentenceIter.from_corpus(TEXT, 2, [12])
+    module = BucketingModule(Hybrid(body, data.vocab_size, cell=rnn.ResidualCell(rnn.RNNCell(8))))
+
+    def callback(_):
+        if module.steps == stop:
+            raise Stop
+
+    options = {"initializer": mx.init.Normal(1), "batch_end_callback": callback}
+    return module.fit(data, num_epoch=2, out=out, checkpoint_every=2, **options)
+
+
+def test_a_paused_fit_that_has_gluons_names_for_a_wrapped_cell_resumes(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "own-wrapped-v1", tmp_path / "run")
+    rnn.RNNCell(1)  # so that Gluon's count of them is not the folder's
+    assert [epoch["nll"] for epoch in wrapped_cell_fit(folder, 1)] == pytest.approx(
+        [229.7308, 226.7386], rel=1e-5
+    )
+    assert load_model(folder).evaluate(TEXT)["tokens"] == 35
