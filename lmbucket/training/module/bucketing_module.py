@@ -46,9 +46,9 @@ class BucketingModule:
 
     The data is a DataIter, or a DataLoader or other iterable of batch-major `(*inputs, label)`.
 
-    On a CPU, the C kernels stand in for the operators that they can; `swaps` says which. A graph
+    On a CPU, the C kernels stand in for the layers that they can; `swaps` says which. A graph
     is used only once it has given plain Gluon's losses and gradients on a few rows.
-    `kernels=True` refuses a block that has no such graph, and False runs stock operators.
+    `kernels=True` refuses a block that cannot be traced, and False runs stock operators.
     `precision` is that of the kernels' matrix products, in fitting, scoring and predicting.
     `loss` is a Gluon loss, or a dict of them by task; it is the softmax's if left out.
     `invalid_label` marks padding for data that does not say what its own is. A label that equals
