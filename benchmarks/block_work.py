@@ -1,7 +1,6 @@
 """The batches on which both sides train the common blocks. Arrays are (batch, time)."""
 
 from collections.abc import Callable, Iterator
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -75,9 +74,13 @@ BLOCKS = list(_TASKS)
 
 
 class Work:
-    """One block's data. Sentences of nearly one length share a batch, so padding is rare."""
+    """One block's data. A training batch is padded to its longest sentence.
 
-    def __init__(self, corpora: str, block: str) -> None:
+    Its sentences come from a bucket of `bucket_width` lengths. At 1, padding is rare.
+    """
+
+    def __init__(self, corpora: str, block: str, bucket_width: int = 1) -> None:
+        self._bucket_width = bucket_width
         self._task = _TASKS[block]
         if self._task is _sentiment:
             self.words, (self._train, self._valid) = _read_sst2(corpora)
@@ -86,8 +89,8 @@ class Work:
 
     def training(self) -> Iterator[Batch]:
         generator = np.random.default_rng(0)
-        for _ in count():
-            for ids in sorted_batches(self._train, BATCH_SIZE, generator):
+        while True:
+            for ids in sorted_batches(self._train, BATCH_SIZE, generator, self._bucket_width):
                 yield self._task(ids.T, generator)
 
     def validation(self) -> list[Batch]:

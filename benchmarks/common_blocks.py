@@ -16,10 +16,10 @@ _ONEDNN = {
 }
 
 
-def compare_speed(corpora: str, blocks: list[str], rounds: int) -> None:
+def compare_speed(corpora: str, blocks: list[str], bucket_width: int, rounds: int) -> None:
     rows = []
     for block in blocks:
-        work = {"corpora": corpora, "block": block}
+        work = {"corpora": corpora, "block": block, "bucket_width": bucket_width}
         contestants = {"ours": (f"{_OURS}:training", work)}
         for onednn in _ONEDNN.get(block, ["none", "output"]):
             contestants[onednn] = f"{_PEER}:training", work | {"onednn": onednn}
@@ -45,11 +45,12 @@ def compare_learning(corpora: str, blocks: list[str], steps: int, seed: int) -> 
 def main() -> None:
     parser = harness.parser(__doc__, rounds=15)
     parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=BLOCKS)
+    parser.add_argument("--bucket-width", type=int, default=1)
     parser.add_argument("--steps", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.rounds:
-        compare_speed(arguments.corpora, arguments.blocks, arguments.rounds)
+        compare_speed(arguments.corpora, arguments.blocks, arguments.bucket_width, arguments.rounds)
     if arguments.steps:
         compare_learning(arguments.corpora, arguments.blocks, arguments.steps, arguments.seed)
 

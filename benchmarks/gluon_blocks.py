@@ -147,12 +147,12 @@ class _Served(mx.io.DataIter):
         return batch
 
 
-def _module(work: Work, block: str, **options: Any) -> BucketingModule:
-    return BucketingModule(BLOCKS[block](work.words), invalid_label=block_work.NO_LABEL, **options)
+def _module(work: Work, block: str, seed: int = 0) -> BucketingModule:
+    return BucketingModule(BLOCKS[block](work.words), invalid_label=block_work.NO_LABEL, seed=seed)
 
 
-def training(corpora: str, block: str, **options: Any) -> Iterator[int]:
-    work = Work(corpora, block)
+def training(corpora: str, block: str, bucket_width: int) -> Iterator[int]:
+    work = Work(corpora, block, bucket_width)
     done, wanted = SimpleQueue[int](), SimpleQueue[None]()
 
     def pause(place: Any) -> None:  # so that one call of fit can take turns with the others
@@ -160,7 +160,7 @@ def training(corpora: str, block: str, **options: Any) -> Iterator[int]:
         done.put(place.locals["batch"].tokens)
         wanted.get()
 
-    fit = partial(_module(work, block, **options).fit, batch_end_callback=pause, **_UPDATE)
+    fit = partial(_module(work, block).fit, batch_end_callback=pause, **_UPDATE)
     Thread(target=fit, args=[_Served(work.training())], daemon=True).start()
     while True:
         yield done.get()

@@ -28,11 +28,14 @@ def read_ptb(corpora: str, *splits: str) -> tuple[int, list[Sentences]]:
 
 
 def sorted_batches(
-    sentences: Sentences, size: int, generator: np.random.Generator | None = None
+    sentences: Sentences, size: int, generator: np.random.Generator | None = None, spread: int = 1
 ) -> Iterator[np.ndarray]:
-    """(time, batch) arrays of sentences of nearly one length: the least padding there can be."""
+    """(time, batch) arrays of sentences of nearly one length: the least padding there can be.
+
+    With a `generator`, lengths within `spread` of each other are shuffled together.
+    """
     lengths = np.array([len(sentence) for sentence in sentences])
-    order = np.argsort(lengths + (generator.random(len(lengths)) if generator else 0))
+    order = np.argsort(lengths // spread + (generator.random(len(lengths)) if generator else 0))
     starts = np.arange(0, len(order), size)
     for start in generator.permutation(starts) if generator else starts:
         members = order[start : start + size]

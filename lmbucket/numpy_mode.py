@@ -55,12 +55,12 @@ def converts_arrays(function: Function) -> Function:
 
 def as_classic(value: Any) -> Any:
     """Converts an array or symbol, or lists, tuples and dicts of them, to the classic classes."""
-    return _map_arrays(lambda array: array.as_nd_ndarray(), value)
+    return map_arrays(lambda array: array.as_nd_ndarray(), value)
 
 
 def as_np(value: Any) -> Any:
     """Converts an array or symbol, or lists, tuples and dicts of them, to `mx.np`'s classes."""
-    return _map_arrays(lambda array: array.as_np_ndarray(), value)
+    return map_arrays(lambda array: array.as_np_ndarray(), value)
 
 
 def in_current_mode(value: Any) -> Any:
@@ -116,13 +116,14 @@ def _classic_items(items: Iterator[Any]) -> Iterator[Any]:
             items.close()
 
 
-def _map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
+def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Converts each array or symbol in nested lists, tuples and dicts."""
     if isinstance(value, _CONVERTIBLE):
         return convert(value)
     if type(value) is dict:
-        return {name: _map_arrays(convert, member) for name, member in value.items()}
+        return {name: map_arrays(convert, member) for name, member in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_map_arrays(convert, member) for member in value)
+        return type(value)(map_arrays(convert, member) for member in value)
     return value
 
 

@@ -81,7 +81,7 @@ class Encoder(nn.Module):
 
 
 class Gnmt(nn.Module):
-    """The encoder reads the rare padding too: packed sequences would leave oneDNN's LSTM."""
+    """The encoder reads the padding too: packed sequences would leave oneDNN's LSTM."""
 
     def __init__(self, words: int) -> None:
         super().__init__()
@@ -170,8 +170,8 @@ def _steps(network: Network, work: Work) -> Iterator[int]:
         yield block_work.tokens_in(batch)
 
 
-def training(corpora: str, block: str, onednn: str) -> Iterator[int]:
-    work = Work(corpora, block)
+def training(corpora: str, block: str, bucket_width: int, onednn: str) -> Iterator[int]:
+    work = Work(corpora, block, bucket_width)
     return _steps(Network(block, work.words, onednn, seed=0), work)
 
 

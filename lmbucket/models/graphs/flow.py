@@ -36,7 +36,9 @@ class Mode(NamedTuple):
     def backward(
         self, heads: Sequence[NDArray], head_gradients: Sequence[NDArray] | None = None
     ) -> None:
-        mx.autograd.backward(heads, head_gradients, train_mode=self.seed is not None)
+        # A trial must not make autograd forget frozen arrays that a pass under way has used.
+        is_trial = self.seed is None
+        mx.autograd.backward(heads, head_gradients, retain_graph=is_trial, train_mode=not is_trial)
 
 
 @dataclass

@@ -40,6 +40,11 @@ def reached_nodes(graph: SymbolGraph, through_stops: bool = False) -> set[int]:
     return set(graph.upstream(graph.heads[:1], inputs_of))
 
 
+def gives_a_gradient(graph: SymbolGraph, names: Iterable[str]) -> bool:
+    """Returns whether any of the variables of these names gets a gradient."""
+    return not reached_nodes(graph).isdisjoint(map(graph.variables.get, names))
+
+
 def unreached_operators(graph: SymbolGraph, through_stops: bool = False) -> set[int]:
     """Returns the operators that the first output depends on, but that it gives no gradient."""
     unreached = set(graph.upstream(graph.heads[:1])) - reached_nodes(graph, through_stops)

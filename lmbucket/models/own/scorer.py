@@ -20,7 +20,7 @@ from lmbucket.errors import LmbucketError, log
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.kernels.native import Precision
 from lmbucket.kernels.rows import log_softmax
-from lmbucket.models.graphs.graph import specs_of
+from lmbucket.models.graphs.graph import ArraySpec, specs_of
 from lmbucket.models.graphs.kept import Kept
 from lmbucket.models.graphs.report import require_products_on_kernels
 from lmbucket.models.graphs.swaps.site import new_kernels
@@ -57,13 +57,16 @@ class GraphScorer(SteppingScorer):
         parameters = self._block._reg_params
         return {name: parameter.data(self._ctx) for name, parameter in parameters.items()}
 
+    def specs(self, rows: int, width: int) -> dict[str, ArraySpec]:
+        """Returns the shape and type of each of a graph's variables, for ids of this shape."""
+        return dict(specs_of(self._arrays())) | self.config.inputs.kinds(rows, width)
+
     def _new_plan(self, rows: int, width: int, gives_states: bool) -> Plan:
         graph = self._graphs.get(0) or self._graphs[width]
         if not gives_states:
             graph = graph.logits_alone
-        given = dict(specs_of(self._arrays())) | self.config.inputs.kinds(rows, width)
         try:
-            plan = Plan(graph, given, self._kernels)
+            plan = Plan(graph, self.specs(rows, width), self._kernels)
         except (LmbucketError, mx.MXNetError, KeyError) as error:
             raise LmbucketError(
                 f"the model's graph cannot take {rows} rows of {width} tokens ({error}); score "

@@ -8,27 +8,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from more_itertools import chunked
 
 from lmbucket.batching.language.held_out import BATCH_SIZE
-from lmbucket.models.graphs.graph import VARIABLE, SymbolGraph
+from lmbucket.models.graphs.graph import VARIABLE, Entry, SymbolGraph
 from lmbucket.models.graphs.kept import CannotKeep, Kept, Memory
 from lmbucket.models.graphs.padding import KNOWN_OPERATORS
 from lmbucket.randomness import keyed_generator
 
-# Operators that cannot tell how far into its text a token is.
-_WITHOUT_POSITIONS = KNOWN_OPERATORS | {
-    VARIABLE,
-    "Embedding",
-    "RNN",
-    "_rnn_param_concat",
-    "_zeros",
-    "zeros_like",
-    "broadcast_axis",
-}
+# Operators that cannot tell how far into its text a token is, unless they work along time.
+_WITHOUT_POSITIONS = KNOWN_OPERATORS | {VARIABLE, "Embedding", "RNN", "_rnn_param_concat", "_zeros"}
+_WITHOUT_POSITIONS |= {"zeros_like", "broadcast_axis"}
+# For those that work along an axis, the setting that names it and its default.
+_AXES = {"Concat": ("dim", 1), "SliceChannel": ("axis", 1)}
+_AXES |= dict.fromkeys(["slice_axis", "softmax", "log_softmax", "LayerNorm"], ("axis", -1))
 _TRIAL_STEPS = 4
 _NOTHING: Memory = {}
 
@@ -123,11 +120,28 @@ class KeptTexts:
         """Returns the cheapest way that passes the trial. Carried states go `window` at a time."""
         carries = self._scorer.config.carries
         ways = [] if carries else [Way.IN_PLACE]  # which would begin each window afresh
-        if 0 in graphs and {node.op for node in graphs[0].nodes} <= _WITHOUT_POSITIONS:
+        if 0 in graphs and self._is_without_positions(graphs[0].logits_alone):
             ways.insert(0, Way.NEW_TOKENS)
         # The longer text grows past the end of a width.
         lengths = 1, (window if carries else self._scorer.width(2)) - _TRIAL_STEPS // 2
         return next((way for way in ways if self._agrees(way, lengths)), Way.READ_AGAIN)
+
+    def _is_without_positions(self, graph: SymbolGraph) -> bool:
+        """Returns whether earlier tokens reach a later one through the RNN operators alone."""
+        if not {node.op for node in graph.nodes} <= _WITHOUT_POSITIONS:
+            return False
+        specs = partial(self._scorer.specs, self._scorer.config.rows or 2)
+        shorter, longer = (graph.infer(specs(width))[0] for width in (1, 2))
+
+        def values_read(number: int) -> Sequence[Entry]:
+            return () if graph.nodes[number].op == "zeros_like" else graph.nodes[number].inputs
+
+        for node in map(graph.nodes.__getitem__, graph.upstream(graph.heads, values_read)):
+            if node.op in _AXES:
+                axis = node.setting(*_AXES[node.op])
+                if any(shorter[entry][axis] != longer[entry][axis] for entry in node.inputs):
+                    return False
+        return True
 
     def _agrees(self, way: Way, lengths: Sequence[int]) -> bool:
         generator = keyed_generator(0, "stepping")

@@ -1,33 +1,29 @@
-"""The first-run check: a graph must give plain Gluon's losses and gradients on a few real rows.
+"""The first-run check: a graph must give plain Gluon's losses and gradients on a real batch.
 
 Both run in the mode of prediction, so nothing is dropped and no statistic moves. Both write to the
 parameters' own gradient arrays, and only a thin sketch of each gradient is kept to compare.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.devices import on_host, upload
 from lmbucket.models.graphs.flow import Mode
-from lmbucket.models.graphs.gradient_paths import unreached_operators
 from lmbucket.models.graphs.graph import SymbolGraph
 from lmbucket.numpy_mode import as_classic
 from lmbucket.randomness import keyed_generator
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.blame import differs
+from lmbucket.training.module.blame import ITS_OUTPUT, differs
 from lmbucket.training.module.calling import Caller
-from lmbucket.training.module.failures import clear_pending_error
-from lmbucket.training.module.guards import LayoutError
+from lmbucket.training.module.compiling import Compiler
 from lmbucket.training.module.losses import LabelLoss
-from lmbucket.training.module.on_arrays import trial_call
 from lmbucket.training.module.parameters import Parameters, raw_data, zero_gradient
-from lmbucket.training.module.passes import BlockPass, StockPass
-from lmbucket.training.module.python_state import PythonState, restoring_state, restoring_statistics
+from lmbucket.training.module.passes import BlockPass
 from lmbucket.training.module.tracing import NoGraph
 
 _ROWS = 3
@@ -49,7 +45,7 @@ class Purpose:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class Outcome:
     values: list[np.ndarray]  # the losses or the outputs, and then the states
     gradients: dict[str, np.ndarray]
 
@@ -82,91 +78,30 @@ def few_rows(part: Part) -> Part:
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A way through a block that is to be checked. Each `Start` takes any rows of the part."""
-
-    graph: SymbolGraph
-    fast: Start
-    stock: Start  # through the block's plain graph, on stock operators
-    blame: Callable[[Part], str]  # names the first layer at which `fast` differs
-    python_state: PythonState | None  # the block's, from before the graph was made
-    samples: bool
-    runs_python: bool = False  # for each batch, so that what the Python writes is not lost
-    holds_all: bool = True  # whether the graph has all that the block computes
-
-
-@dataclass(frozen=True)
-class Check:
-    """Compares a candidate with the block on arrays."""
+class Check(ABC):
+    """Compares a graph on the kernels with plain Gluon. `compiler` is one for float32."""
 
     caller: Caller
-    parameters: Parameters
-    candidate: Candidate
+    compiler: Compiler
+    graph: SymbolGraph
     purpose: Purpose
 
     def __call__(self, part: Part) -> None:
         """Raises NoGraph, with the layer that is the cause, unless the two agree."""
         with self._gradients_set_aside(part.ctx):
-            try:
-                self._compare(few_rows(part))
-                return
-            except (LayoutError, _Disagreement):
-                raise
-            except Exception:  # the block may have its number of rows built in
-                clear_pending_error()
-            self._compare(part, is_last_try=True)
+            self._compare(part)
 
-    def _compare(self, part: Part, is_last_try: bool = False) -> None:
-        try:
-            expected = self._on_arrays(part)
-        except (LayoutError, _Disagreement):
-            raise
-        except Exception:
-            if not is_last_try:
-                raise
-            # It was written for symbols alone, so its plain form is its graph on stock operators.
-            clear_pending_error()
-            expected = self._outcome(self.candidate.stock, part)
-        try:
-            actual = self._outcome(self.candidate.fast, part)
-        except Exception as error:
-            if not is_last_try:
-                raise
-            clear_pending_error()
-            raise _Disagreement(f"its graph fails where its arrays do not ({error})") from error
-        self._require_same(actual, expected, part)
+    @abstractmethod
+    def _compare(self, part: Part) -> None: ...
 
-    def _on_arrays(self, part: Part) -> _Outcome:
-        head = self.caller.head(part.bucket.task)
-        call = partial(trial_call, self.caller, training=self.purpose.training)
-        backward = self.purpose.training and not self._could_crash_on_arrays()
-        with (
-            restoring_state(head, self.candidate.python_state),
-            restoring_statistics(head) as written,
-        ):
-            outcome = self._outcome(partial(StockPass, call=call), part, backward)
-        if written and not self.candidate.runs_python:
-            raise _Disagreement(f"its Python writes to {written[0]}")
-        if self.purpose.training and not backward:
-            stock = self.candidate.stock
-            return _Outcome(outcome.values, self._outcome(stock, part).gradients)
-        return outcome
+    def _first_layer_that_differs(self, part: Part) -> str:
+        return ITS_OUTPUT
 
-    def _could_crash_on_arrays(self) -> bool:
-        """Returns whether a backward pass on arrays could crash, as `gradient_paths` describes.
-
-        On arrays, only `stop_gradient` can be made safe.
-        """
-        graph = self.candidate.graph
-        unreached = unreached_operators(graph, through_stops=True)
-        sources = set(graph.upstream((number, 0) for number in unreached))
-        return not sources.isdisjoint(map(graph.variables.get, self._learned()))
-
-    def _outcome(self, start: Start, part: Part, backward: bool = True) -> _Outcome:
+    def _outcome(self, start: Start, part: Part, backward: bool = True) -> Outcome:
         purpose = self.purpose
         learned = self._learned() if purpose.training and backward else {}
         _clear_gradients(learned, part.ctx)
-        if self.candidate.samples:  # the step reseeds it afterwards
+        if self.graph.samples:  # the step reseeds it afterwards
             mx.random.seed(0)
         run = start(part, Mode(None, bool(learned)))
         if purpose.loss is None:
@@ -174,29 +109,29 @@ class Check:
         else:
             output_hook = (lambda *_: None) if purpose.shows_outputs else None
             first = run.losses(purpose.loss, 1 / max(1, part.real.sum()), output_hook)
-        values = [on_host(array) for array in (first, *run.states[: part.carried_states])]
+        values = [on_host(array) for array in (first, *run.states[: len(self.graph.heads) - 1])]
         sketches = {name: _sketch(parameter.grad(part.ctx)) for name, parameter in learned.items()}
-        return _Outcome(values, sketches)
+        return Outcome(values, sketches)
 
-    def _require_same(self, actual: _Outcome, expected: _Outcome, part: Part) -> None:
+    def _require_same(self, actual: Outcome, expected: Outcome, part: Part) -> None:
         counts_differ = len(actual.values) != len(expected.values)
         if counts_differ or any(map(differs, actual.values, expected.values)):
-            cause = self.candidate.blame(part)
-            raise _Disagreement(f"its graph gives other results than plain Gluon, from {cause} on")
+            cause = self._first_layer_that_differs(part)
+            raise Disagreement(f"its graph gives other results than plain Gluon, from {cause} on")
         norms = [np.linalg.norm(sketch) for sketch in expected.gradients.values()]
         floor = _ROUNDING_OF_ZERO * float(np.linalg.norm(norms))
         # A wrong gradient spoils those before it, so the last one in the graph is the cause.
-        places = self.candidate.graph.variables
+        places = self.graph.variables
         for name in sorted(actual.gradients, key=lambda name: -places.get(name, -1)):
             if differs(
                 actual.gradients[name], expected.gradients[name], _GRADIENT_TOLERANCE, floor
             ):
-                raise _Disagreement(f"its graph gives {name} another gradient than plain Gluon")
+                raise Disagreement(f"its graph gives {name} another gradient than plain Gluon")
 
     def _learned(self) -> Parameters:
         return {
             name: parameter
-            for name, parameter in self.parameters.items()
+            for name, parameter in self.compiler.parameters.items()
             if parameter.grad_req != "null" and parameter._data is not None
         }
 
@@ -218,7 +153,7 @@ class Check:
                 raw_data(learned[name], ctx)._fresh_grad = True
 
 
-class _Disagreement(NoGraph):
+class Disagreement(NoGraph):
     pass
 
 

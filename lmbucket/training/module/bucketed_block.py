@@ -17,8 +17,7 @@ from lmbucket.models.graphs.report import Swap
 from lmbucket.models.weights import named_parameters
 from lmbucket.training.module.agreement import Purpose, few_rows
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.calling import Caller, hooks_set_aside
-from lmbucket.training.module.candidates import recorded_candidate, traced_candidate
+from lmbucket.training.module.calling import Caller
 from lmbucket.training.module.checked import Checked
 from lmbucket.training.module.compiling import Compiler, Route, whole_block
 from lmbucket.training.module.failures import block_failure, clear_pending_error
@@ -29,6 +28,8 @@ from lmbucket.training.module.parameters import any_deferred
 from lmbucket.training.module.passes import StockPass
 from lmbucket.training.module.python_state import PythonState, restoring_state, restoring_statistics
 from lmbucket.training.module.recording import Recording, record, recorded_route
+from lmbucket.training.module.recording_check import RecordingCheck
+from lmbucket.training.module.trace_check import TraceCheck
 from lmbucket.training.module.tracing import NoGraph, Trace, Tracer
 
 
@@ -56,7 +57,7 @@ class BucketedBlock:
 
     def _begin_with_parameters(self) -> None:
         """The check runs in float32, since a tolerance for rounding could hide a wrong graph."""
-        self.checked = Checked(self.caller, self.parameters)
+        self.checked = Checked(self.parameters)
         self._shaped: set[tuple[str, bool]] = set()  # tasks and modes that have had a dry run
         uses_kernels = self.kernels is not False
         self._compiler = self._checking_compiler = Compiler(self.parameters, uses_kernels)
@@ -149,9 +150,8 @@ class BucketedBlock:
             if route := self._first_open(key, partial(self._recorded, part, purpose, seed), fuses):
                 if self._hybridize:
                     self.notices.warn_once(f"the block runs on arrays, because {reason}")
-                self.notices.swaps[Swap("the block's Python", "", swapped=False, reason=reason)] = (
-                    None
-                )
+                line = Swap("the block's Python", "", swapped=False, reason=reason)
+                self.notices.swaps[line] = None
                 return route
             if self.no_graph[key] != reason:
                 reason = f"{reason}, and {self.no_graph[key]}"
@@ -169,6 +169,8 @@ class BucketedBlock:
                 return way(fuses=True)
             except NoGraph as error:
                 self.no_graph[fused_key] = str(error)
+                if error.is_without_fusion:
+                    self.no_graph[key] = str(error)
         if key in self.no_graph:
             return None
         try:
@@ -207,11 +209,12 @@ class BucketedBlock:
             assert route.lookups is not None
             for table, size, ids in route.lookups(part.inputs):
                 check_lookup(part, partial(str, table), size, ids)
-            compiler, training = self._checking_compiler, purpose.training
-            candidate = partial(traced_candidate, self.tracer, compiler, graph, trace, training)
-            self.checked.require(graph, route, part, purpose, candidate)
+            compiler = self._checking_compiler
+            check = TraceCheck(self.caller, compiler, graph, purpose, trace, self.tracer)
+            self.checked.require(check, route, part)
             return replace(route, unfused_layers=list(trace.fusion.unfused))
-        except NoGraph:
+        except NoGraph as failure:
+            failure.is_without_fusion = not trace.fusion.fused
             if trace.start is not None:  # its Python is about to run again
                 trace.start.restore()
             raise
@@ -220,13 +223,11 @@ class BucketedBlock:
         start = PythonState(self.caller.head(part.bucket.task))
         try:
             recording = self._record(part, seed, fuses)
-            _require_no_samples(recording.samples, purpose)
+            graph = recording.graph
+            _require_no_samples(graph.samples, purpose)
             route = recorded_route(self._compiler, recording)
-            compiler, training = self._checking_compiler, purpose.training
-            candidate = partial(
-                recorded_candidate, self.caller, compiler, recording, start, training
-            )
-            self.checked.require(recording.graph, route, part, purpose, candidate)
+            check = RecordingCheck(self.caller, self._checking_compiler, graph, purpose, recording)
+            self.checked.require(check, route, part, is_whole=not recording.learned_data)
             return route
         except NoGraph:
             clear_pending_error()
@@ -236,14 +237,12 @@ class BucketedBlock:
     def _record(self, part: Part, seed: int | None, fuses: bool) -> Recording:
         use = part.bucket.task, seed is not None
         if use not in self._shaped:  # only parameters that have values are recorded
-            with hooks_set_aside(self.block):
-                self.initialize_deferred(part, training=seed is not None)
+            self.initialize_deferred(part, training=seed is not None)
             self._shaped.add(use)
         if seed is not None:
             mx.random.seed((seed + 1) % 2**31)
         mode = Mode(seed, has_gradients=seed is not None)
-        call = partial(call_on_arrays, self.caller)
-        return record(self.caller, call, self.parameters, part, mode, fuses)
+        return record(self.caller, self.parameters, part, mode, fuses)
 
     def _check_layout_on_arrays(self, part: Part) -> None:
         """Tries a few rows once, since a batch with as many rows as steps hides its axes."""

@@ -53,24 +53,6 @@ def forward_hooks(
         yield
 
 
-@contextmanager
-def hooks_set_aside(block: Block) -> Iterator[None]:
-    """Keeps the user's forward hooks from seeing a trial."""
-    tables = [
-        table
-        for _, layer in layers(block)
-        for table in (layer._forward_pre_hooks, layer._forward_hooks)
-    ]
-    hooks = [dict(table) for table in tables]
-    try:
-        for table in tables:
-            table.clear()
-        yield
-    finally:
-        for table, own_hooks in zip(tables, hooks, strict=True):
-            table.update(own_hooks)
-
-
 def _signature(block: Block) -> inspect.Signature:
     """Returns the signature of a call of the block, without `F` and Gluon's parameters."""
     if type(block).__call__ is not Block.__call__:

@@ -1,7 +1,8 @@
 """An NDArray whose values are not worked out until something reads them."""
 
+import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,33 +12,41 @@ from lmbucket.models.graphs.graph import ArraySpec, Entry
 _BLOCK_GRAD = mx.nd.BlockGrad  # which is replaced while a block runs on arrays
 
 
-class DeferredArray(mx.nd.NDArray):
-    """The `entry` of a recording. It knows its shape, type and context without any values.
+class Place(NamedTuple):
+    recorder: Any
+    entry: Entry
+    spec: ArraySpec
 
-    All of MXNet's Python reaches an array's memory through `handle`. Asking for that makes the
-    recording catch up, and from then on this is only another name for its `value`.
+
+class DeferredArray(mx.nd.NDArray):
+    """An entry of a recording. It knows its shape, type and context without any values.
+
+    All of MXNet's Python reaches an array's memory through `handle`, and asking for that makes the
+    recording catch up. Once it has values it turns into a plain NDArray, since MXNet tests for
+    that very class. That allows no attributes of its own, so `writable` holds its `Place`.
     """
 
-    def __init__(
-        self, recorder: Any, entry: Entry, spec: ArraySpec, value: NDArray | None = None
-    ) -> None:
-        self.recorder = recorder
-        self.entry = entry
-        self.spec = spec
-        self.value = value
-        self.writable = True
-        self._context = recorder.ctx
+    __slots__ = ()
+
+    def __init__(self, place: Place) -> None:
+        self.writable = place  # type: ignore[misc]  # the slot is NDArray's
 
     def __del__(self) -> None:
-        """The memory belongs to `value`."""
+        """It owns no memory."""
 
-    def resolve(self, value: NDArray) -> None:
-        self.value, self.recorder = value, None
+    @property
+    def place(self) -> Place:
+        return self.writable
+
+    def become(self, value: NDArray) -> None:
+        """Turns into another name for the array, with its memory and its place in autograd."""
+        handle = ctypes.c_void_p()
+        mx.base.check_call(mx.base._LIB.MXShallowCopyNDArray(value.handle, ctypes.byref(handle)))
+        self.__class__ = NDArray
+        NDArray.__init__(self, handle)
 
     def computed(self) -> NDArray:
-        if self.recorder is not None:
-            self.recorder.compute()
-        return self.value
+        return self.place.recorder.value_of(self)
 
     @property
     def handle(self) -> Any:
@@ -45,15 +54,15 @@ class DeferredArray(mx.nd.NDArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.spec.shape
+        return self.place.spec.shape
 
     @property
     def dtype(self) -> Any:
-        return self.spec.dtype
+        return self.place.spec.dtype
 
     @property
     def context(self) -> mx.Context:
-        return self._context
+        return mx.Context(self.place.recorder.ctx)  # a new one, as `with` changes it
 
     @property
     def stype(self) -> str:
@@ -61,38 +70,42 @@ class DeferredArray(mx.nd.NDArray):
 
     # MXNet does these without an operator. Each is recorded as the operator that does the same.
 
-    def _as_operator(
-        self, operator: Callable[[], NDArray], method: Callable[[NDArray], NDArray]
-    ) -> NDArray:
-        if self.recorder is None:
-            return method(self.value)
-        return self.recorder.defer_method(self, operator, method)
+    def _view(self, operator: Callable[[], NDArray], view: Callable[[NDArray], NDArray]) -> NDArray:
+        return self.place.recorder.defer_view(self, operator, view)
 
     def reshape(self, *shape: Any, **settings: Any) -> NDArray:
         given: Any = shape[0] if len(shape) == 1 else shape or settings.get("shape")
         sizes = tuple(map(int, np.atleast_1d(given)))
-        return self._as_operator(
+        return self._view(
             lambda: mx.nd.reshape(self, sizes, reverse=settings.get("reverse", False)),
             lambda array: array.reshape(*shape, **settings),
         )
 
     def _slice(self, start: int | None, stop: int | None) -> NDArray:
-        return self._as_operator(
-            lambda: mx.nd.slice_axis(self, 0, start or 0, stop),
+        begin, end, _ = slice(start, stop).indices(len(self))
+        return self._view(
+            lambda: mx.nd.slice_axis(self, 0, begin, end),
             lambda array: array._slice(start, stop),
         )
 
     def _at(self, index: int) -> NDArray:
-        position = range(len(self))[index]
-        row = self._slice(position, position + 1)
-        return row.reshape(self.shape[1:] or (1,))
+        position, shape = range(len(self))[index], self.shape
+        return self._slice(position, position + 1).reshape(shape[1:] or (1,))
 
-    def _basic_indexing_slice_is_contiguous(self, *arguments: Any) -> bool:
-        """Whether an index gives a view, and not the result of the slice operator."""
-        return self.recorder is None and NDArray._basic_indexing_slice_is_contiguous(*arguments)
+    def _get_nd_basic_indexing(self, key: tuple[Any, ...]) -> NDArray:
+        part = super()._get_nd_basic_indexing(key)
+        if isinstance(part, DeferredArray):  # which is a reshape of a slice
+            tape = self.place.recorder.tape
+            ((sliced, _),) = tape.calls[part.place.entry[0]].inputs
+            tape.run_as_view(sliced, lambda array: array[key])
+        return part
+
+    def _basic_indexing_slice_is_contiguous(self, *_: Any) -> bool:
+        """Has an index go through the slice operator."""
+        return False
 
     def detach(self) -> NDArray:
-        return self._as_operator(lambda: _BLOCK_GRAD(self), lambda array: array.detach())
+        return self._view(lambda: _BLOCK_GRAD(self), lambda array: array.detach())
 
     def copy(self) -> NDArray:
         return mx.nd.identity(self)
@@ -102,7 +115,5 @@ class DeferredArray(mx.nd.NDArray):
             return self
         return mx.nd.cast(self, dtype)
 
-
-def is_deferred(array: NDArray) -> bool:
-    """Returns whether reading the array would make a recording catch up."""
-    return isinstance(array, DeferredArray) and array.recorder is not None
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.computed()[key] = value

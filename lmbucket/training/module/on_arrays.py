@@ -11,14 +11,14 @@ from lmbucket.backend import NDArray, mx
 from lmbucket.models.graphs.graph import INLINED
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.calling import Block, Caller
-from lmbucket.training.module.deferred import is_deferred
+from lmbucket.training.module.deferred import DeferredArray
 from lmbucket.training.module.guards import check_layout, check_lookup
 from lmbucket.training.module.patching import replaced
 from lmbucket.training.module.python_state import layers
 
 
 @contextmanager
-def _unhybridized(block: Block) -> Iterator[None]:
+def unhybridized(block: Block) -> Iterator[None]:
     """Gluon's own cached graphs lose gradients, so a hybridized layer does without its graph."""
     active = [layer for _, layer in layers(block) if getattr(layer, "_active", False)]
     for _, layer in layers(block):
@@ -38,7 +38,7 @@ def _unhybridized(block: Block) -> Iterator[None]:
 def _ids_checked(block: Block, part: Part) -> Iterator[None]:
     def checked(lookup: Callable[..., NDArray]) -> Callable[..., NDArray]:
         def call(data: NDArray, weight: NDArray, *arguments: Any, **settings: Any) -> NDArray:
-            if not is_deferred(data):  # as in a traced graph, ids made by the block go unread
+            if not isinstance(data, DeferredArray):  # as in a traced graph, such ids go unread
                 check_lookup(part, lambda: _name_of(block, weight), len(weight), data.asnumpy())
             return lookup(data, weight, *arguments, **settings)
 
@@ -75,7 +75,7 @@ def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[
         check_layout(part, name, layer._layout, inputs[0].shape)
 
     with ExitStack() as stack:
-        stack.enter_context(_unhybridized(head))
+        stack.enter_context(unhybridized(head))
         for name, layer in layers(head):
             if isinstance(layer, mx.gluon.rnn.rnn_layer._RNNLayer):
                 stack.callback(layer.register_forward_pre_hook(partial(see_layer, name)).detach)

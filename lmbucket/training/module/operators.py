@@ -13,7 +13,7 @@ from lmbucket.models.graphs.graph import ArraySpec, Node, SymbolGraph, input_nam
 # A symbol must be told how many inputs these have. An operator written in Python may do anything.
 _WITH_COUNTED_INPUTS = ("Concat", "stack", "add_n", "_rnn_param_concat")
 _NEVER_DEFERRED = ("Custom", "cast_storage")
-_new_symbol = mx.symbol.register._symbol_creator
+new_symbol = mx.symbol.register._symbol_creator
 
 
 class Operator(NamedTuple):
@@ -50,7 +50,7 @@ def describe(
     given = dict(zip(input_names(len(inputs)), inputs, strict=True))
     variables = [mx.sym.var(variable) for variable in given]
     try:
-        symbol = _new_symbol(handle, variables, None, keys, texts, name, is_np_op=False)
+        symbol = new_symbol(handle, variables, None, keys, texts, name, is_np_op=False)
         graph = SymbolGraph.of(symbol)
         if list(graph.variables) != list(given):
             return None

@@ -1,4 +1,4 @@
-"""Records the operators that a block calls on arrays as a graph, in place of running them.
+"""Records the operators that a block calls on arrays, in place of running them.
 
 Only what depends on a parameter is put off. Masks, lengths and whatever else follows from the data
 alone are worked out at once, so the block's Python may read them. If it reads any other value,
@@ -7,34 +7,27 @@ there. So the kernels get whatever comes after the block's last such read.
 """
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any
 
 from lmbucket.backend import NDArray, mx
 from lmbucket.models.graphs.flow import Mode
-from lmbucket.models.graphs.graph import SAMPLERS, VARIABLE, ArraySpec, Entry, Node
-from lmbucket.models.graphs.report import Swap, work_of
+from lmbucket.models.graphs.graph import VARIABLE, ArraySpec, Entry, Node
 from lmbucket.models.write_counts import write_count
+from lmbucket.numpy_mode import map_arrays
 from lmbucket.training.module.calling import flattened
-from lmbucket.training.module.deferred import DeferredArray, is_deferred
-from lmbucket.training.module.operators import Operator, describe, operator_name
+from lmbucket.training.module.deferred import DeferredArray, Place
+from lmbucket.training.module.operators import Operator, describe
 from lmbucket.training.module.parameters import Parameters, raw_data
 from lmbucket.training.module.patching import replaced
+from lmbucket.training.module.tape import Call, LayerCall, Tape
 
 _OPERATORS = mx.ndarray.register  # each of mx.nd's operators calls its `_imperative_invoke`
 _invoke = _OPERATORS._imperative_invoke
-_READS_VALUES = "the block's Python reads values that follow from it"
-
-
-class Call(NamedTuple):
-    """A node of a recording. `run` takes its inputs' values, or for a variable gives its own."""
-
-    operator: Operator
-    inputs: tuple[Entry, ...]
-    run: Callable[..., Any]
+_set_item = NDArray.__setitem__
+_AN_ARRAY = mx.sym.var("array")  # marks an array's place among a layer's arguments
 
 
 def _variable(name: str, array: NDArray) -> Call:
@@ -42,33 +35,27 @@ def _variable(name: str, array: NDArray) -> Call:
     return Call(Operator(Node(VARIABLE, name), (spec,), f"{name} {spec}"), (), lambda: array)
 
 
+def _assign(array: NDArray, key: Any, value: Any) -> None:
+    """Stands in for NDArray's own, which takes values only from its very class."""
+    _set_item(array, key, value.computed() if isinstance(value, DeferredArray) else value)
+
+
 class Recorder:
-    """Records one call, which is made in this `mode`.
+    """Records one call of a block, which is made in this `mode`."""
 
-    `before_computing` is called whenever MXNet is about to catch up, and may raise.
-    """
-
-    def __init__(
-        self,
-        parameters: Parameters,
-        ctx: mx.Context,
-        mode: Mode,
-        before_computing: Callable[[], None],
-    ) -> None:
+    def __init__(self, parameters: Parameters, ctx: mx.Context, mode: Mode) -> None:
         self.ctx = ctx
-        self.calls: list[Call] = []  # a variable without a name is an array that was given
-        self._before_computing = before_computing
-        self.has_computed = False  # whether autograd may know anything of the parameters
-        self.computed: list[Swap] = []  # what MXNet has run in catching up
-        self.samples = False  # whether random numbers were drawn, other than for dropout
+        self.tape = Tape()
+        self.first_waiting = 0  # MXNet has run the calls before this one
         self._mode = mode
         self._parameters = {
             name: parameter for name, parameter in parameters.items() if parameter._data
         }
         self._parameter_entries: dict[int, Entry] = {}  # by the id of its array
         self._given: dict[tuple[int, int], tuple[Entry, NDArray]] = {}  # by id and write count
-        self._waiting: WeakValueDictionary[Entry, DeferredArray] = WeakValueDictionary()
-        self._first_waiting = 0
+        self._waiting: list[DeferredArray] = []
+        self._is_catching_up = False
+        self._is_in_fused_layer = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -79,58 +66,68 @@ class Recorder:
         try:
             for name, parameter in self._parameters.items():
                 array, copies = raw_data(parameter, self.ctx), parameter._data
-                entry = self._parameter_entries[id(array)] = self._add(_variable(name, array))
-                deferred = DeferredArray(self, entry, self.spec_of(entry), array)
-                lent.append((parameter, copies, deferred))
+                entry = self._parameter_entries[id(array)] = (
+                    self.tape.add(_variable(name, array)),
+                    0,
+                )
+                deferred = self._deferred(entry)
+                lent.append((parameter, copies, deferred, array))
                 parameter._data = [deferred if copy is array else copy for copy in copies]
-            with replaced(_OPERATORS, "_imperative_invoke", self._invoke):
+            with (
+                replaced(_OPERATORS, "_imperative_invoke", self._invoke),
+                replaced(NDArray, "__setitem__", _assign),
+            ):
                 yield
         finally:
-            for parameter, copies, deferred in lent:
+            for parameter, copies, deferred, array in lent:
                 parameter._data = copies
-                deferred.resolve(deferred.value)
+                deferred.become(array)
             if was_collecting:
                 gc.enable()
 
-    def spec_of(self, entry: Entry) -> ArraySpec:
-        return self.calls[entry[0]].operator.outputs[entry[1]]
+    def _deferred(self, entry: Entry) -> DeferredArray:
+        return DeferredArray(Place(self, entry, self.tape.spec_of(entry)))
+
+    def _is_ours(self, array: NDArray) -> bool:
+        return isinstance(array, DeferredArray) and array.place.recorder is self
 
     def entry_of(self, array: NDArray) -> Entry:
         """Returns the array's entry. One that has values is copied, as the block may change it."""
-        if isinstance(array, DeferredArray):
-            if array.recorder is self:
-                return array.entry
-            array = array.computed()
+        if self._is_ours(array):
+            return array.place.entry
         if id(array) in self._parameter_entries:
             return self._parameter_entries[id(array)]
         key = id(array), write_count(array)
         if key not in self._given:
             with self._mode.scope():
-                copy = mx.nd.identity(array)
-            self._given[key] = self._add(_variable("", copy)), array  # which keeps its id in use
+                number = self.tape.add(_variable("", mx.nd.identity(array)))
+            self._given[key] = (number, 0), array  # which keeps its id in use
         return self._given[key][0]
 
     def held_arrays(self) -> list[DeferredArray]:
-        """Returns the deferred arrays that something still holds, such as a state of the block."""
-        if self._waiting:
-            gc.collect(0)
-        return [self._waiting[entry] for entry in sorted(self._waiting)]
+        """Returns the deferred arrays that something else still holds, such as a block's state.
 
-    def _add(self, call: Call) -> Entry:
-        self.calls.append(call)
-        return len(self.calls) - 1, 0
+        One that is a view of a parameter becomes that view now, and follows the parameter.
+        """
+        gc.collect(0)
+        arrays, self._waiting = [object(), *self._waiting], []
+        counts = list(map(sys.getrefcount, arrays))  # the first is that of one that nothing holds
+        for array, count in zip(arrays, counts, strict=True):
+            if count > counts[0]:
+                assert isinstance(array, DeferredArray)
+                if (view := self._view_of_parameter(array.place.entry)) is None:
+                    self._waiting.append(array)
+                else:
+                    array.become(view)
+        return list(self._waiting)
 
-    def _depends_on_parameters(self, array: NDArray) -> bool:
-        if isinstance(array, DeferredArray):
-            if array.recorder is self:
-                return True
-            array = array.value
-        return id(array) in self._parameter_entries
-
-    def _can_take(self, array: NDArray) -> bool:
-        if is_deferred(array):
-            return array.context == self.ctx
-        return array.stype == "default" and array.context == self.ctx and array.size > 0
+    def _view_of_parameter(self, entry: Entry) -> NDArray | None:
+        call = self.tape.calls[entry[0]]
+        if not call.is_view:
+            return call.run() if call.operator.node.name else None
+        source = self._view_of_parameter(call.inputs[0])
+        with mx.autograd.pause():
+            return None if source is None else call.run(source)
 
     def _invoke(
         self,
@@ -143,13 +140,13 @@ class Recorder:
         output_is_list: bool,
     ) -> Any:
         """Stands in for MXNet's own, with the same arguments."""
-        self.samples |= _is_sampler(handle)
         texts = tuple(map(str, values))
 
         def run(*inputs: NDArray) -> Any:
             return _invoke(handle, inputs, keys, texts, out, is_np_op, output_is_list)
 
-        if not any(map(self._depends_on_parameters, [*arrays, *flattened(out)])):
+        involved = arrays if out is None else [*arrays, *flattened(out)]
+        if self._is_catching_up or not any(map(self._depends_on_parameters, involved)):
             return run(*arrays)
         operator = None
         is_usual = out is None and not is_np_op and self._mode.holds()
@@ -157,57 +154,87 @@ class Recorder:
             specs = tuple(ArraySpec(array.shape, array.dtype) for array in arrays)
             operator = describe(handle, tuple(keys), texts, specs)
         if operator is None:
-            self.compute()
+            self._catch_up()
             return run(*arrays)
-        number, _ = self._add(Call(operator, tuple(map(self.entry_of, arrays)), run))
-        outputs = []
-        for output, spec in enumerate(operator.outputs):
-            outputs.append(DeferredArray(self, (number, output), spec))
-            self._waiting[number, output] = outputs[-1]
+        number = self.tape.add(Call(operator, tuple(map(self.entry_of, arrays)), run))
+        outputs = [self._deferred((number, output)) for output in range(len(operator.outputs))]
+        self._waiting += outputs
         return outputs if output_is_list or len(outputs) > 1 else outputs[0]
 
-    def defer_method(
+    def _depends_on_parameters(self, array: NDArray) -> bool:
+        return self._is_ours(array) or id(array) in self._parameter_entries
+
+    def _can_take(self, array: NDArray) -> bool:
+        if self._is_ours(array):
+            return True
+        return array.stype == "default" and array.context == self.ctx and array.size > 0
+
+    def defer_view(
         self,
         array: DeferredArray,
         operator: Callable[[], NDArray],
-        method: Callable[[NDArray], NDArray],
+        view: Callable[[NDArray], NDArray],
     ) -> NDArray:
-        """Records `operator`. If MXNet has to catch up, it calls `method` on the array instead,
-        which may give a view."""
-        result = operator()
-        if not isinstance(result, DeferredArray):
-            return method(array.computed())
-        self.calls[-1] = self.calls[-1]._replace(run=method)
+        """Records `operator`. Where MXNet runs it, it takes the `view` of the array instead."""
+        if not self._is_catching_up and isinstance(result := operator(), DeferredArray):
+            self.tape.run_as_view(result.place.entry[0], view)
+            return result
+        return view(self.value_of(array))
+
+    def call_layer(
+        self,
+        fused: Callable[..., Any],
+        plain: Callable[..., Any],
+        given: tuple[Any, dict[str, Any]],
+    ) -> Any:
+        """Records a fused layer's call, with `given` arguments and keywords.
+
+        Where MXNet runs it, it calls the plain layer instead.
+        """
+        if self._is_catching_up:
+            return plain(*given[0], **given[1])
+        inputs = list(map(self.entry_of, flattened([given[0], list(given[1].values())])))
+        nest = map_arrays(lambda _: _AN_ARRAY, given)  # the arrays themselves must not be held
+
+        def run(*arrays: NDArray) -> Any:
+            values = iter(arrays)
+            arguments, keywords = map_arrays(lambda _: next(values), nest)
+            return plain(*arguments, **keywords)
+
+        first, waiting = len(self.tape.calls), len(self._waiting)
+        self._is_in_fused_layer = True
+        try:
+            result = fused(*given[0], **given[1])
+        finally:
+            self._is_in_fused_layer = False
+        outputs = list(map(self.entry_of, flattened(result)))
+        # The plain layer gives no values to the arrays between its inputs and its outputs.
+        self._waiting[waiting:] = [
+            array for array in self._waiting[waiting:] if array.place.entry in outputs
+        ]
+        self.tape.layers[first] = LayerCall(len(self.tape.calls), inputs, outputs, run)
         return result
 
-    def compute(self) -> None:
-        """Has MXNet run all that was put off, and gives each deferred array its value."""
-        self._before_computing()
-        self.has_computed = True
-        first, self._first_waiting = self._first_waiting, len(self.calls)
-        values: dict[int, list[NDArray]] = {}
+    def value_of(self, array: NDArray) -> NDArray:
+        """Returns one of its arrays with values, once MXNet has run all that was put off."""
+        self._catch_up()
+        if isinstance(array, DeferredArray):  # it is a parameter's, which goes on being recorded
+            return self.tape.calls[array.place.entry[0]].run()
+        return array
 
-        def value_of(entry: Entry) -> NDArray:
-            number, output = entry
-            return values[number][output] if number in values else self.calls[number].run()
-
-        with self._mode.scope(), replaced(_OPERATORS, "_imperative_invoke", _invoke):
-            for number, call in enumerate(self.calls[first:], first):
-                if call.inputs:
-                    values[number] = flattened(call.run(*map(value_of, call.inputs)))
-                    self.computed.append(self._line_for(call))
-        for entry, array in list(self._waiting.items()):
-            array.resolve(value_of(entry))
-        self._waiting.clear()
+    def _catch_up(self) -> None:
+        if self._is_catching_up:
+            return
+        if self._is_in_fused_layer:
+            raise ValueError("a fused layer is given arrays that do not fit it")
+        self._is_catching_up = True
+        try:
+            with self._mode.scope():
+                value_of = self.tape.replay(self.first_waiting)
+            for array in self._waiting:
+                array.become(value_of(array.place.entry))
+        finally:
+            self._is_catching_up = False
+        self.first_waiting = len(self.tape.calls)
+        self._waiting = []
         self._given.clear()
-
-    def _line_for(self, call: Call) -> Swap:
-        node, (output, *_), _ = call.operator
-        work = work_of(node, [self.spec_of(entry).shape for entry in call.inputs], output.shape)
-        names = (self.calls[number].operator.node.name for number, _ in call.inputs[1:2])
-        return Swap(node.op, next(names, ""), swapped=False, reason=_READS_VALUES, work=work)
-
-
-@cache
-def _is_sampler(handle: int) -> bool:
-    return bool(SAMPLERS.fullmatch(operator_name(handle)))

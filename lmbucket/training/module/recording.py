@@ -1,11 +1,12 @@
 """A block's call on arrays as a graph, and a pass through that graph on the kernels."""
 
+import ctypes
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,18 +26,22 @@ from lmbucket.models.graphs.graph import (
     input_names,
 )
 from lmbucket.models.graphs.program import SWAPPABLE
-from lmbucket.models.graphs.report import Swap, merged
+from lmbucket.models.graphs.report import Swap, merged, work_of
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.calling import Caller
 from lmbucket.training.module.compiling import Compiler, Route
 from lmbucket.training.module.deferred import DeferredArray
 from lmbucket.training.module.layers.fusing import Fusion, fusing
 from lmbucket.training.module.losses import LabelLoss
+from lmbucket.training.module.on_arrays import call_on_arrays
 from lmbucket.training.module.operators import Operator
 from lmbucket.training.module.parameters import Parameters, raw_data
 from lmbucket.training.module.passes import Compiled, KernelPass, OutputHook
 from lmbucket.training.module.recorder import Recorder
+from lmbucket.training.module.tape import Tape
 from lmbucket.training.module.tracing import NoGraph
+
+_READS_VALUES = "the block's Python reads values that follow from it"
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,72 +71,82 @@ class RecordedGraph(SymbolGraph):
         return shapes, {entry: np.dtype(spec.dtype) for entry, spec in specs.items()}
 
 
+class Source(NamedTuple):
+    """Where a graph came from: a tape from its `first` call on, and each node's number there."""
+
+    tape: Tape
+    first: int
+    numbers: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Recording:
     """Its graph gives the logits, any states, and then the arrays that the block has `held` on to.
 
-    `part` has the arrays that the graph is given as its data. If MXNet had to catch up on the
-    recording, then `computed` says what it ran, and autograd knows how those arrays came about.
+    `part` has the arrays that the graph is given as its data. `learned_data` names those that
+    autograd can go back from, as it can from what MXNet has run in catching up.
     """
 
     graph: SymbolGraph
     part: Part
+    learned_data: frozenset[str]
     held: Sequence[DeferredArray]
     fusion: Fusion
-    computed: list[Swap] | None
-    samples: bool
-
-    @property
-    def learned_data(self) -> frozenset[str]:
-        """The names of the given arrays that may need a gradient."""
-        return frozenset(() if self.computed is None else input_names(len(self.part.data)))
+    source: Source
 
 
 def record(
-    caller: Caller,
-    call: Callable[[Part], list[NDArray]],
-    parameters: Parameters,
-    part: Part,
-    mode: Mode,
-    fuses: bool,
+    caller: Caller, parameters: Parameters, part: Part, mode: Mode, fuses: bool
 ) -> Recording:
-    """Records `call`, which runs the block on arrays. Raises NoGraph if that fails."""
-
-    def require_no_fused_layer() -> None:
-        if fusion.fused:  # MXNet cannot run them
-            raise NoGraph("the block's Python reads values that follow from them")
-
-    layers = fusing(caller, part.bucket.task, mode) if fuses else nullcontext(Fusion())
+    """Records the block's call on arrays. Raises NoGraph if that fails."""
+    recorder = Recorder(parameters, part.ctx, mode)
+    fusion = Fusion(mode, recorder.call_layer)
+    layers = fusing(caller, part.bucket.task, fusion) if fuses else nullcontext()
     try:
-        with mode.scope(), part.ctx, layers as fusion:
-            recorder = Recorder(parameters, part.ctx, mode, require_no_fused_layer)
-            with recorder.recording():
-                outputs = call(part)[: 1 + part.carried_states]
-                heads = list(map(recorder.entry_of, outputs))
-                del outputs
-                held = recorder.held_arrays()
-    except (NoGraph, LmbucketError):
+        with mode.scope(), part.ctx, layers, recorder.recording():
+            outputs = call_on_arrays(caller, part)[: 1 + part.carried_states]
+            heads = list(map(recorder.entry_of, outputs))
+            del outputs
+            held = recorder.held_arrays()
+    except LmbucketError:
         raise
     except Exception as error:
-        raise NoGraph(f"it fails as it is recorded, with {cause_of(error)}") from error
-    graph, data = _graph_of(recorder, [*heads, *(array.entry for array in held)])
-    computed = merged(recorder.computed) if recorder.has_computed else None
-    samples = recorder.samples or graph.samples
-    return Recording(graph, replace(part, data=data), held, fusion, computed, samples)
+        failure = NoGraph(f"it fails as it is recorded, with {cause_of(error)}")
+        failure.is_without_fusion = not fusion.fused
+        raise failure from error
+    heads += [array.place.entry for array in held]
+    tape = recorder.tape
+    live = SymbolGraph((), heads).upstream(heads, lambda number: tape.calls[number].inputs)
+    graph, data = _graph_of(tape, live, heads)
+    learned_data = frozenset(
+        input_name(number) for number, array in enumerate(data) if _has_history(array)
+    )
+    source = Source(tape, recorder.first_waiting, live)
+    return Recording(graph, replace(part, data=data), learned_data, held, fusion, source)
 
 
-def _graph_of(recorder: Recorder, heads: Sequence[Entry]) -> tuple[RecordedGraph, list[NDArray]]:
-    """Returns the graph of the calls that these entries are made of, and its given arrays."""
-    calls = recorder.calls
-    live = SymbolGraph((), heads).upstream(heads, lambda number: calls[number].inputs)
-    new_numbers = {number: new_number for new_number, number in enumerate(live)}
+def _has_history(array: NDArray) -> bool:
+    """Returns whether autograd has recorded how the array came about."""
+    symbol, library = ctypes.c_void_p(), mx.base._LIB
+    if library.MXAutogradGetSymbol(array.handle, ctypes.byref(symbol)):
+        return False
+    library.MXSymbolFree(symbol)
+    return True
+
+
+def _graph_of(
+    tape: Tape, numbers: Sequence[int], heads: Sequence[Entry]
+) -> tuple[RecordedGraph, list[NDArray]]:
+    """Returns the graph of the calls with these numbers, and its given arrays."""
+    calls = [tape.calls[number] for number in numbers]
+    new_numbers = {number: new_number for new_number, number in enumerate(numbers)}
 
     def renumbered(entries: Sequence[Entry]) -> tuple[Entry, ...]:
-        return tuple((new_numbers[number], output) for number, output in entries)
+        return tuple([(new_numbers[number], output) for number, output in entries])
 
     nodes: list[Node] = []
     data = []
-    for call in map(calls.__getitem__, live):
+    for call in calls:
         node = call.operator.node
         if node.op != VARIABLE:
             node = Node(node.op, f"{node.op}_{len(nodes)}", node.attrs, renumbered(call.inputs))
@@ -139,18 +154,29 @@ def _graph_of(recorder: Recorder, heads: Sequence[Entry]) -> tuple[RecordedGraph
             data.append(call.run())
             node = Node(VARIABLE, input_name(len(data) - 1))
         nodes.append(node)
-    operators = [calls[number].operator for number in live]
-    return RecordedGraph(nodes, renumbered(heads), operators), data
+    return RecordedGraph(nodes, renumbered(heads), [call.operator for call in calls]), data
+
+
+def _caught_up(tape: Tape, first_waiting: int) -> list[Swap]:
+    """Returns a line for each operator with a kernel that MXNet has run in catching up."""
+    lines = []
+    for (node, outputs, _), inputs, *_ in tape.calls[:first_waiting]:
+        if node.op in SWAPPABLE:
+            work = work_of(node, [tape.spec_of(entry).shape for entry in inputs], outputs[0].shape)
+            names = (tape.calls[number].operator.node.name for number, _ in inputs)
+            parameter = next(filter(None, names), "")
+            lines.append(Swap(node.op, parameter, swapped=False, reason=_READS_VALUES, work=work))
+    return merged(lines)
 
 
 def recorded_route(compiler: Compiler, recording: Recording) -> Route:
     route = compiler(recording.graph, recording.part, learned_data=recording.learned_data)
     assert route.compiled is not None
-    computed = [swap for swap in recording.computed or () if swap.operator in SWAPPABLE]
+    tape, first_waiting, _ = recording.source
     return replace(
         route,
         start=partial(RecordedPass, compiled=route.compiled, recording=recording),
-        swaps=[*computed, *route.swaps],
+        swaps=[*_caught_up(tape, first_waiting), *route.swaps],
         # The recording has seeded MXNet's generator, and a check may have drawn from it since.
         samples=route.may_use_rng,
         unfused_layers=list(recording.fusion.unfused),
@@ -168,17 +194,17 @@ class RecordedPass(KernelPass):
     def _forward(self, rows: np.ndarray) -> Any:
         forward_pass = super()._forward(rows)
         for array in reversed(self._recording.held):
-            array.resolve(self.states.pop())
+            array.become(self.states.pop())
         return forward_pass
 
     def touched_rows(self) -> dict[str, np.ndarray]:
-        return super().touched_rows() if self._recording.computed is None else {}
+        return {} if self._recording.learned_data else super().touched_rows()
 
     def losses(
         self, loss: LabelLoss, scale: float, output_hook: OutputHook | None = None
     ) -> "np.ndarray | NDArray":
         losses = super().losses(loss, scale, output_hook)
-        if self._mode.has_gradients and self._recording.computed is not None:
+        if self._mode.has_gradients and self._recording.learned_data:
             self._backward_through_autograd()
         return losses
 

@@ -15,16 +15,21 @@ from lmbucket.numpy_mode import EitherModeParameter
 from lmbucket.training.module.batches import Bucket
 from lmbucket.training.module.calling import Block, Caller, flattened, forward_hooks
 from lmbucket.training.module.layers.fusing import Fusion, fusing
+from lmbucket.training.module.operators import new_symbol, operator_name
+from lmbucket.training.module.patching import replaced
 from lmbucket.training.module.python_state import PythonState, layers, plain_attributes
 
 _MOST_TRACES = 256
 _nn = mx.gluon.nn
 # Layers that do the same in training and in prediction.
 _MODELESS = (_nn.Dense, _nn.Embedding, _nn.LayerNorm, _nn.Activation, _nn.HybridSequential)
+_WITH_MODES = ("Dropout", "BatchNorm")  # operators that do not
 
 
 class NoGraph(Exception):
     """One way of making a graph of the block has failed. The message says why."""
+
+    is_without_fusion = False  # whether it is known that no fused layer had a part in that
 
 
 @dataclass(frozen=True)
@@ -132,10 +137,18 @@ class Tracer:
             if acts_otherwise or mx.autograd.is_recording() != training:
                 switched.append(name)
 
-        mode = Mode(0, has_gradients=True) if training else Mode()
-        fused = fusing(self.caller, bucket.task, mode) if fuses else nullcontext(Fusion())
+        def note_operator(handle: int, *arguments: Any, **keywords: Any) -> mx.sym.Symbol:
+            if mx.autograd.is_training() != training and operator_name(handle) in _WITH_MODES:
+                switched.append(operator_name(handle))
+            return new_symbol(handle, *arguments, **keywords)
+
+        fusion = Fusion(Mode(0, has_gradients=True) if training else Mode())
         try:
-            with forward_hooks(head, note_mode), fused as fusion:
+            with (
+                forward_hooks(head, note_mode),
+                replaced(mx.symbol.register, "_symbol_creator", note_operator),
+                fusing(self.caller, bucket.task, fusion) if fuses else nullcontext(),
+            ):
                 outputs = call_on_symbols(self.caller, bucket, inputs, training)
             if switched:
                 raise NoGraph(f"it calls {switched[0]} in an autograd mode of its own")
@@ -144,12 +157,15 @@ class Tracer:
             if fusion.fused and any(node.subgraphs for node in graph.nodes):
                 raise NoGraph("they may lie in a loop or a branch of the graph")
             return Trace(mx.sym.Group(outputs), graph, start, fusion)
-        except (NoGraph, LmbucketError):
+        except LmbucketError:
             start.restore()
             raise
         except Exception as error:
             start.restore()
-            raise NoGraph(f"it fails on symbols, with {cause_of(error)}") from error
+            reason = f"it fails on symbols, with {cause_of(error)}"
+            failure = NoGraph(error if isinstance(error, NoGraph) else reason)
+            failure.is_without_fusion = not fusion.fused
+            raise failure from error
 
 
 def _require_no_kept_symbols(block: Block) -> None:

@@ -50,6 +50,12 @@ def shifted(self, F, flow):
     return self.decoder(flow + before)
 
 
+def lagged(self, F, flow):
+    """It sees the word 12 before, which is further back than a short trial would reach."""
+    zeros = F.zeros_like(flow.slice_axis(0, 0, 1))
+    return self.decoder(self.rnn(flow + F.concat(*[zeros] * 12, flow, dim=0).slice_axis(0, 0, -12)))
+
+
 def as_a_list(self, F, flow, lengths):
     outputs, _ = self.cell.unroll(self.bucket_key, flow, None, "TNC", False, lengths)
     return self.decoder(F.stack(*outputs))
@@ -73,6 +79,7 @@ CASES = {
         sentences,
         Way.IN_PLACE,
     ),
+    "lagged": (lambda: Hybrid(lagged, WORDS, rnn=rnn.GRU(8)), sentences, Way.IN_PLACE),
     "shifted": (lambda: Hybrid(shifted, WORDS, rnn=rnn.GRU(8)), sentences, Way.READ_AGAIN),
 }
 

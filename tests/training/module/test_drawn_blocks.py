@@ -14,10 +14,6 @@ from tests.training.module import grammar
 BLOCKS = int(os.environ.get("LMBUCKET_DRAWN_BLOCKS", "80"))
 HABITS = "asks a shape", "reads a value"
 GIVING_UP = "the whole block", "each whole layer"
-AFTER_READING = {
-    "the block's Python reads values that follow from them",
-    "its mask needs a gradient",
-}
 
 
 def assert_close(found, expected, scale, what):
@@ -36,9 +32,11 @@ def test_a_drawn_block_has_plain_gluons_losses_gradients_and_outputs(seed, monke
             assert not any(swap.swapped for swap in swaps)
         else:
             given_up = {swap.reason for swap in swaps if swap.operator in GIVING_UP}
-            assert given_up <= (AFTER_READING if "reads a value" in options.values() else set()), (
-                story
+            # After a read, autograd has a record of a mask that is made with `ones_like`.
+            allowed = (
+                {"its mask needs a gradient"} if "reads a value" in options.values() else set()
             )
+            assert given_up <= allowed, story
         assert merged == expected_merged, story
         for (loss, gradients), (wanted, expected) in zip(steps, expected_steps, strict=True):
             assert loss == pytest.approx(wanted, rel=1e-4, abs=1e-5), story

@@ -306,3 +306,12 @@ def test_stacked_layers_whose_gradient_mxnet_gets_wrong_are_refused(monkeypatch)
     monkeypatch.setenv("MXNET_USE_MKLDNN_RNN", "0")
     with pytest.raises(LmbucketError, match="wrong gradients to the lower layers of rnn"):
         fitted(Hybrid(plain, rnn=rnn.LSTM(8, 2)), batches(), False)
+
+
+def test_an_operator_that_is_called_for_prediction_drops_nothing():
+    def body(self, F, flow):
+        with mx.autograd.predict_mode():
+            flow = F.Dropout(flow, 0.5)
+        return self.decoder(flow)
+
+    assert "Dropout in an autograd mode of its own" in assert_as_on_arrays(lambda: Hybrid(body))

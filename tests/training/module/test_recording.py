@@ -3,6 +3,8 @@
 The first-run check is off here, so that it cannot hand a wrong recording to MXNet.
 """
 
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -63,7 +65,8 @@ def reusing_a_buffer(self, ids, flow):
 def writing_through_a_view(self, ids, flow):
     doubled = flow * 2
     if not mx.autograd.is_recording():
-        flow.reshape((-1, 8))[0] = 1
+        flat, row = flow.reshape((-1, 8)), flow[1, :]
+        flat[0], row[:] = 1, 2
         flow *= 3
     return flow + doubled
 
@@ -95,6 +98,19 @@ class Reversal(mx.autograd.Function):
         return -gradient
 
 
+def keeping_a_view_of_a_weight(self, ids, flow):
+    if self.kept is None:
+        self.kept = self.mix.weight.data().detach()[1]
+    return flow * self.kept
+
+
+def filling_a_buffer(self, ids, flow):
+    buffer = mx.nd.zeros(flow.shape)
+    with mx.autograd.pause():
+        buffer[:] = flow
+    return flow + buffer
+
+
 def choosing_ids(self, ids, flow):
     return flow + self.embedding(flow.detach().argmax(axis=-1))
 
@@ -110,6 +126,8 @@ BODIES = [
     pausing,
     clipping_a_weight,
     choosing_ids,
+    keeping_a_view_of_a_weight,
+    filling_a_buffer,
     lambda self, ids, flow: flow + Reversal()(self.mix(flow)),
     lambda self, ids, flow: mx.nd.dot(flow.astype("float32").copy(), self.mix.weight.data().T),
     lambda self, ids, flow: flow + mx.nd.contrib.boolean_mask(flow[0], mx.nd.ones(len(flow[0]))),
@@ -145,6 +163,59 @@ def test_it_trains_and_scores_as_on_mxnet_alone(body):
 
 def test_rows_are_split_over_contexts():
     assert_as_on_mxnet(lambda: Imperative(reading_now_and_then), ctx="cpu:0,cpu:1")
+    assert mx.current_context() == mx.cpu(0)
+
+
+def test_the_check_does_not_run_the_python_again(monkeypatch):
+    monkeypatch.undo()
+
+    def make():
+        calls = count(1)
+        block = Imperative(lambda self, ids, flow: flow / next(calls))
+        block.initialize(mx.init.Constant(0.1))
+        block(next(batches()).data[0])
+        return block
+
+    assert_as_on_mxnet(make)
+
+
+def test_a_read_may_follow_frozen_parameters_and_fused_layers(monkeypatch):
+    monkeypatch.undo()
+
+    def body(self, ids, flow):
+        flow = self.norm(self.cell.unroll(len(ids), flow, None, "TNC", True)[0])
+        return self.cell.unroll(len(ids), flow / flow.max().asscalar(), None, "TNC", True)[0]
+
+    def make():
+        block = Imperative(body)
+        block.norm, block.cell = nn.BatchNorm(2), rnn.LSTMCell(8)
+        block.mix.weight.grad_req = block.mix.bias.grad_req = "null"
+        return block
+
+    said = assert_as_on_mxnet(make)
+    assert any(line.startswith("RNN of cell.i2h_weight: kernels") for line in said)
+
+
+def test_the_logits_themselves_may_be_read(monkeypatch):
+    monkeypatch.undo()
+
+    def make():
+        block = Imperative(lambda self, ids, flow: flow[:100])
+        block.decoder.register_forward_hook(lambda _, inputs, logits: logits.asnumpy())
+        return block
+
+    assert not any("whole block" in line for line in assert_as_on_mxnet(make))
+
+
+def test_an_array_of_the_users_own_gets_its_gradient():
+    def gradient(**options):
+        gate = mx.nd.ones(8)
+        gate.attach_grad()
+        module = BucketingModule(Imperative(lambda self, ids, flow: flow * gate), **options)
+        module.fit(batches(), optimizer="sgd")
+        return gate.grad.asnumpy()
+
+    np.testing.assert_allclose(gradient(), gradient(kernels=False), 1e-3, 1e-7)
 
 
 class Stateful(mx.gluon.Block):
@@ -177,7 +248,7 @@ def test_hooks_see_each_batch_once_and_can_keep_what_they_see(monkeypatch):
         block.mix.register_forward_hook(lambda _, inputs, output: outputs.append(output))
         module = BucketingModule(block, **options)
         module.fit(batches(), optimizer="sgd")
-        return [output.asnumpy() for output in outputs], module.swaps
+        return [mx.nd.array(output).asnumpy() for output in outputs], module.swaps
 
     outputs, swaps = seen()
     expected, *_ = seen(kernels=False)

@@ -16,15 +16,8 @@ from lmbucket.training.module.patching import replaced
 from lmbucket.training.module.python_state import layers
 
 Method = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _plain_foreach = mx.sym.contrib.foreach
-
-
-@dataclass
-class Fusion:
-    """What became of the layers that were called. Each has its path as its `parameter`."""
-
-    fused: dict[Swap, None] = field(default_factory=dict)
-    unfused: dict[Swap, None] = field(default_factory=dict)
 
 
 def _fusable(layer: mx.gluon.Block) -> dict[str, Callable[[Any], Method]]:
@@ -39,27 +32,42 @@ def _fusable(layer: mx.gluon.Block) -> dict[str, Callable[[Any], Method]]:
     return {"features": zoo.fused_features} if zoo.is_decoder(layer) else {}
 
 
-def _run(
-    layer: mx.gluon.Block,
-    name: str,
-    make: Callable[[Any], Method],
-    line: Swap,
-    fusion: Fusion,
-    mode: Mode,
-    /,
-    *arguments: Any,
-    **settings: Any,
-) -> Any:
-    """Calls the layer's method of this name, fused if it can be, and tells `fusion` which."""
-    try:
-        if not mode.holds():
-            raise NotRecognised("it is called in an autograd mode of its own")
-        method = make(layer)
-        fusion.fused[line] = None
-    except NotRecognised as reason:
-        method = partial(getattr(type(layer), name), layer)
-        fusion.unfused[replace(line, swapped=False, reason=str(reason))] = None
-    return method(*arguments, **settings)
+def _call_fused(fused: Method, _: Method, given: Arguments) -> Any:
+    return fused(*given[0], **given[1])
+
+
+@dataclass
+class Fusion:
+    """What became of the layers that were called, each with its path as its `parameter`.
+
+    `mode` is the one that the block is called in. `call` takes a fused method, the plain one and
+    their arguments.
+    """
+
+    mode: Mode
+    call: Callable[[Method, Method, Arguments], Any] = _call_fused
+    fused: dict[Swap, None] = field(default_factory=dict)
+    unfused: dict[Swap, None] = field(default_factory=dict)
+
+    def run(
+        self,
+        line: Swap,
+        make: Callable[[], Method],
+        plain: Method,
+        /,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        """Calls a layer's method, fused if it can be."""
+        try:
+            if not self.mode.holds():
+                raise NotRecognised("it is called in an autograd mode of its own")
+            fused = make()
+        except NotRecognised as reason:
+            self.unfused[replace(line, swapped=False, reason=str(reason))] = None
+            return plain(*arguments, **keywords)
+        self.fused[line] = None
+        return self.call(fused, plain, (arguments, keywords))
 
 
 def _foreach(body: Any, data: Any, init_states: Any, name: str = "foreach") -> Any:
@@ -71,13 +79,11 @@ def _foreach(body: Any, data: Any, init_states: Any, name: str = "foreach") -> A
 
 
 @contextmanager
-def fusing(caller: Caller, task: str, mode: Mode) -> Iterator[Fusion]:
+def fusing(caller: Caller, task: str, fusion: Fusion) -> Iterator[None]:
     """Within this, the recognised layers of the task's block call fused operators.
 
-    Only the kernels can run those, so the block must be called on symbols, or be recorded. `mode`
-    is the one that it will be called in.
+    Only the kernels can run those, so the block must be called on symbols, or be recorded.
     """
-    fusion = Fusion()
     inside = {id(layer) for _, layer in layers(caller.head(task))}
     with ExitStack() as stack:
         stack.enter_context(replaced(mx.sym.contrib, "foreach", _foreach))
@@ -87,6 +93,7 @@ def fusing(caller: Caller, task: str, mode: Mode) -> Iterator[Fusion]:
                 if id(layer) in inside and name not in vars(layer):
                     own_path = "" if layer is caller.block else path
                     line = Swap(type(layer).__name__, own_path, swapped=True)
-                    vars(layer)[name] = StandIn(_run, layer, name, make, line, fusion, mode)
+                    plain = partial(getattr(type(layer), name), layer)
+                    vars(layer)[name] = StandIn(fusion.run, line, partial(make, layer), plain)
                     stack.callback(vars(layer).pop, name, None)
-        yield fusion
+        yield
