@@ -9,7 +9,7 @@ from benchmarks.workload import BATCH_SIZE, EOS, PAD, Sentences, read_ptb, sorte
 
 WIDTH, INNER_WIDTH, HEADS = 256, 1024, 4
 EMBED, FILTERS, FILTER_SIZES = 300, 100, (3, 4, 5)  # of the text CNN
-DROPOUT, LEARNING_RATE, CLIP = 0.1, 5e-4, 1.0
+DROPOUT, CLIP = 0.1, 1.0
 NO_LABEL = -1
 _BLANKED_SHARE = 0.15
 
@@ -82,6 +82,7 @@ class Work:
     def __init__(self, corpora: str, block: str, bucket_width: int = 1) -> None:
         self._bucket_width = bucket_width
         self._task = _TASKS[block]
+        self.learning_rate = 1e-4 if block == "bert" else 5e-4  # at which BERT learns nothing
         if self._task is _sentiment:
             self.words, (self._train, self._valid) = _read_sst2(corpora)
         else:

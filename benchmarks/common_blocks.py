@@ -23,7 +23,9 @@ def compare_speed(corpora: str, blocks: list[str], bucket_width: int, rounds: in
         contestants = {"ours": (f"{_OURS}:training", work)}
         for onednn in _ONEDNN.get(block, ["none", "output"]):
             contestants[onednn] = f"{_PEER}:training", work | {"onednn": onednn}
-        figures = harness.steady_rates(contestants, rounds, warm_up=10)  # to meet most shapes
+        # Long enough to meet most shapes, and to pass the check that follows the 16th step.
+        warm_up = 25 if block == "gnmt" else 10
+        figures = harness.steady_rates(contestants, rounds, warm_up=warm_up)
         ours = figures.pop("ours")
         onednn, peer = max(figures.items(), key=lambda item: item[1]["rate"])
         rates = [f"{side['rate']:,.0f}" for side in (ours, peer)]

@@ -21,7 +21,6 @@ _ENCODER = {
     "max_length": 100,
     "dropout": DROPOUT,
 }
-_UPDATE = {"optimizer_params": {"learning_rate": block_work.LEARNING_RATE}, "clip": block_work.CLIP}
 
 
 class UnrolledCells(mx.gluon.HybridBlock):
@@ -147,6 +146,10 @@ class _Served(mx.io.DataIter):
         return batch
 
 
+def _update(work: Work) -> dict[str, Any]:
+    return {"optimizer_params": {"learning_rate": work.learning_rate}, "clip": block_work.CLIP}
+
+
 def _module(work: Work, block: str, seed: int = 0) -> BucketingModule:
     return BucketingModule(BLOCKS[block](work.words), invalid_label=block_work.NO_LABEL, seed=seed)
 
@@ -160,7 +163,7 @@ def training(corpora: str, block: str, bucket_width: int) -> Iterator[int]:
         done.put(place.locals["batch"].tokens)
         wanted.get()
 
-    fit = partial(_module(work, block).fit, batch_end_callback=pause, **_UPDATE)
+    fit = partial(_module(work, block).fit, batch_end_callback=pause, **_update(work))
     Thread(target=fit, args=[_Served(work.training())], daemon=True).start()
     while True:
         yield done.get()
@@ -170,6 +173,6 @@ def training(corpora: str, block: str, bucket_width: int) -> Iterator[int]:
 def learned(corpora: str, block: str, steps: int, seed: int) -> dict[str, float]:
     work = Work(corpora, block)
     module = _module(work, block, seed=seed)
-    module.fit(_Served(islice(work.training(), steps)), **_UPDATE)
+    module.fit(_Served(islice(work.training(), steps)), **_update(work))
     scores = module.score(_Served(work.validation()))
     return {"loss": scores["nll"] / scores["tokens"]}

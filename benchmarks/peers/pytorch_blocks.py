@@ -161,7 +161,7 @@ class Network(nn.Module):
 
 def _steps(network: Network, work: Work) -> Iterator[int]:
     keep_freed_memory()
-    optimizer = torch.optim.Adam(network.parameters(), block_work.LEARNING_RATE, fused=True)
+    optimizer = torch.optim.Adam(network.parameters(), work.learning_rate, fused=True)
     for batch in work.training():
         optimizer.zero_grad()
         network(batch).backward()

@@ -5,17 +5,10 @@ from dataclasses import replace
 
 from lmbucket.backend import NDArray, mx, numpy_view
 from lmbucket.iterators.arrays import to_ndarray
+from lmbucket.models.graphs.cached_graph import CachedGraph
 from lmbucket.models.graphs.flow import Flow
 from lmbucket.models.graphs.gradient_paths import with_stops_before
-from lmbucket.models.graphs.graph import (
-    INLINED,
-    VARIABLE,
-    Entry,
-    Node,
-    Shape,
-    SymbolGraph,
-    append_node,
-)
+from lmbucket.models.graphs.graph import VARIABLE, Entry, Node, Shape, SymbolGraph, append_node
 
 _WITH_BIAS = ("FullyConnected", "Convolution", "Deconvolution")
 
@@ -27,8 +20,8 @@ def _cut_out(
     shapes: Mapping[Entry, Shape],
     learned: Collection[Entry],
     unreached: Collection[int],
-) -> tuple[mx.sym.Symbol, list[Entry]]:
-    """Returns a symbol of the `members` alone, and the graph's entry for each of its inputs."""
+) -> tuple[CachedGraph, list[Entry]]:
+    """Returns a cached graph of the `members` alone, and the entry for each of its inputs."""
     inside = set(members)
     needed = {
         entry
@@ -56,8 +49,8 @@ def _cut_out(
             head = append_node(nodes, Node("BlockGrad", f"head_{len(heads)}", inputs=(head,)))
         heads.append(head)
     stopped = {new_numbers[number] for number in members if number in unreached}
-    symbol = with_stops_before(SymbolGraph(nodes, heads), stopped).symbol()
-    return symbol, [outside[name] for name in symbol.list_inputs()]
+    cached = CachedGraph(with_stops_before(SymbolGraph(nodes, heads), stopped))
+    return cached, [outside[name] for name in cached.input_names]
 
 
 class Segment:
@@ -75,7 +68,7 @@ class Segment:
         learned: Collection[Entry],
         unreached: Collection[int],
     ) -> None:
-        symbol, self.inputs = _cut_out(graph, members, outputs, shapes, learned, unreached)
+        self._operator, self.inputs = _cut_out(graph, members, outputs, shapes, learned, unreached)
         self._outputs = outputs
         # MKLDNN gives a bias its gradient only if the weight beside it gets one too.
         layers = (graph.nodes[number] for number in members)
@@ -86,7 +79,6 @@ class Segment:
         ]
         sources = set(graph.upstream(weights))
         self._beside_biases = {entry for entry in self.inputs if entry[0] in sources}
-        self._operator = mx.nd.CachedOp(symbol, INLINED)
 
     def forward(self, flow: Flow) -> None:
         # Aliases, so that the parameters keep their own places in autograd.

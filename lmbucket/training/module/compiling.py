@@ -12,9 +12,10 @@ from lmbucket.backend import KeptViews, NDArray, mx
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
+from lmbucket.models.graphs.cached_graph import CachedGraph
 from lmbucket.models.graphs.flow import Mode
 from lmbucket.models.graphs.gradient_paths import unreached_operators, with_stops_before
-from lmbucket.models.graphs.graph import INLINED, Node, Shape, SymbolGraph, specs_of
+from lmbucket.models.graphs.graph import Node, Shape, SymbolGraph, specs_of
 from lmbucket.models.graphs.lookups import Lookups
 from lmbucket.models.graphs.program import Program
 from lmbucket.models.graphs.report import Swap
@@ -126,11 +127,10 @@ class Compiler:
 
     @in_classic_mode
     def _call_stock(self, graph: SymbolGraph, used: Parameters, part: Part) -> list[NDArray]:
-        operator, names = self._operator(graph)
+        cached = self._operator(graph)
         given = graph_inputs(part, used)
-        return flattened(operator(*(given[name] for name in names)))
+        return flattened(cached(*(given[name] for name in cached.input_names)))
 
 
-def _cached_operator(graph: SymbolGraph) -> tuple[mx.nd.CachedOp, list[str]]:
-    symbol = with_stops_before(graph, unreached_operators(graph)).symbol()
-    return mx.nd.CachedOp(symbol, INLINED), symbol.list_inputs()
+def _cached_operator(graph: SymbolGraph) -> CachedGraph:
+    return CachedGraph(with_stops_before(graph, unreached_operators(graph)))

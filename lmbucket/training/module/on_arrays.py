@@ -68,6 +68,12 @@ def _stop_gradient(data: NDArray, **_: Any) -> NDArray:
     return mx.nd.where(mx.nd.zeros(data.shape, data.context), data, data.detach())
 
 
+def pooling(*arguments: Any, run: Callable[..., Any] = mx.nd.Pooling, **settings: Any) -> Any:
+    """Pools in the mode of training, without which its gradient is arbitrary."""
+    with mx.autograd.train_mode():
+        return run(*arguments, **settings)
+
+
 def call_on_arrays(caller: Caller, part: Part, checks_ids: bool = True) -> list[NDArray]:
     head = caller.head(part.bucket.task)
 
@@ -91,5 +97,8 @@ def trial_call(caller: Caller, part: Part, training: bool) -> list[NDArray]:
 
     The block's Python is told that it is `training`, and so takes the branches that it would.
     """
-    with replaced(mx.autograd, "is_training", lambda: training):
+    with (
+        replaced(mx.autograd, "is_training", lambda: training),
+        replaced(mx.nd, "Pooling", pooling),
+    ):
         return call_on_arrays(caller, part, checks_ids=False)

@@ -1,6 +1,7 @@
 """What a call of one of mx.nd's operators would give, known without running it."""
 
 import ctypes
+import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -59,4 +60,6 @@ def describe(
         return None
     node = Node(graph.nodes[-1].op, "", graph.nodes[-1].attrs)
     outputs = tuple(ArraySpec(shapes[head], np.dtype(types[head]).type) for head in graph.heads)
+    if name == "Reshape" and math.prod(outputs[0].shape) != math.prod(inputs[0].shape):
+        return None
     return Operator(node, outputs, repr((node.op, node.attrs, outputs)))

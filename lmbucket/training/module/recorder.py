@@ -54,7 +54,7 @@ class Recorder:
         self._parameter_entries: dict[int, Entry] = {}  # by the id of its array
         self._given: dict[tuple[int, int], tuple[Entry, NDArray]] = {}  # by id and write count
         self._waiting: list[DeferredArray] = []
-        self._is_catching_up = False
+        self._runs_at_once = False
         self._is_in_fused_layer = False
 
     @contextmanager
@@ -126,10 +126,20 @@ class Recorder:
         if not call.is_view:
             return call.run() if call.operator.node.name else None
         source = self._view_of_parameter(call.inputs[0])
-        with mx.autograd.pause():
+        with mx.autograd.pause(), self._running_at_once():
             return None if source is None else call.run(source)
 
-    def _invoke(
+    def _invoke(self, handle: int, arrays: Sequence[NDArray], *settings: Any) -> Any:
+        """Stands in for MXNet's own, with the same arguments."""
+        out = settings[2]
+        involved = arrays if out is None else [*arrays, *flattened(out)]
+        if not self._runs_at_once and any(map(self._depends_on_parameters, involved)):
+            if (outputs := self._defer(handle, arrays, *settings)) is not None:
+                return outputs
+            self._catch_up()
+        return _invoke(handle, arrays, *settings)
+
+    def _defer(
         self,
         handle: int,
         arrays: Sequence[NDArray],
@@ -139,23 +149,19 @@ class Recorder:
         is_np_op: bool,
         output_is_list: bool,
     ) -> Any:
-        """Stands in for MXNet's own, with the same arguments."""
+        """Records an operator's call and returns its deferred outputs, or None if it cannot."""
+        is_usual = out is None and not is_np_op and self._mode.holds()
+        if not is_usual or not all(map(self._can_take, arrays)):
+            return None
         texts = tuple(map(str, values))
+        specs = tuple(ArraySpec(array.shape, array.dtype) for array in arrays)
+        operator = describe(handle, tuple(keys), texts, specs)
+        if operator is None:
+            return None
 
         def run(*inputs: NDArray) -> Any:
-            return _invoke(handle, inputs, keys, texts, out, is_np_op, output_is_list)
+            return _invoke(handle, inputs, keys, texts, None, is_np_op, output_is_list)
 
-        involved = arrays if out is None else [*arrays, *flattened(out)]
-        if self._is_catching_up or not any(map(self._depends_on_parameters, involved)):
-            return run(*arrays)
-        operator = None
-        is_usual = out is None and not is_np_op and self._mode.holds()
-        if is_usual and all(map(self._can_take, arrays)):
-            specs = tuple(ArraySpec(array.shape, array.dtype) for array in arrays)
-            operator = describe(handle, tuple(keys), texts, specs)
-        if operator is None:
-            self._catch_up()
-            return run(*arrays)
         number = self.tape.add(Call(operator, tuple(map(self.entry_of, arrays)), run))
         outputs = [self._deferred((number, output)) for output in range(len(operator.outputs))]
         self._waiting += outputs
@@ -176,9 +182,12 @@ class Recorder:
         view: Callable[[NDArray], NDArray],
     ) -> NDArray:
         """Records `operator`. Where MXNet runs it, it takes the `view` of the array instead."""
-        if not self._is_catching_up and isinstance(result := operator(), DeferredArray):
-            self.tape.run_as_view(result.place.entry[0], view)
-            return result
+        if not self._runs_at_once:
+            with replaced(_OPERATORS, "_imperative_invoke", self._defer):
+                result = operator()
+            if result is not None:
+                self.tape.run_as_view(result.place.entry[0], view)
+                return result
         return view(self.value_of(array))
 
     def call_layer(
@@ -191,7 +200,7 @@ class Recorder:
 
         Where MXNet runs it, it calls the plain layer instead.
         """
-        if self._is_catching_up:
+        if self._runs_at_once:
             return plain(*given[0], **given[1])
         inputs = list(map(self.entry_of, flattened([given[0], list(given[1].values())])))
         nest = map_arrays(lambda _: _AN_ARRAY, given)  # the arrays themselves must not be held
@@ -222,19 +231,23 @@ class Recorder:
             return self.tape.calls[array.place.entry[0]].run()
         return array
 
+    @contextmanager
+    def _running_at_once(self) -> Iterator[None]:
+        self._runs_at_once = True
+        try:
+            yield
+        finally:
+            self._runs_at_once = False
+
     def _catch_up(self) -> None:
-        if self._is_catching_up:
+        if self._runs_at_once:
             return
         if self._is_in_fused_layer:
             raise ValueError("a fused layer is given arrays that do not fit it")
-        self._is_catching_up = True
-        try:
-            with self._mode.scope():
-                value_of = self.tape.replay(self.first_waiting)
-            for array in self._waiting:
-                array.become(value_of(array.place.entry))
-        finally:
-            self._is_catching_up = False
+        with self._mode.scope(), self._running_at_once():
+            value_of = self.tape.replay(self.first_waiting)
+        for array in self._waiting:
+            array.become(value_of(array.place.entry))
         self.first_waiting = len(self.tape.calls)
         self._waiting = []
         self._given.clear()

@@ -25,8 +25,8 @@ from lmbucket.models.graphs.graph import (
     input_name,
     input_names,
 )
-from lmbucket.models.graphs.program import SWAPPABLE
 from lmbucket.models.graphs.report import Swap, merged, work_of
+from lmbucket.models.graphs.swapping import SWAPPABLE
 from lmbucket.training.module.batches import Part
 from lmbucket.training.module.calling import Caller
 from lmbucket.training.module.compiling import Compiler, Route

@@ -10,9 +10,10 @@ from lmbucket.backend import NDArray
 from lmbucket.models.graphs.gradient_paths import gives_a_gradient, unreached_operators
 from lmbucket.training.module.agreement import Check
 from lmbucket.training.module.batches import Part
-from lmbucket.training.module.on_arrays import unhybridized
+from lmbucket.training.module.on_arrays import pooling, unhybridized
 from lmbucket.training.module.passes import StockPass
 from lmbucket.training.module.recording import Recording
+from lmbucket.training.module.tape import Tape
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class RecordingCheck(Check):
         tape, first, numbers = self.recording.source
         given = {number for number, call in enumerate(tape.calls) if not call.operator.node.name}
         unreached = {numbers[number] for number in unreached_operators(self.graph)}
+        calls = [
+            call._replace(run=partial(pooling, run=call.run))
+            if call.operator.node.op == "Pooling"
+            else call
+            for call in tape.calls
+        ]
         with unhybridized(self.caller.head(part.bucket.task)):
-            value_of = tape.replay(first, given, unreached)
+            value_of = Tape(calls, tape.layers).replay(first, given, unreached)
         return [value_of((numbers[number], output)) for number, output in self.graph.heads]

@@ -1,6 +1,7 @@
 """The calls that a block has made on deferred arrays, and how MXNet runs them later."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lmbucket.backend import NDArray
@@ -27,10 +28,10 @@ class LayerCall(NamedTuple):
     run: Callable[..., Any]
 
 
+@dataclass
 class Tape:
-    def __init__(self) -> None:
-        self.calls: list[Call] = []  # a variable without a name is an array that was given
-        self.layers: dict[int, LayerCall] = {}  # by the number of its first call
+    calls: list[Call] = field(default_factory=list)  # a variable without a name was a given array
+    layers: dict[int, LayerCall] = field(default_factory=dict)  # by the number of its first call
 
     def add(self, call: Call) -> int:
         self.calls.append(call)

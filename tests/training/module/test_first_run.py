@@ -5,7 +5,7 @@ import pytest
 
 from lmbucket import BucketingModule, BucketSentenceIter, LmbucketError, load_model
 from lmbucket.backend import mx
-from lmbucket.models.graphs import segment
+from lmbucket.models.graphs import cached_graph
 from lmbucket.models.graphs.swaps.recurrent import Recurrent
 from lmbucket.models.weights import get_weights
 from lmbucket.training.module.agreement import Check
@@ -43,7 +43,7 @@ def assert_as_on_arrays(make, **options):
 
 
 def test_a_lost_gradient_is_caught_and_its_layer_named(monkeypatch, caplog):
-    monkeypatch.setattr(segment, "INLINED", [])  # MXNet's own fault comes back
+    monkeypatch.setattr(cached_graph, "INLINED", [])  # MXNet's own fault comes back
     assert "gives rnn." in assert_as_on_arrays(lambda: with_skip(skipping_on_stock))
     assert caplog.text.count("runs on arrays") == 1
     with pytest.raises(LmbucketError, match=r"gives rnn\..* another gradient"):
@@ -62,7 +62,7 @@ def test_a_kernel_that_gives_wrong_values_is_caught_and_named(monkeypatch):
 
 
 def test_a_fault_behind_a_weight_of_zero_is_caught_later(monkeypatch):
-    monkeypatch.setattr(segment, "INLINED", [])
+    monkeypatch.setattr(cached_graph, "INLINED", [])
     decoder = nn.Dense(10, flatten=False, weight_initializer="zeros")
     module = BucketingModule(with_skip(skipping_on_stock, decoder=decoder))
     module.fit(batches(), num_batch=1)
@@ -231,7 +231,7 @@ def test_a_run_that_left_the_kernels_stays_off_them_when_it_resumes(tmp_path, mo
         return get_weights(module.block)
 
     with monkeypatch.context() as faulty:
-        faulty.setattr(segment, "INLINED", [])
+        faulty.setattr(cached_graph, "INLINED", [])
         expected = fit(None)
         with pytest.raises(Stop):
             fit(tmp_path, stop=3)

@@ -1,6 +1,7 @@
 """Layers that are recognised by their class: what the drawn blocks cannot show of them."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -283,3 +284,20 @@ def test_a_length_past_the_batch_is_refused_where_mxnet_would_read_past_its_arra
     late[0] = 20
     with pytest.raises(LmbucketError, match=r"valid length of \d+ is more than the batch's"):
         module.fit(batches())
+
+
+@both_ways_of_calling
+@pytest.mark.parametrize("pool", [nn.GlobalMaxPool1D, partial(nn.MaxPool1D, 3, 1, 1)])
+def test_max_pooling_passes_the_check_though_mxnet_has_no_gradient_for_it_in_prediction(
+    pool, written
+):
+    def body(self, F, flow, _):
+        filtered = self.filters(flow.transpose((1, 2, 0)))
+        pooled = self.norm(self.drop(self.pool(filtered)))
+        return self.decoder(F.broadcast_add(filtered, pooled).transpose((2, 0, 1)))
+
+    def make():
+        parts = {"filters": nn.Conv1D(8, 1), "norm": nn.BatchNorm(), "drop": nn.Dropout(1e-9)}
+        return written(fused_blocks.Keyed(body, pool=pool(), **parts))
+
+    assert "than plain Gluon" not in assert_as_on_arrays(make)

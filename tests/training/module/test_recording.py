@@ -3,6 +3,7 @@
 The first-run check is off here, so that it cannot hand a wrong recording to MXNet.
 """
 
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -104,6 +105,17 @@ def keeping_a_view_of_a_weight(self, ids, flow):
     return flow * self.kept
 
 
+def keeping_a_column_of_a_weight(self, ids, flow):
+    self.kept = self.mix.weight.data()[:, 0]
+    return flow * self.kept
+
+
+def trying_a_shape(self, ids, flow):
+    with suppress(ValueError, mx.MXNetError):
+        flow = flow.reshape(3, -1, 77)
+    return flow
+
+
 def filling_a_buffer(self, ids, flow):
     buffer = mx.nd.zeros(flow.shape)
     with mx.autograd.pause():
@@ -128,6 +140,8 @@ BODIES = [
     choosing_ids,
     keeping_a_view_of_a_weight,
     filling_a_buffer,
+    keeping_a_column_of_a_weight,
+    trying_a_shape,
     lambda self, ids, flow: flow + Reversal()(self.mix(flow)),
     lambda self, ids, flow: mx.nd.dot(flow.astype("float32").copy(), self.mix.weight.data().T),
     lambda self, ids, flow: flow + mx.nd.contrib.boolean_mask(flow[0], mx.nd.ones(len(flow[0]))),
