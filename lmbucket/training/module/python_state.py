@@ -34,16 +34,16 @@ _is_frozen_by_a_trace: Callable[[type], bool] = cache(
 
 def layers(block: mx.gluon.Block) -> list[tuple[str, mx.gluon.Block]]:
     """Returns the block and all below it, each after its path of attributes."""
-    found = [("the block", block)]
+    named_layers = [("the block", block)]
 
     def add_children(parent: mx.gluon.Block, prefix: str) -> None:
         for name, child in parent._children.items():
-            found.append((prefix + name, child))
+            named_layers.append((prefix + name, child))
             if child._children:
                 add_children(child, f"{prefix}{name}.")
 
     add_children(block, "")
-    return found
+    return named_layers
 
 
 class RngState:

@@ -60,7 +60,8 @@ def test_derived_ids_are_those_of_arrays(name, calls):
         assert second[:2] == ("table", 7)
         expected = derive(mx.nd, mx.nd.array(ids), mx.nd.ones((3, 5, 4)))
         np.testing.assert_array_equal(second.ids, expected.asnumpy())
-    assert len(calls) == (1 if name in FROM_SHAPES else 2)
+    runs_needed = 0 if name == "arange_like" else 1 if name in FROM_SHAPES else 2
+    assert len(calls) == runs_needed
 
 
 @pytest.mark.parametrize(

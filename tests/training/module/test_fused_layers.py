@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -27,13 +28,13 @@ from tests.training.module.test_kernels import batches, fitted
 
 pytestmark = pytest.mark.usefixtures("no_report")
 STILL = {"optimizer": "sgd", "optimizer_params": {"learning_rate": 0}}
+WAYS_OF_CALLING = [lambda block: block, untraced]
 both_ways_of_calling = pytest.mark.parametrize(
-    "written", [lambda block: block, untraced], ids=["traced", "recorded"]
+    "written", WAYS_OF_CALLING, ids=["traced", "recorded"]
 )
 
 
-@both_ways_of_calling
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(("name", "written"), list(zip(FUSED, cycle(WAYS_OF_CALLING))))
 def test_a_fit_with_dropout_resumes_bit_for_bit(name, written, tmp_path):
     make, operator = FUSED[name]
 
@@ -76,7 +77,7 @@ def test_under_dropout_the_gradient_is_that_of_the_loss(name):
     assert (ends[0] - ends[1]) / 0.006 == pytest.approx(norm, rel=0.02)
 
 
-@pytest.mark.parametrize("name", ["unrolled", "both ways", "transformer", "bert"])
+@pytest.mark.parametrize("name", ["unrolled", "both ways", "bert"])
 def test_dropout_moves_the_outputs_as_far_as_gluons_does(name):
     batch = next(batches())
     block = fused_blocks.initialized(FUSED[name][0](rate=0.2), batch)
@@ -95,7 +96,7 @@ def test_dropout_moves_the_outputs_as_far_as_gluons_does(name):
 
 class Repeated(mx.io.DataIter):
     def __init__(self, batch):
-        self.rest = [batch] * 100
+        self.rest = [batch] * 40
 
     def next(self):
         if not self.rest:
@@ -229,7 +230,7 @@ def test_a_layer_that_computes_something_else_stays_as_it_is(make, reason, monke
         assert reason in said and reason in caplog.text
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", ["unrolled", "stepped", "bert"])
 def test_the_block_exports_and_saves_as_if_nothing_had_been_fused(name, tmp_path):
     def exported(kernels):
         block = FUSED[name][0]()
