@@ -118,7 +118,7 @@ def numpy_view(array: mx.nd.NDArray, *, awaits_readers: bool = True) -> np.ndarr
 
 
 class KeptViews:
-    """Gives `numpy_view`s of arrays that are viewed at every step, for a third of the cost.
+    """Gives `numpy_view`s of arrays that are viewed at every step, without making each anew.
 
     It waits for nothing, so use it after `waitall`.
     """

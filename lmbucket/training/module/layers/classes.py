@@ -1,10 +1,11 @@
 """Whether a layer computes just what its library's class does."""
 
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
 from lmbucket.backend import mx
-from lmbucket.models.symbols import is_symbol
+from lmbucket.models.symbols import parameter_beside
 from lmbucket.numpy_mode import EitherModeParameter
 
 _COMPUTE_NOTHING = ("__init__", "__repr__", "_alias")
@@ -51,10 +52,7 @@ def has_plain_parameters(layer: mx.gluon.Block) -> bool:
     return all(type(parameter) in plain for parameter in layer._reg_params.values())
 
 
-def values_of(layer: mx.gluon.Block, names: list[str], beside: Any) -> list[Any]:
+def values_of(layer: mx.gluon.Block, names: Iterable[str], beside: Any) -> list[Any]:
     """Returns those of these parameters that the layer has, as Gluon would pass them to it."""
     parameters = [layer._reg_params[name] for name in names if name in layer._reg_params]
-    return [
-        parameter.var() if is_symbol(beside) else parameter.data(beside.context)
-        for parameter in parameters
-    ]
+    return [parameter_beside(beside, parameter) for parameter in parameters]

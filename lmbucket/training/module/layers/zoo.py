@@ -9,10 +9,8 @@ from typing import Any
 from lmbucket.backend import mx
 from lmbucket.models.graphs.swaps.transformer import transformer_operator
 from lmbucket.models.registry import architecture_of
-from lmbucket.models.transformer.block import TransformerBlock
+from lmbucket.models.transformer.block import ENDINGS, TransformerBlock
 from lmbucket.training.module.layers.classes import require_class, values_of
-
-_ENDINGS = ["weight", "gamma", "bias", "beta"]
 
 
 def is_decoder(layer: mx.gluon.Block) -> bool:
@@ -33,7 +31,7 @@ def fused_features(block: Any) -> Callable[..., Any]:
         if states:
             return plain, last_states
         embedded = block.embed(ids.swapaxes(0, 1), block.positions_after(ids, states))
-        parameters = {part: values_of(child, _ENDINGS, ids) for part, child in children.items()}
+        parameters = {part: values_of(child, ENDINGS, ids) for part, child in children.items()}
         return transformer_operator(embedded, block.spec, parameters).swapaxes(0, 1), last_states
 
     return features
