@@ -155,6 +155,14 @@ INLINE vec vec_sqrt(vec a) {
 INLINE vec interleave_low(vec a, vec b) { return SHUFFLE(a, b, FROM_LOW_HALVES); }
 INLINE vec interleave_high(vec a, vec b) { return SHUFFLE(a, b, FROM_HIGH_HALVES); }
 
+/* Whether no bit is set. */
+INLINE int is_zero(vec value) {
+    uint64_t words[LANES / 2], bits = 0;
+    memcpy(words, &value, sizeof value);
+    UNROLLED for (int word = 0; word < LANES / 2; word++) bits |= words[word];
+    return !bits;
+}
+
 INLINE float lane_sum(vec value) {
     UNROLLED for (int lanes = LANES; lanes > 1; lanes /= 2)
         value = interleave_low(value, value) + interleave_high(value, value);

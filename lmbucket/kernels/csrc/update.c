@@ -81,6 +81,13 @@ static void adam_span(const void *shared, span chunks) {
     update job = *(const update *)shared;
     update_rule rule = job.rule;
     FOR_EACH_VECTOR {
+        /* Most rows of a large embedding have no gradient, and many never had one. What stays
+           zero is not written again, since the memory's bandwidth is the cost. */
+        int had_gradient = !is_zero(GET(gradient));
+        if (!had_gradient && !rule.decay && is_zero(GET(mean)) && is_zero(GET(variance))) {
+            PUT(weight, rule.shrink * GET(weight));
+            continue;
+        }
         vec gradient = GRADIENT;
         vec mean = rule.beta1 * GET(mean) + (1 - rule.beta1) * gradient;
         vec variance = rule.beta2 * GET(variance) + (1 - rule.beta2) * gradient * gradient;
@@ -88,7 +95,7 @@ static void adam_span(const void *shared, span chunks) {
             rule.shrink * GET(weight) - rule.rate * mean / (vec_sqrt(variance) + rule.epsilon));
         PUT(mean, mean);
         PUT(variance, variance);
-        if (!rule.keeps_gradient) PUT(gradient, splat(0));
+        if (had_gradient && !rule.keeps_gradient) PUT(gradient, splat(0));
     }
 }
 
