@@ -48,7 +48,8 @@ test-install: $(VENV)/.developer
 
 # transformers gets a folder of its own, because it wants an older tokenizers.
 test-hub: $(VENV)/.developer
-	$(BIN)/pip install --quiet --upgrade --target $(VENV)/transformers torch==2.13.0 transformers minicons
+	$(BIN)/pip install --quiet --upgrade --target $(VENV)/transformers torch==2.13.0 transformers minicons \
+		sentence-transformers
 	LMBUCKET_TRANSFORMERS=$(abspath $(VENV))/transformers $(BIN)/pytest -q -s -m hub
 
 # In an environment of its own. The CPU build's record stays, so that pip never puts that back.

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lmbucket.corpus.prepare import load_corpora
+from lmbucket.models.classifier import Classifier
 from lmbucket.tokenization.tokenizer import word_tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
 
@@ -12,6 +13,8 @@ FIXTURE = ROOT / "tests" / "fixtures" / "bert-v1"
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK = range(5)
 DOCUMENTS, SENTENCES = 5, 6
+TOPIC = Classifier(name="topic", kind="classification", labels=("a", "b", "c"))
+NAMES = Classifier(name="names", kind="tagging", labels=("B-x", "B-y", "I-x", "I-y", "O"))
 
 
 def tokenizer_of(words):

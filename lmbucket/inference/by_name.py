@@ -9,6 +9,7 @@ import numpy as np
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
+from lmbucket.models.encoder_scorer import EncoderScorer
 from lmbucket.models.scorer import Scorer
 
 _PROBE_TOKENS = 6
@@ -53,6 +54,12 @@ def probe_answers(scorer: Scorer) -> tuple[float, ...]:
     ids = np.linspace(0, len(tokenizer.vocabulary) - 1, _PROBE_TOKENS).astype(int).tolist()
     try:
         return tuple(scorer.sentence_losses(Store.from_sentences([ids], tokenizer), 1)[0].tolist())
-    except LmbucketError:  # a cross-encoder has no head for words
-        text = tokenizer.decode(ids)
-        return tuple(scorer.relevance([(text, text)]))
+    except LmbucketError:
+        if not isinstance(scorer, EncoderScorer):
+            raise
+    # An encoder without a head for words
+    rows = [(ids[: scorer.positions - 2], None)]
+    answers = [scorer.probabilities(head, rows)[0][0] for head in scorer.classifiers]
+    return tuple(
+        np.concatenate([*answers, scorer.pooled(rows, ["mean"])[0, :_PROBE_TOKENS]]).tolist()
+    )

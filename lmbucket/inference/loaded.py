@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args, overload
 
+import numpy as np
+
 from lmbucket.backend import parse_contexts
 from lmbucket.batching.language.held_out import BATCH_SIZE
 from lmbucket.corpus.prepare import load_corpora
@@ -30,16 +32,20 @@ from lmbucket.inference.export import export
 from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.inference.generation import generate
 from lmbucket.inference.minimal_pairs import judge_pairs
+from lmbucket.inference.predicting import Answer, chosen_embedder, embeddings, predictions
+from lmbucket.inference.questions import listed_questions
 from lmbucket.inference.rescoring.options import RescoreOptions
 from lmbucket.inference.rescoring.reranking import Rescoring, rescore
 from lmbucket.inference.score_options import ContextOptions, InputOptions, ScoreOptions
 from lmbucket.inference.scoring import Score, TextScorer
 from lmbucket.inference.selection import Selection, select
+from lmbucket.inference.text_options import EmbedOptions
 from lmbucket.kernels.native import Precision
 from lmbucket.models.architecture import Architecture, choose_precision
+from lmbucket.models.encoder_scorer import EncoderScorer
 from lmbucket.models.folder import Model
 from lmbucket.models.pll import Pll
-from lmbucket.models.scorer import Scorer
+from lmbucket.models.scorer import NOT_AN_ENCODER, Scorer
 from lmbucket.models.sources import open_model
 from lmbucket.models.turns import new_lock
 from lmbucket.models.weights import named_parameters, weights_of
@@ -395,12 +401,75 @@ class LoadedModel:
         return generate(self.scorer(), prompts, GenerateOptions(**options))
 
     @in_classic_mode
-    def export(self, out: Source, format: str | None = None, *, force: bool = False) -> list[Path]:
-        """Writes "onnx", "symbol" or "gluonnlp" with the vocabulary, and returns the paths.
+    def export(
+        self,
+        out: Source,
+        format: str | None = None,
+        *,
+        force: bool = False,
+        task: str | None = None,
+    ) -> list[Path]:
+        """Writes "onnx", "symbol", "gluonnlp" or "hf" with the vocabulary, and returns the paths.
 
-        It replaces nothing but an earlier export, unless `force`.
+        It replaces nothing but an earlier export, unless `force`. With a `task`, an encoder has
+        only that head.
         """
-        return export(self._model, out, format, force)
+        return export(self._model, out, format, force, task)
+
+    def encoder_scorer(self) -> EncoderScorer:
+        scorer = self.scorer()
+        if not isinstance(scorer, EncoderScorer):
+            raise LmbucketError(NOT_AN_ENCODER)
+        return scorer
+
+    @overload
+    def predict(self, texts: str | Mapping[str, Any], task: str | None = None) -> Answer: ...
+
+    @overload
+    def predict(self, texts: Iterable[Any], task: str | None = None) -> list[Answer]: ...
+
+    @in_classic_mode
+    def predict(self, texts: Any, task: str | None = None) -> Answer | list[Answer]:
+        """Returns a text's answer, or a list of answers, from the head of that `task`.
+
+        A classifier takes texts or pairs, and gives "label" and "probabilities". A tagger takes
+        texts or lists of words, and gives "words", "tags", "probabilities" and "entities".
+        """
+        scorer, is_one = self.encoder_scorer(), isinstance(texts, str | Mapping)
+        classifier = scorer.classifier(task)
+        questions = listed_questions([texts] if is_one else texts, classifier)
+        answers = [answer for _, answer in predictions(scorer, classifier, questions)]
+        return answers[0] if is_one else answers
+
+    @in_classic_mode
+    def embed(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
+        """Returns a float32 (texts, width) array, or one text's (width,) vector.
+
+        `options` are pooling, normalize and max_length. They default to the checkpoint's own.
+        """
+        require_keywords(options, EmbedOptions)
+        scorer, is_one = self.encoder_scorer(), isinstance(texts, str)
+        embedder = chosen_embedder(scorer, EmbedOptions(**options))
+        questions = listed_questions([texts] if is_one else texts, None)
+        vectors = np.concatenate(list(embeddings(scorer, embedder, questions)))
+        return vectors[0] if is_one else vectors
+
+    @in_classic_mode
+    def encoder(
+        self,
+        *,
+        use_pooler: bool | None = None,
+        use_decoder: bool = False,
+        use_classifier: bool = False,
+    ) -> Any:
+        """Returns GluonNLP's BERTModel or RoBERTaModel, to be a part of a block of your own.
+
+        Its parameters are this model's, so training it changes this model's answers.
+        """
+        parts = {"use_decoder": use_decoder, "use_classifier": use_classifier}
+        if use_pooler is not None:
+            parts["use_pooler"] = use_pooler
+        return self.block.gluonnlp_encoder(**parts)
 
     @in_classic_mode
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[dict[str, Any]]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, require_integer
-from lmbucket.inference.chunks import chunked
+from lmbucket.inference.chunks import chunked, passage_size
 from lmbucket.inference.entries import (
     Document,
     Entry,
@@ -118,7 +118,9 @@ class TextScorer(ScoreOptions):
         `is_paced` and `more_ready` say how the input is cut, as in `chunked`.
         """
         is_stream = self.context == "stream"
-        chunks = [list(passages)] if is_stream else chunked(passages, is_paced, more_ready)
+        chunks = (
+            [list(passages)] if is_stream else chunked(passages, is_paced, more_ready, passage_size)
+        )
         for chunk in chunks:
             groups = self._encoded(chunk)
             sentences = [sentence for group in groups for sentence in group]

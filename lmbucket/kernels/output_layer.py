@@ -33,12 +33,18 @@ def _stock_losses(logits: NDArray, labels: np.ndarray) -> NDArray:
     return -nd.pick(nd.log_softmax(logits), upload(labels, logits.context, "int32"))
 
 
+def _bias(decoder: Dense, ctx: mx.Context) -> NDArray:
+    return (
+        nd.zeros(decoder.weight.shape[0], ctx) if decoder.bias is None else decoder.bias.data(ctx)
+    )
+
+
 def score_output(
     features: NDArray, decoder: Dense, labels: np.ndarray, *, use_kernels: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each token's loss and whether its label came top, for (tokens, width) features."""
     ctx, words = features.context, decoder.weight.shape[0]
-    weight, bias = decoder.weight.data(ctx), decoder.bias.data(ctx)
+    weight, bias = decoder.weight.data(ctx), _bias(decoder, ctx)
     if runs_kernels(ctx, use_kernels):
         softmax = _per_thread.softmax.set_weights(numpy_view(weight), numpy_view(bias))
         return softmax.score(numpy_view(features), labels)
@@ -65,12 +71,12 @@ def learn_output(
     Returns that sum, unscaled, and the gradient for the (tokens, width) features. Call it outside
     `autograd.record`, with grad_req "add" on both parameters.
     """
-    ctx, weight, bias = features.context, decoder.weight, decoder.bias
+    ctx, weight = features.context, decoder.weight
+    bias = _bias(decoder, ctx)
     if runs_kernels(ctx, use_kernels):
-        softmax = _per_thread.softmax.set_weights(
-            numpy_view(weight.data(ctx)), numpy_view(bias.data(ctx))
-        )
-        gradients = numpy_view(weight.grad(ctx)), numpy_view(bias.grad(ctx))
+        softmax = _per_thread.softmax.set_weights(numpy_view(weight.data(ctx)), numpy_view(bias))
+        d_bias = bias.zeros_like() if decoder.bias is None else decoder.bias.grad(ctx)
+        gradients = numpy_view(weight.grad(ctx)), numpy_view(d_bias)
         losses, d_features = softmax.learn(
             numpy_view(features), labels, gradients, scale, candidates
         )
@@ -83,7 +89,7 @@ def learn_output(
         block = features.detach()[part].copy()
         block.attach_grad()
         with mx.autograd.record():
-            word_weights, word_biases = weight.data(ctx), bias.data(ctx)
+            word_weights, word_biases = weight.data(ctx), bias
             if candidates is not None:
                 ids = upload(candidates.ids, ctx, "int32")
                 word_weights = word_weights.take(ids)

@@ -40,7 +40,8 @@ class Architecture(mx.gluon.Block):
     penalties: ClassVar[tuple[str, ...]] = ()  # like the rates, these may change after training
     gluonnlp: ClassVar[GluonNlpForm | None] = None
     hub: ClassVar[Mapping[str, HubForm]] = {}  # by transformers' `model_type`
-    format_version = 1  # of the model folder, so that releases that would misread it refuse it
+    # Settings whose preset value is not their Config's default. A paused run keeps its own.
+    kept_on_resume: ClassVar[tuple[str, ...]] = ()
 
     # Left in NumPy mode, Gluon would make parameters that classic operators refuse.
     initialize = in_classic_mode(mx.gluon.Block.initialize)
@@ -59,6 +60,11 @@ class Architecture(mx.gluon.Block):
                 method = vars(cls).get(name)
                 if inspect.isfunction(method):
                     setattr(cls, name, wrap(method))
+
+    @property
+    def format_version(self) -> int:
+        """That of its model folder, so that releases that would misread it refuse it."""
+        return 1
 
     def fresh_weights(self, seed: int) -> dict[str, np.ndarray]:
         raise NotImplementedError
@@ -93,6 +99,25 @@ class Architecture(mx.gluon.Block):
     ) -> "tuple[Architecture, Tokenizer, ContextRule] | None":
         """Opens a .params file that is not GluonNLP's, or returns None. `name` is a preset's."""
         return None
+
+    def with_only(self, task: str) -> "Architecture":
+        """Returns a model with the same weights, whose only trained head is that task's."""
+        raise LmbucketError(f"a model of kind {self.kind} has no tasks; leave out --task")
+
+    def gluonnlp_encoder(self, **parts: bool) -> mx.gluon.HybridBlock:
+        """Returns GluonNLP's model over this one's own layers. See `LoadedModel.encoder`."""
+        raise LmbucketError(
+            f"a model of kind {self.kind} has no encoder, nor use_pooler, use_decoder or "
+            "use_classifier; choose a BERT"
+        )
+
+    def hub_form(self) -> HubForm:
+        """Returns the form in which it is exported for transformers."""
+        if len(self.hub) != 1:
+            raise LmbucketError(
+                f"transformers has no model of kind {self.kind}; choose another format"
+            )
+        return next(iter(self.hub.values()))
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
         """Returns the names of its inputs, and its outputs, for any length and batch."""

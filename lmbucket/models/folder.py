@@ -19,7 +19,7 @@ from lmbucket.models.weights import get_weights, set_weights
 from lmbucket.text.lines import read_text
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-MODEL_VERSION = 2  # the newest. A folder gets the oldest that can hold its model
+MODEL_VERSION = 3  # the newest. A folder gets the oldest that can hold its model
 MANIFEST = "model.json"
 WEIGHTS = "weights.safetensors"
 NO_MODEL = "no-model.txt"  # in the folder of a run that left none, with the reason

@@ -66,9 +66,12 @@ class Graph:
     def dense(self, inputs: str, weight: np.ndarray, bias: np.ndarray) -> str:
         return self.op("Add", self.op("MatMul", inputs, weight.T), bias)
 
-    def decode(self, features: str, weight: str | np.ndarray, bias: np.ndarray) -> str:
+    def decode(
+        self, features: str, weight: str | np.ndarray, bias: np.ndarray | None = None
+    ) -> str:
         """As `dense`, but the graph transposes the weight, so a tied matrix is stored once."""
-        return self.op("Add", self.op("MatMul", features, self.op("Transpose", weight)), bias)
+        logits = self.op("MatMul", features, self.op("Transpose", weight))
+        return logits if bias is None else self.op("Add", logits, bias)
 
     def finish(self) -> Any:
         return onnx.helper.make_graph(

@@ -51,11 +51,15 @@ class PackedHead(PackedPart):
 
     def _load(self) -> None:
         decoder = self._block.decoder
-        bias = self._dense_value(decoder.bias)
+        bias = self._zeros() if decoder.bias is None else self._dense_value(decoder.bias)
         if self._drops_unpacked:
             self._softmax.set_packed_weights(self._stored_or_value(decoder.weight), bias)
         else:
             self._softmax.set_weights(self._dense_value(decoder.weight), bias)
+
+    def _zeros(self) -> np.ndarray:
+        """The kernel always takes a bias, and gives it a gradient."""
+        return np.zeros(self._block.decoder.weight.shape[0], np.float32)
 
     def word_embedding(self, table: Parameter) -> "WordEmbedding":
         """Loads a body's table of words. One that is tied to the decoder takes no more memory."""
@@ -79,7 +83,8 @@ class PackedHead(PackedPart):
         candidates: Candidates | None = None,
     ) -> tuple[float, np.ndarray]:
         decoder = self._block.decoder
-        gradients = self._gradient(decoder.weight), self._gradient(decoder.bias)
+        d_bias = self._zeros() if decoder.bias is None else self._gradient(decoder.bias)
+        gradients = self._gradient(decoder.weight), d_bias
         losses, d_features = self._softmax.learn(features, labels, gradients, scale, candidates)
         return float(losses.sum(dtype=np.float64)), d_features
 

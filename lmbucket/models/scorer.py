@@ -29,10 +29,12 @@ _LOCKED_METHODS = (
     "select",
     "fill_mask",
     "relevance",
+    "probabilities",
+    "pooled",
     "require_comparable",
 )
 _NOT_LEFT_TO_RIGHT = "this model does not write text left to right; use fill-mask"
-_NOT_AN_ENCODER = "this needs a BERT model, such as one that `lmbucket pretrain` made"
+NOT_AN_ENCODER = "this needs a BERT model, such as one that `lmbucket pretrain` made"
 
 
 class Scorer(ABC):
@@ -124,7 +126,7 @@ class Scorer(ABC):
         return 0
 
     def fill_mask(self, text: str, top_k: int) -> list[list[dict[str, Any]]]:
-        raise LmbucketError(_NOT_AN_ENCODER)
+        raise LmbucketError(NOT_AN_ENCODER)
 
     def relevance(self, pairs: Sequence[tuple[str, str]], head: str = "relevance") -> list[float]:
-        raise LmbucketError(_NOT_AN_ENCODER)
+        raise LmbucketError(NOT_AN_ENCODER)

@@ -1,11 +1,11 @@
 """Reads the rows of a TSV or CSV file as records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from lmbucket.errors import LmbucketError, log
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.cells import RowSplitter, fits, used_width
-from lmbucket.text.headers import column_name, distinct_names
+from lmbucket.text.headers import column_name, column_positions, distinct_names, names_all
 from lmbucket.text.layouts import Layout, TableOptions, read_layout
 from lmbucket.text.lines import Line, Record
 
@@ -43,14 +43,21 @@ def table_records(
     *,
     keeps_blanks: bool = False,
     whole_records: bool = False,
+    optional: Collection[str] = (),
 ) -> Iterator[Record]:
     """Yields each row's cells under `columns`, and then its optional cell, if it has one.
 
     With `keeps_blanks`, an empty row of a table of one column is a record, as a blank line is.
+    A column that is `optional` gives None unless the header names it.
     """
-    layout, lines = read_layout(lines, columns, options)
+    required = [column for column in columns if column not in optional]
+    layout, lines = read_layout(lines, required, options)
     if layout is None:
         return
+    positions = dict(zip(required, layout.positions, strict=True))
+    for column in optional:
+        if layout.header and names_all(layout.names, [column]):
+            (positions[column],) = column_positions(layout.header, layout.names, [column])
     header = layout.header.text if layout.header else None
     keys = distinct_names(layout.unspaced(layout.names))
     repeated_headers = _RepeatedHeaders(layout)
@@ -62,11 +69,11 @@ def table_records(
             if keeps_blanks and layout.widths[-1] == 1:
                 yield Record([], line, header)
         elif not fits(cells, layout.widths):
-            bad.meet(_wrong_width(line, cells, layout, columns))
+            bad.meet(_wrong_width(line, cells, layout, required))
             yield Record([], line, header)
         elif not repeated_headers.skips(line, cells):
             row = layout.unspaced(cells)
-            values = [row[position] for position in layout.positions]
+            values = [row[positions[name]] if name in positions else None for name in columns]
             values += row[layout.widths[0] : width]
             named_cells = dict(zip(keys, row, strict=False)) if whole_records else None
             yield Record(values, line, header, named_cells)

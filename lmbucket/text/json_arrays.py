@@ -5,7 +5,7 @@ Each element goes through the parser that reads JSON Lines, so both forms give t
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -127,14 +127,20 @@ def array_elements(pieces: Iterator[str], path: Path, first: int) -> Iterator[tu
 
 
 def array_records(
-    pieces: Iterator[str], path: Path, first: int, names: Sequence[str], bad: BadRecords
+    pieces: Iterator[str],
+    path: Path,
+    first: int,
+    names: Sequence[str],
+    bad: BadRecords,
+    optional: Collection[str] = (),
 ) -> Iterator[Record]:
     """Yields the elements as records, numbered from 1. A bare string is a record of one field."""
     for number, (element, written, where) in enumerate(_elements(pieces, path, first), 1):
         values = []
         try:
-            is_bare = isinstance(element, str) and len(names) == 1
-            values = json_fields({names[0]: element} if is_bare else element, names, where)
+            is_bare = isinstance(element, str) and all(name in optional for name in names[1:])
+            record = {names[0]: element} if is_bare else element
+            values = json_fields(record, names, where, optional)
         except LmbucketError as error:
             bad.meet(error)
         yield Record(values, RecordLine(_LINE_BREAK.sub("", written), path, number))

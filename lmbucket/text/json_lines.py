@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -37,13 +37,16 @@ def missing_field(where: str, name: str, present: Iterable[str], is_only: bool) 
     return LmbucketError(f"{where}: no field {name!r} (it has {listed:.300}); {remedy}")
 
 
-def json_fields(record: Any, names: Sequence[str], where: str) -> list[Any]:
+def json_fields(
+    record: Any, names: Sequence[str], where: str, optional: Collection[str] = ()
+) -> list[Any]:
+    """Returns the named fields' values. One that is `optional` and absent is None."""
     if not isinstance(record, dict):
         raise LmbucketError(f"{where}: not a whole JSON object; write one object for each record")
     for name in names:
-        if name not in record:
-            raise missing_field(where, name, record, len(names) == 1)
-        value = record[name]
+        if name not in record and name not in optional:
+            raise missing_field(where, name, record, len(names) - len(optional) == 1)
+        value = record.get(name)
         if isinstance(value, str) and has_half_surrogate(value):
             raise LmbucketError(f"{where}: {name!r} holds half of a surrogate pair; remove it")
     # An escaped byte-order mark gets past the decoder.
@@ -54,7 +57,7 @@ def json_fields(record: Any, names: Sequence[str], where: str) -> list[Any]:
 
 
 def json_line_records(
-    lines: Iterable[Line], names: Sequence[str], bad: BadRecords
+    lines: Iterable[Line], names: Sequence[str], bad: BadRecords, optional: Collection[str] = ()
 ) -> Iterator[Record]:
     for line in lines:
         values = []
@@ -64,7 +67,7 @@ def json_line_records(
                 where = line.place
                 # A lone bracket is a line of indented JSON, which is no whole object.
                 record = None if text in ("[", "{", "[{") else decode_json(text, where)
-                values = json_fields(record, names, where)
+                values = json_fields(record, names, where, optional)
         except LmbucketError as error:
             bad.meet(error)
         yield Record(values, line)

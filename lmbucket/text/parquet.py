@@ -1,6 +1,6 @@
 """The rows of a Parquet file, a few at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,7 @@ def _require_columns(path: Path, names: Sequence[str], present: list[str]) -> No
 
 
 def parquet_records(
-    path: Path, names: Sequence[str], whole_records: bool = False
+    path: Path, names: Sequence[str], whole_records: bool = False, optional: Collection[str] = ()
 ) -> Iterator[Record]:
     """Yields the rows, numbered from 1. Without `whole_records`, only named columns are read."""
     parquet = require_extra("pyarrow.parquet", f"reading {path}")
@@ -82,8 +82,9 @@ def parquet_records(
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             present = file.schema_arrow.names
-            _require_columns(path, names, present)
-            wanted = None if whole_records else list(dict.fromkeys(names))
+            needed = [name for name in names if name in present or name not in optional]
+            _require_columns(path, needed or names[:1], present)
+            wanted = None if whole_records else list(dict.fromkeys(needed))
             for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False):
                 keys = distinct_names(batch.schema.names)
                 columns = [_values(arrow, column) for column in batch.columns]
@@ -96,7 +97,7 @@ def parquet_records(
                             f"{source.place}: longer than the limit of "
                             f"{limits.MAX_LINE_CHARACTERS:,} characters; split it"
                         )
-                    yield Record([row[name] for name in names], source)
+                    yield Record([row.get(name) for name in names], source)
     except LmbucketError:
         raise
     except (OSError, ValueError, NotImplementedError) as error:

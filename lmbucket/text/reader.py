@@ -71,7 +71,8 @@ class UnitOptions(ReadOptions):
             require_choice("unit", self.unit, get_args(TextUnit))
 
 
-def _suffix(path: Path) -> str:
+def plain_suffix(path: Path) -> str:
+    """Returns the suffix in lower case, before any that says how the file is compressed."""
     if path.suffix.lower() in COMPRESSED_SUFFIXES:
         path = path.with_suffix("")
     return path.suffix.lower()
@@ -79,7 +80,7 @@ def _suffix(path: Path) -> str:
 
 def named_format(path: Path) -> str | None:
     """Returns the format that a file's name promises, compressed or not."""
-    return _FORMAT_OF_SUFFIX.get(_suffix(path))
+    return _FORMAT_OF_SUFFIX.get(plain_suffix(path))
 
 
 def _read_opening(first: str, pieces: Iterator[str]) -> list[str]:
@@ -117,6 +118,9 @@ class Reading:
     keeps_blanks: bool = False  # whether an empty row of a table of one column is a record
     unit: TextUnit = "line"
     whole_records: bool = False  # whether they are to be written again, with all their fields
+    # The fields that a record may lack, which are then None. A table needs the first in any case.
+    optional: Collection[str] = ()
+    has_tables: bool = True  # if not, every file but JSON and Parquet gives its lines
 
     def files(self, source: str | Path, without: Collection[Path] = ()) -> Iterator[Entries]:
         """Yields each file's entries. An empty file is an error, unless its folder has others."""
@@ -138,7 +142,7 @@ class Reading:
         """Yields a file's entries in runs: each leading blank line, and then all the rest."""
         kind = self.options.format or named_format(path)
         if kind == "parquet" or (self.options.format is None and is_parquet(path)):
-            yield parquet_records(path, self.fields, self.whole_records)
+            yield parquet_records(path, self.fields, self.whole_records, self.optional)
             return
         pieces = file_pieces(path, self.options.encoding, self.bad)
         number = 1
@@ -152,10 +156,12 @@ class Reading:
         opening = _read_opening(first, pieces)
         pieces = chain(opening, pieces)
         if _is_json_array("".join(opening), kind):
-            yield array_records(pieces, path, number, self.fields, self.bad)
+            yield array_records(pieces, path, number, self.fields, self.bad, self.optional)
             return
         if self.options.format is None and looks_like_json(first):
             kind = "jsonl"
+        elif not self.has_tables and kind not in ("json", "jsonl"):
+            kind = "text"
         elif not kind:
             kind = self._text_or_table(Line(first.rstrip("\n"), path, number))
         if kind == "text" and self.unit == "file" and first:
@@ -167,7 +173,7 @@ class Reading:
         if kind == "text":
             return lines
         if kind in ("json", "jsonl"):
-            return json_line_records(lines, self.fields, self.bad)
+            return json_line_records(lines, self.fields, self.bad, self.optional)
         options = TableOptions(
             header=self.header,
             format=self.options.format,
@@ -181,17 +187,22 @@ class Reading:
             options,
             keeps_blanks=self.keeps_blanks,
             whole_records=self.whole_records,
+            optional=[name for name in self.fields[1:] if name in self.optional],
         )
 
     def _text_or_table(self, first: Line) -> str:
         """Returns the format of a file that is not JSON, and whose name promises none."""
         if self.header is not None:
             return "tsv"
-        delimiter = header_delimiter(first.text[:10_000], self.fields)
+        required = [
+            self.fields[0],
+            *(name for name in self.fields[1:] if name not in self.optional),
+        ]
+        delimiter = header_delimiter(first.text[:10_000], required)
         table = "tsv" if delimiter == "\t" else "csv"
-        if list(self.fields) != [ReadOptions.field]:
+        if required != [ReadOptions.field]:
             # Only a table has the fields that were asked for, but a run may read text beside it.
-            return table if delimiter or _suffix(first.path) != ".txt" else "text"
+            return table if delimiter or plain_suffix(first.path) != ".txt" else "text"
         is_prose = delimiter in (",", ";") and f"{delimiter} " in first.text
         if delimiter and not is_prose:
             columns = "one column" if delimiter == UNSPLIT else "several columns"

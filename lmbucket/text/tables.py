@@ -30,6 +30,10 @@ def _digits(value: Any) -> str:
     return {"true": "1", "false": "0"}.get(text, text)
 
 
+def is_number(value: Any) -> bool:
+    return _NUMBER.fullmatch(_digits(value)) is not None
+
+
 class _NumberColumn:
     """Reads one file's column, in which 1,000 is 1.0 only once a decimal comma has been seen."""
 
@@ -66,11 +70,22 @@ def _text(value: Any, column: str, line: Line, as_written: bool) -> str:
     return str(value).strip() if as_written else clean(str(value))
 
 
+def label_text(value: Any, column: str, line: Line) -> str:
+    """Returns a label's name. JSON's numbers and booleans are named as they are written."""
+    written = str(value).lower() if isinstance(value, bool) else value
+    text = _text(written, column, line, as_written=False)
+    if not text:
+        raise LmbucketError(f"{line.place}: its {column} is empty; fill it in, or remove the row")
+    return text
+
+
 def read_rows(
     source: str | Path,
     columns: Sequence[str],
     *,
     numeric: Collection[str] = (),
+    labels: Collection[str] = (),
+    optional: Collection[str] = (),
     last_number: str | None = None,
     encoding: str | None = None,
     bad: BadRecords | None = None,
@@ -81,7 +96,8 @@ def read_rows(
     """Yields the rows of a table, of JSON or of Parquet.
 
     Values are floats in the `numeric` columns, and elsewhere text in NFC with single spaces. Text
-    that is kept `as_written` loses only the white space at its ends.
+    that is kept `as_written` loses only the white space at its ends. The columns of `labels` are
+    never empty. An `optional` one that is absent or null is None.
 
     A header or JSON keys find the columns by name. In a table without a `header` they stand in this
     order, and a numeric column may follow them if `last_number` names it.
@@ -91,8 +107,18 @@ def read_rows(
     has_rows = False
     bad = bad or BadRecords()
     options = ReadOptions(encoding=encoding, format=format)
-    reading = Reading(columns, options, bad, header, has_optional_column=last_number is not None)
     last = [] if last_number is None else [last_number]
+    reading = Reading(
+        columns, options, bad, header, has_optional_column=bool(last), optional=optional
+    )
+
+    def value_of(name: str, cell: Any, line: Line, numbers: dict[str, _NumberColumn]) -> Any:
+        if name in numbers:
+            return numbers[name].read(cell, line)
+        if name in labels:
+            return label_text(cell, name, line)
+        return None if cell is None and name in optional else _text(cell, name, line, as_written)
+
     for entries in reading.files(source):
         numbers = {name: _NumberColumn(name) for name in [*numeric, *last]}
         for record in entries:
@@ -100,13 +126,11 @@ def read_rows(
                 continue
             line = record.source
             try:
-                values: dict[str, Any] = {}
-                for name, cell in zip([*columns, *last], record.values, strict=False):
-                    if name in numbers:
-                        values[name] = numbers[name].read(cell, line)
-                    else:
-                        values[name] = _text(cell, name, line, as_written)
-                _refuse_totals(values, line)
+                cells = zip([*columns, *last], record.values, strict=False)
+                values = {name: value_of(name, cell, line, numbers) for name, cell in cells}
+                _refuse_totals(
+                    {name: values[name] for name in values if name not in optional}, line
+                )
             except LmbucketError as error:
                 bad.meet(error)
                 continue

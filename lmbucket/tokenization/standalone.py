@@ -106,26 +106,23 @@ def _of_subwords(tokenizer: Tokenizer, frame: Part | None) -> str:
     return json.dumps(fields, ensure_ascii=False)
 
 
-def _encoder_frame(tokenizer: Tokenizer) -> Part:
-    """Returns the post-processor for `[CLS] A [SEP] B [SEP]`.
-
-    RoBERTa's tokens, too, get just one separator between the texts.
-    """
+def _encoder_frame(tokenizer: Tokenizer, separators: int) -> Part:
+    """Returns the post-processor for `[CLS] A [SEP] B [SEP]`."""
     special = SpecialTokens.of(tokenizer, ("cls", "sep"))
     cls = tokenizer.vocabulary.tokens[special.cls]
     sep = tokenizer.vocabulary.tokens[special.sep]
     single = [(cls, 0), ("A", 0), (sep, 0)]
-    pair = [*single, ("B", 1), (sep, 1)]
+    pair = [(cls, 0), ("A", 0), *[(sep, 0)] * separators, ("B", 1), (sep, 1)]
     return template_processor(single, pair, {cls: cls, sep: sep}, tokenizer.vocab)
 
 
-def standalone_document(tokenizer: Tokenizer, *, framed: bool = False) -> str:
+def standalone_document(tokenizer: Tokenizer, *, separators: int | None = None) -> str:
     """Returns a tokenizer.json that gives the ids of `tokenizer.encode` for one sentence.
 
-    If `framed`, it adds the special tokens that an encoder reads round a text or a pair; otherwise
-    it adds none.
+    Given the `separators` between the texts of a pair, it adds the special tokens that an encoder
+    reads round a text or a pair. Otherwise it adds none.
     """
-    frame = _encoder_frame(tokenizer) if framed else None
+    frame = _encoder_frame(tokenizer, separators) if separators else None
     if tokenizer.unit == "subword":
         return _of_subwords(tokenizer, frame)
     return _of_words_or_characters(tokenizer, frame)

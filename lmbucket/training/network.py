@@ -57,7 +57,19 @@ def fresh_config(settings: RunSettings, name: str) -> tuple[Any, Any]:
     _require_command(architecture, name, settings.COMMAND)
     if "vocab_size" in settings.sizes:
         raise LmbucketError("the network's vocab_size follows from the tokenizer; leave it out")
-    return architecture, preset_config(name, 1, **settings.sizes)
+    config = preset_config(name, 1, **settings.sizes)
+    if stored := resumed_config(settings, architecture):
+        kept = set(architecture.kept_on_resume) - set(settings.sizes)
+        config = replace(config, **{setting: getattr(stored, setting) for setting in kept})
+    return architecture, config
+
+
+def resumed_config(settings: RunSettings, architecture: type[Architecture]) -> Any:
+    """Returns the config of the run that is being resumed, or None."""
+    record = resumed_record(settings, ())
+    if record is None or record.identity.get("architecture") != architecture.kind:
+        return None
+    return make_config(architecture, record.identity["network"], settings.folder)
 
 
 def _as_the_run_read_it(model: Model, settings: RunSettings) -> Model:

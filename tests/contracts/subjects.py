@@ -24,6 +24,8 @@ from lmbucket.batching.language.sentences import BucketOptions, SentenceStream
 from lmbucket.batching.language.windows import WindowStream
 from lmbucket.batching.mixing.mix import MixOptions, mix_streams
 from lmbucket.batching.pairs.documents import DocumentPairStream
+from lmbucket.batching.pairs.example_streams import ExampleStream
+from lmbucket.batching.pairs.examples import LabelledText, TextExamples, WordExamples
 from lmbucket.batching.pairs.labelled_stream import LabelledPairStream
 from lmbucket.batching.pairs.masking import TokenMasker
 from lmbucket.batching.stream import Batch, Stream
@@ -35,6 +37,8 @@ from lmbucket.iterators.multitask import MultiTaskIter
 from lmbucket.iterators.mxnet_example import default_build_vocab
 from lmbucket.iterators.pair_iter import PairIter
 from lmbucket.iterators.stream_iter import StreamIter
+from lmbucket.text.lines import Line
+from lmbucket.text.tagged import Sentence
 
 END = "end of a pass"
 SIZES = (7, 3, 1)
@@ -159,6 +163,17 @@ def subjects(folder):
         source = folder / "pairs"
         return LabelledPairStream(source, store.tokenizer, batch_size=3, seed=seed, **options)
 
+    def examples(seed, tags_words=False):
+        rows = [(["w1"] * length, "ab"[n % 2]) for n, length in enumerate(LENGTHS)]
+        if tags_words:
+            tagged = [Sentence(words, [tag] * len(words), Line("", text, 1)) for words, tag in rows]
+            encoded = WordExamples(tagged, store.tokenizer, 16)
+        else:
+            texts = [LabelledText(" ".join(words), None, label, "") for words, label in rows]
+            encoded = TextExamples(texts, store.tokenizer, 16, 1)
+        sizes = {"batch_size": 3, "max_length": 16}
+        return ExampleStream(encoded, "head", "ab", store.tokenizer, seed=seed, **sizes)
+
     def mix(sampler, *weights):
         def make(seed):
             streams = {"a": sentences(seed), "b": labelled(seed)}
@@ -218,6 +233,8 @@ def subjects(folder):
         "DocumentPairStream, fixed": Subject(partial(documents, shuffle=False)),
         "LabelledPairStream": Subject(labelled, once=rows, examples=partitions),
         "LabelledPairStream, fixed": Subject(partial(labelled, shuffle=False), False, rows),
+        "ExampleStream": Subject(examples, once=rows),
+        "ExampleStream, tags": Subject(partial(examples, tags_words=True), once=rows),
         "mix, eval": mix("eval"),
         "mix, round robin": mix("round_robin"),
         "mix, randomized": mix("randomized"),

@@ -13,6 +13,7 @@ from lmbucket.models.folder import save_model
 from lmbucket.training.learner import Learner
 from lmbucket.training.parallel.supervisor import worker_contexts
 from tests import stand_in
+from tests.bert_support import NAMES, TOPIC
 from tests.inference.models import KINDS, random_model
 from tests.stand_in import FOREIGN
 from tests.training.support import ROOT, SAMPLES, TEST, TINY, TRAIN, assert_same_run, flags, records
@@ -27,11 +28,13 @@ RUNS = {
     "gpt": GPT,
     "gpt-stream": GPT | {"context": "stream", "window": 6, "optimizer": "sgd"},
 }
-FOUR_TASKS = {
+ALL_TASKS = {
     "masked_words": {"train": SAMPLES / "documents.txt"},
     "next_sentence": {"train": SAMPLES / "documents.txt", "valid": SAMPLES / "documents.txt"},
     "relevance": {"train": SAMPLES / "relevance.tsv", "valid": SAMPLES / "relevance.tsv"},
     "ranking": {"train": SAMPLES / "ranking.jsonl"},
+    "classification": {"train": SAMPLES / "reviews.csv", "valid": SAMPLES / "reviews-valid.csv"},
+    "tagging": {"train": SAMPLES / "entities.conll", "valid": SAMPLES / "entities.conll"},
 }
 
 
@@ -112,7 +115,7 @@ def test_divergence_on_a_device_is_caught_before_any_save(events, tmp_path):
 
 
 def test_bert_on_four_tasks(steps, tmp_path):
-    run = {"tasks": FOUR_TASKS, "units": 8, "batch_size": 4, "dropout": 0, "sampler": "round_robin"}
+    run = {"tasks": ALL_TASKS, "units": 8, "batch_size": 4, "dropout": 0, "sampler": "round_robin"}
     run |= {"steps_per_epoch": 8, "epochs": 1, "optimizer": "sgd"}
     ours = lmbucket.pretrain(**run, ctx=TWO, out=tmp_path / "devices")
     assert_never_stalls(steps(), 2)
@@ -148,7 +151,8 @@ def test_a_block_of_your_own(windows, steps, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_command_gives_the_cpus_answers(kind, events, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    heads = {"trained_heads": ("masked_words", "relevance")} if "bert" in kind else {}
+    heads = {"trained_heads": ("masked_words", "relevance"), "classifiers": (TOPIC, NAMES)}
+    heads = heads if "bert" in kind else {}
     save_model(tmp_path / "m", random_model(kind, **heads))
     (tmp_path / "t").write_text("a b c\nd e\n" + "a f " * 20)
     (tmp_path / "n").write_text("0 ||| a b ||| -1\n0 ||| a c d ||| -2\n")
@@ -162,6 +166,7 @@ def test_every_command_gives_the_cpus_answers(kind, events, cli, tmp_path, monke
     ]
     if "bert" in kind:
         commands += ["fill-mask m [MASK]", "relevance m p.tsv --no-header"]
+        commands += ["predict m t --task topic", "predict m t --task names"]
     else:
         commands += [
             "eval m t --cache 4 --cache-theta 0.5",

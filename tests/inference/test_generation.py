@@ -14,6 +14,7 @@ from lmbucket.inference.generate_options import GenerateOptions
 from lmbucket.inference.generation import draw_words, generated
 from lmbucket.inference.loaded import LoadedModel
 from lmbucket.models.folder import Model, save_model
+from lmbucket.models.hub.loading import load_hf
 from lmbucket.models.transformer.kv_cache import KVCache
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.tokenization.vocabulary import Vocabulary
@@ -192,7 +193,7 @@ def test_the_command_prints_each_text_on_a_line_that_reads_back(cli, folder):
 
 
 def test_a_model_of_bytes_writes_on_past_a_line_break(cli, tmp_path):
-    hub = load_model(ROOT / "tests" / "fixtures" / "gpt2-hub")
+    hub = load_hf(ROOT / "tests" / "fixtures" / "gpt2-hub", [mx.cpu()], {"output_bias": True})
     (line_break,) = hub.tokenizer.encode("\n")
     hub.block.decoder.bias.data()[line_break] = 1000
     save_model(tmp_path, Model(hub.block, hub.tokenizer))
@@ -210,7 +211,7 @@ def test_a_model_that_predicts_no_first_word_needs_a_prompt(model):
 @pytest.fixture(scope="module")
 def endless_gpt():
     """With 24 positions, and texts that always run to their limit."""
-    model = random_model("gpt", spread=0.2)
+    model = random_model("gpt", spread=0.2, output_bias=True)
     model.block.decoder.bias.data()[2] = -1000
     return LoadedModel(model)
 

@@ -22,7 +22,7 @@ def late_zero():
 
 def learner(kind):
     """A block, its packed runner, and a step that adds a gradient and returns its loss."""
-    block = random_model(kind, dropout=0.0).block
+    block = random_model(kind, dropout=0.0, **{"output_bias": True} if kind == "gpt" else {}).block
     block.collect_params().setattr("grad_req", "add")
     if kind != "bert":
         runner = block.runner(mx.cpu())

@@ -161,7 +161,7 @@ def test_running_the_block_changes_no_score(tmp_path):
 
 
 def test_a_copy_of_a_block_has_weights_of_its_own():
-    block = random_model("gpt").block
+    block = random_model("gpt", output_bias=True).block
     weights_of(block).view(block.decoder.bias, mx.cpu())
     other = copy.deepcopy(block)
     numpy_view(other.decoder.bias.data(), awaits_readers=False)[:] = 7

@@ -1,4 +1,7 @@
-"""`[CLS] A [SEP] B [SEP]`: fitting pairs of id lists to a length, and laying them out in rows."""
+"""`[CLS] A [SEP] B [SEP]`: fitting pairs of id lists to a length, and laying them out in rows.
+
+RoBERTa has two `separators` between A and B.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +13,23 @@ from lmbucket.randomness import count_heads, keyed_generator
 from lmbucket.tokenization.special_tokens import SpecialTokens
 
 Ids = Sequence[int] | np.ndarray
+Sides = tuple[Ids, Ids | None]  # of a pair, or one text and None
 FRAME = 3  # one [CLS] and two [SEP]
 
 
-def room_for_pair(max_length: int, name: str = "max_seq_len") -> int:
+def room_for_pair(max_length: int, name: str = "max_seq_len", separators: int = 1) -> int:
     """Returns how many ordinary tokens fit. There must be room for one on each side."""
-    if require_integer(name, max_length) < FRAME + 2:
+    least = framed_length(([0], [0]), separators)
+    if require_integer(name, max_length) < least:
         raise LmbucketError(
-            f"{name} is {max_length}, too small for [CLS] A [SEP] B [SEP]; use {FRAME + 2} or more"
+            f"{name} is {max_length}, too small for [CLS] A [SEP] B [SEP]; use {least} or more"
         )
-    return max_length - FRAME
+    return max_length - framed_length(([], []), separators)
+
+
+def framed_length(sides: Sides, separators: int = 1) -> int:
+    first, second = sides
+    return len(first) + 2 if second is None else len(first) + separators + len(second) + 2
 
 
 def trimmed_lengths(a: Any, b: Any, room: int) -> tuple[Any, Any]:
@@ -68,13 +78,22 @@ def fit_longest_first(query: Ids, passage: Ids, room: int, sep: int) -> tuple[Id
     return query, _without_last_separator(passage, sep)
 
 
+def fit_sides(sides: Sides, max_length: int, sep: int, separators: int = 1) -> Sides:
+    """Cuts a text at its end, or a pair by `fit_longest_first`, so that its row fits."""
+    first, second = sides
+    if second is None:
+        return first[: max_length - 2], None
+    room = room_for_pair(max_length, "max_length", separators)
+    return fit_longest_first(first, second, room, sep)
+
+
 def _without_last_separator(passage: Ids, sep: int) -> Ids:
     """Drops the [SEP] that a cut at the end of a field would leave beside the frame's."""
     return passage[:-1] if len(passage) and passage[-1] == sep else passage
 
 
 def frame_rows(
-    pairs: Sequence[tuple[Ids, Ids | None]], width: int, special: SpecialTokens
+    pairs: Sequence[Sides], width: int, special: SpecialTokens, separators: int = 1
 ) -> dict[str, np.ndarray]:
     """Returns int32 "inputs" and "segments" of (rows, width), and "lengths". B may be None."""
     inputs = np.full((len(pairs), width), special.pad, np.int32)
@@ -82,14 +101,12 @@ def frame_rows(
     lengths = np.zeros(len(pairs), np.int32)
     inputs[:, 0] = special.cls
     for row, (a, b) in enumerate(pairs):
-        middle = end = len(a) + 2
-        inputs[row, 1 : middle - 1] = a
+        end = lengths[row] = framed_length((a, b), separators)
+        inputs[row, 1 : len(a) + 1] = a
+        inputs[row, len(a) + 1 : end] = special.sep
         if b is not None:
-            end += len(b) + 1
-            inputs[row, middle : end - 1] = b
-            segments[row, middle:end] = 1
-        inputs[row, middle - 1] = inputs[row, end - 1] = special.sep
-        lengths[row] = end
+            inputs[row, end - 1 - len(b) : end - 1] = b
+            segments[row, end - 1 - len(b) : end] = 1
     return {"inputs": inputs, "segments": segments, "lengths": lengths}
 
 

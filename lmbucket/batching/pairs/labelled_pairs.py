@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmbucket.batching.pairs.framing import FRAME, Ids, fit_query, room_for_pair, to_ids
+from lmbucket.batching.pairs.framing import Ids, fit_query, room_for_pair, to_ids
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.tables import read_rows
 from lmbucket.tokenization.special_tokens import FIELD_SEPARATOR, SpecialTokens
@@ -61,8 +61,9 @@ class LabelledPairs:
         *,
         fields: bool,
         query_share: int | None = None,
+        separators: int = 1,
     ) -> None:
-        room = room_for_pair(max_length)
+        room = room_for_pair(max_length, separators=separators)
         sep = SpecialTokens.of(tokenizer, ("cls", "sep")).sep
         tokens = array("i")
         bounds = array("q", [0])
@@ -84,7 +85,7 @@ class LabelledPairs:
         self._bounds = np.asarray(bounds)
         self.labels = np.asarray(labels)
         self.groups = np.asarray(groups)
-        self.lengths = np.diff(self._bounds[::2]) + FRAME
+        self.lengths = np.diff(self._bounds[::2]) + (max_length - room)
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -12,13 +12,13 @@ import numpy as np
 
 from lmbucket.attributes import constructor_remedies
 from lmbucket.batching.pairs.labelled_pairs import LabelledPairs, read_labelled_pairs
-from lmbucket.batching.pairs.pair_stream import PairStream
+from lmbucket.batching.pairs.pair_stream import PairStream, vocabulary_digest
 from lmbucket.batching.stream import Batch
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.rounding import ceil_div
 from lmbucket.text.bad_records import BadRecords
 from lmbucket.text.sources import STDIN, data_files
-from lmbucket.tokenization.special_tokens import SpecialTokens, token_ids
+from lmbucket.tokenization.special_tokens import SpecialTokens
 
 
 class LabelledPairStream(PairStream):
@@ -48,10 +48,12 @@ class LabelledPairStream(PairStream):
         shuffle: bool = True,
         skip_bad_records: bool = False,
         held_out: Collection[Path] = (),
+        separators: int = 1,
     ) -> None:
         special = SpecialTokens.of(tokenizer, ("cls", "sep"))
         super().__init__(special, batch_size, max_length, length_step, seed, shuffle)
         self.tokenizer = tokenizer
+        self.separators = require_integer("separators", separators)
         self._pairs = partial(read_labelled_pairs, encoding=encoding, header=header, format=format)
         self.head = "ranking" if ranking else "relevance"
         self._partitions = data_files(source, held_out) if shuffle else [Path(source)]
@@ -88,7 +90,10 @@ class LabelledPairStream(PairStream):
         if self._survey(path, bad) != self._surveys[number]:
             raise LmbucketError(f"{path} changed during the run; restore it, or start afresh")
         rows = self._pairs(path, bad=bad)
-        return LabelledPairs(rows, self.tokenizer, self.max_length, fields=self.head == "ranking")
+        fields = self.head == "ranking"
+        return LabelledPairs(
+            rows, self.tokenizer, self.max_length, fields=fields, separators=self.separators
+        )
 
     def __len__(self) -> int:
         return self._starts[1]
@@ -110,8 +115,7 @@ class LabelledPairStream(PairStream):
     @property
     def fingerprint(self) -> dict[str, Any]:
         partitions = {str(number): survey for number, survey in enumerate(self._surveys, 1)}
-        tokens = repr(sorted(token_ids(self.tokenizer).items()))
-        vocabulary = hashlib.sha256(tokens.encode()).hexdigest()[:16]
+        vocabulary = vocabulary_digest(self.tokenizer)
         return {**super().fingerprint, "vocabulary": vocabulary, "partitions": partitions}
 
     def summary(self) -> dict[str, Any]:

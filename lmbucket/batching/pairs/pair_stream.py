@@ -1,5 +1,6 @@
 """Streams of BERT batches, bucketed by length and not padded to the maximum."""
 
+import hashlib
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,12 +16,17 @@ from lmbucket.batching.stream import FILLER, Batch, Stream
 from lmbucket.errors import require_integer
 from lmbucket.randomness import keyed_generator
 from lmbucket.rounding import ceil_div
-from lmbucket.tokenization.special_tokens import SpecialTokens
+from lmbucket.tokenization.special_tokens import SpecialTokens, token_ids
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    tokens = repr(sorted(token_ids(tokenizer).items()))
+    return hashlib.sha256(tokens.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class PairBatch(Batch):
-    """A batch that says which head its "pair_labels" are for, and how many rows its epoch has."""
+    """A batch that says which head its labels are for, and how many labels its epoch has."""
 
     head: str = ""
     examples: int = 0
@@ -34,6 +40,7 @@ class PairStream(FixedAttributes, Stream[Batch]):
     """
 
     head: str
+    separators = 1  # between the texts of a pair
 
     def __init__(
         self,
@@ -71,6 +78,9 @@ class PairStream(FixedAttributes, Stream[Batch]):
     def _targets(self, rows: Any, batch: Batch, epoch: int, number: int) -> dict[str, np.ndarray]:
         """Returns further arrays for a batch that has no filler yet."""
 
+    def _examples(self, rows: Any) -> int:
+        return len(rows.lengths)
+
     def _plan(self, epoch: int) -> tuple[Any, Plan]:
         rows = self._rows(epoch)
         steps = ceil_div(rows.lengths, self.length_step)
@@ -85,7 +95,7 @@ class PairStream(FixedAttributes, Stream[Batch]):
         rows, plan = self._planned(epoch)
         index, key = plan[number]
         real = index[index != FILLER]
-        arrays = frame_rows([rows[row] for row in real], key, self.special)
+        arrays = frame_rows([rows[row] for row in real], key, self.special, self.separators)
         if rows.labels is not None:
             arrays["pair_labels"] = rows.labels[real]
         arrays |= self._targets(rows, Batch(arrays, real, key), epoch, number)
@@ -93,12 +103,13 @@ class PairStream(FixedAttributes, Stream[Batch]):
             for name, array in arrays.items():
                 filler_rows = np.zeros((filler, *array.shape[1:]), array.dtype)
                 arrays[name] = np.concatenate([array, filler_rows])
-        return PairBatch(arrays, index, key, head=self.head, examples=len(plan.order))
+        return PairBatch(arrays, index, key, head=self.head, examples=self._examples(rows))
 
     @property
     def fingerprint(self) -> dict[str, Any]:
         names = ("head", "batch_size", "max_length", "length_step", "seed", "shuffle")
-        return {name: getattr(self, name) for name in names}
+        fields = {name: getattr(self, name) for name in names}
+        return fields if self.separators == 1 else fields | {"separators": self.separators}
 
     def summary(self) -> dict[str, Any]:
         """Returns the first epoch's rows, tokens, batches and share of padding."""

@@ -1,15 +1,16 @@
 """DistilBERT: BERT's layers, without segments or a pooler."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from lmbucket.errors import LmbucketError
 from lmbucket.models.bert.config import BERT_ACTIVATIONS, NO_SEGMENTS_OR_POOLER, BertConfig
-from lmbucket.models.bert.hub import EMBEDDING_NAMES, EncoderForm
+from lmbucket.models.bert.hub import EMBEDDING_NAMES, EncoderForm, require_head_activation
 from lmbucket.models.bert.network import BertNetwork
 from lmbucket.models.forms.hub import read_json
 from lmbucket.models.settings import Preset
-from lmbucket.models.transformer.activations import activation_from_hub
+from lmbucket.models.transformer.activations import activation_from_hub, activation_to_hub
 
 NAMES = EMBEDDING_NAMES | {
     "query": "transformer.layer.{}.attention.q_lin.",
@@ -38,9 +39,11 @@ class _HubConfig:
     activation: str = "gelu"
     dropout: float = 0.1
     attention_dropout: float = 0.1
+    seq_classif_dropout: float = 0.2
+    pad_token_id: int | None = 0
 
 
-def _config(path: Path) -> BertConfig:
+def _read_config(path: Path) -> BertConfig:
     theirs = read_json(path, _HubConfig, _ALIASES)
     activation = activation_from_hub(theirs.activation, "activation", path, BERT_ACTIVATIONS)
     return BertConfig(
@@ -52,13 +55,49 @@ def _config(path: Path) -> BertConfig:
         max_length=theirs.max_position_embeddings,
         dropout=theirs.dropout,
         attention_dropout=theirs.attention_dropout,
+        classifier_dropout=theirs.seq_classif_dropout,
         activation=activation,
         head_activation=activation,
         **NO_SEGMENTS_OR_POOLER,
     )
 
 
+def _write_config(config: BertConfig, pad_id: int | None) -> dict[str, Any]:
+    require_head_activation(config, config.activation)
+    if config.layer_norm_eps != BertConfig.layer_norm_eps:
+        raise LmbucketError(
+            f"transformers' DistilBERT has no layer_norm_eps of {config.layer_norm_eps}; export as "
+            "onnx or symbol"
+        )
+    theirs = _HubConfig(
+        vocab_size=config.vocab_size,
+        n_layers=config.layers,
+        dim=config.units,
+        hidden_dim=config.hidden,
+        n_heads=config.heads,
+        max_position_embeddings=config.max_length,
+        activation=activation_to_hub(config.activation),
+        dropout=config.dropout,
+        attention_dropout=config.spec.attention_dropout,
+        seq_classif_dropout=config.task_dropout,
+        pad_token_id=pad_id,
+    )
+    return asdict(theirs)
+
+
+FORM = EncoderForm(
+    model_type="distilbert",
+    class_prefix="DistilBert",
+    body_prefix="distilbert.",
+    read_config=_read_config,
+    write_config=_write_config,
+    names=NAMES,
+    text_dense="pre_classifier.",
+    dense_activation="relu",
+)
+
+
 class DistilBert(BertNetwork):
     kind = "distilbert"
     presets: ClassVar = {kind: Preset(NO_SEGMENTS_OR_POOLER | {"layers": 6})}
-    hub: ClassVar = {kind: EncoderForm(_config, NAMES)}
+    hub: ClassVar = {kind: FORM}

@@ -9,7 +9,8 @@ import numpy as np
 
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
-from lmbucket.models.bert.config import PAIR_HEADS, PRESETS, ROBERTA, BertConfig
+from lmbucket.models.bert.config import PRESETS, ROBERTA, ROBERTA_SEPARATORS, BertConfig
+from lmbucket.models.classifier import PAIR_HEADS
 from lmbucket.models.forms.gluonnlp import GluonNlpForm
 from lmbucket.models.settings import Settings
 from lmbucket.models.weights import Arrays, named_parameters
@@ -74,6 +75,8 @@ class BertForm(GluonNlpForm):
         settings: dict[str, Any] = {
             "trained_heads": [head for head in shown["trained_heads"] if head in trained]
         }
+        if shown.get("roberta") and "trained_heads" not in stated:  # so it is no export of ours
+            settings["separators"] = stated.get("separators", ROBERTA_SEPARATORS)
         if zoo_name or "heads" in stated:
             return settings
         for preset in PRESETS.values():
@@ -102,7 +105,10 @@ class BertForm(GluonNlpForm):
         return block.bert._collect_params_with_prefix()
 
     def head_parameters(self, block: Any) -> Mapping[str, mx.gluon.Parameter]:
-        trained = tuple(f"{head}." for head in PAIR_HEADS if head in block.config.trained_heads)
+        trained = (
+            "classifiers.",
+            *(f"{head}." for head in PAIR_HEADS if head in block.config.trained),
+        )
         parameters = named_parameters(block)
         return {name: parameters[name] for name in parameters if name.startswith(trained)}
 

@@ -1,68 +1,63 @@
-"""GluonNLP's BERTModel, or RoBERTaModel, with heads that score a pair of texts."""
+"""GluonNLP's BERTModel, or RoBERTaModel, with heads that classify texts and tag words."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
-from lmbucket.backend import NDArray, gluonnlp, mx
+from lmbucket.backend import NDArray, mx
 from lmbucket.devices import upload
-from lmbucket.errors import LmbucketError
+from lmbucket.errors import LmbucketError, log
+from lmbucket.files.tensors import StoredArray
 from lmbucket.kernels.native import Precision, check_ids
-from lmbucket.models.bert.config import PRESETS, BertConfig
+from lmbucket.models.bert.config import HEADS, PRESETS, BertConfig
+from lmbucket.models.bert.families import BERT_FORM, ROBERTA_FORM
 from lmbucket.models.bert.gluonnlp import BertForm
-from lmbucket.models.bert.hub import BERT_FORM, ROBERTA_FORM
+from lmbucket.models.bert.graphs import build_encoder_onnx, encoder_symbol
+from lmbucket.models.bert.hub import EncoderForm
+from lmbucket.models.bert.layers import ClassifierLayers, gluonnlp_model, with_parts
 from lmbucket.models.bert.packed_body import PackedEncoderBody
-from lmbucket.models.bert.runner import EncoderRunner, StockEncoderBody
+from lmbucket.models.bert.runner import EncoderRunner, StockEncoderBody, dense_part, output_part
 from lmbucket.models.bert.scorer import BertScorer
 from lmbucket.models.bert.task import BertTask
-from lmbucket.models.onnx_graph import INT64, Graph
+from lmbucket.models.classifier import Classifier
+from lmbucket.models.onnx_graph import Graph
 from lmbucket.models.output_head import StockHead
 from lmbucket.models.scorer import Scorer
 from lmbucket.models.symbols import is_symbol, within_positions
 from lmbucket.models.task import Task
-from lmbucket.models.transformer.block import TransformerBlock
+from lmbucket.models.transformer.block import NameTable, TransformerBlock
 from lmbucket.models.transformer.initial_weights import draw_weights
-from lmbucket.models.transformer.onnx import OnnxOperations
-from lmbucket.models.transformer.spec import Part
-from lmbucket.models.weights import named_parameters
+from lmbucket.models.weights import named_parameters, set_weights, weights_of
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-_WORDS_STEP = 32  # MKLDNN compiles and keeps a kernel for each shape, so shapes are kept few
-
-
-def _gluonnlp_model(config: BertConfig) -> mx.gluon.HybridBlock:
-    models = gluonnlp().model
-    encoder = models.BERTEncoder(
-        num_layers=config.layers,
-        units=config.units,
-        hidden_size=config.hidden,
-        max_length=config.max_length,
-        num_heads=config.heads,
-        dropout=config.dropout,
-        activation=config.activation,
-        layer_norm_eps=config.layer_norm_eps,
-    )
-    sizes = {"vocab_size": config.vocab_size, "units": config.units, "embed_size": config.units}
-    if config.has_segments:
-        model = models.BERTModel(encoder, token_type_vocab_size=config.segments, **sizes)
-    else:
-        model = models.RoBERTaModel(encoder, **sizes)
-    # GluonNLP has no arguments for these three.
-    for cell in encoder.transformer_cells:
-        cell.attention_cell.dropout_layer = mx.gluon.nn.Dropout(config.spec.attention_dropout)
-    if config.head_activation:
-        model.decoder.register_child(cell.ffn._get_activation(config.head_activation), "1")
-    if config.untied:
-        decoder = mx.gluon.nn.Dense(config.vocab_size, flatten=False, in_units=config.units)
-        model.decoder.register_child(decoder, "3")
-    return model
+_NAMES = {
+    "word_embedding": "bert.word_embed.0.",
+    "position_embedding": "bert.encoder.position_",
+    "segment_embedding": "bert.token_type_embed.0.",
+    "embedding_norm": "bert.encoder.layer_norm.",
+    "query": "bert.encoder.transformer_cells.{}.attention_cell.query_",
+    "key": "bert.encoder.transformer_cells.{}.attention_cell.key_",
+    "value": "bert.encoder.transformer_cells.{}.attention_cell.value_",
+    "attention_output": "bert.encoder.transformer_cells.{}.proj.",
+    "attention_norm": "bert.encoder.transformer_cells.{}.layer_norm.",
+    "up": "bert.encoder.transformer_cells.{}.ffn.ffn_1.",
+    "down": "bert.encoder.transformer_cells.{}.ffn.ffn_2.",
+    "feed_forward_norm": "bert.encoder.transformer_cells.{}.ffn.layer_norm.",
+    "head_transform": "bert.decoder.0.",
+    "head_norm": "bert.decoder.2.",
+    "decoder": "bert.decoder.3.",
+    "pooler": "bert.pooler.",
+}
 
 
 class BertNetwork(TransformerBlock):
-    """`bert` is GluonNLP's own block; `relevance` and `ranking` each give a pair one score.
+    """`bert` is GluonNLP's own block, which has the masked-word and next-sentence heads. Beside it
+    stand `relevance`, `ranking`, and in `classifiers` the heads of other tasks.
 
-    The steps are separate methods so that the decoder can run on the masked positions alone.
+    The steps are separate methods so that a head can run on the positions that it reads alone.
     """
 
     kind = "bert"
@@ -70,43 +65,100 @@ class BertNetwork(TransformerBlock):
     command = "pretrain"
     presets = PRESETS
     gluonnlp = BertForm()
-    hub: ClassVar = {"bert": BERT_FORM, "roberta": ROBERTA_FORM}
-    drop_rates = ("dropout", "attention_dropout")
+    hub: ClassVar[Mapping[str, EncoderForm]] = {"bert": BERT_FORM, "roberta": ROBERTA_FORM}
+    drop_rates = ("dropout", "attention_dropout", "classifier_dropout")
+    kept_on_resume = ("separators",)
     synonyms: ClassVar = {"embed": "units"}
     fixed: ClassVar = {"tie": True}
-    names: ClassVar = {
-        "word_embedding": "bert.word_embed.0.",
-        "position_embedding": "bert.encoder.position_",
-        "segment_embedding": "bert.token_type_embed.0.",
-        "embedding_norm": "bert.encoder.layer_norm.",
-        "query": "bert.encoder.transformer_cells.{}.attention_cell.query_",
-        "key": "bert.encoder.transformer_cells.{}.attention_cell.key_",
-        "value": "bert.encoder.transformer_cells.{}.attention_cell.value_",
-        "attention_output": "bert.encoder.transformer_cells.{}.proj.",
-        "attention_norm": "bert.encoder.transformer_cells.{}.layer_norm.",
-        "up": "bert.encoder.transformer_cells.{}.ffn.ffn_1.",
-        "down": "bert.encoder.transformer_cells.{}.ffn.ffn_2.",
-        "feed_forward_norm": "bert.encoder.transformer_cells.{}.ffn.layer_norm.",
-        "head_transform": "bert.decoder.0.",
-        "head_norm": "bert.decoder.2.",
-        "decoder": "bert.decoder.3.",
-        "pooler": "bert.pooler.",
-        "next_sentence": "bert.classifier.",
-        "relevance": "relevance.",
-        "ranking": "ranking.",
-    }
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
         with self.name_scope():
-            self.bert = _gluonnlp_model(config)
-            self.relevance = mx.gluon.nn.Dense(1)
-            self.ranking = mx.gluon.nn.Dense(1)
+            self.bert = gluonnlp_model(config)
+            self.relevance = ClassifierLayers(config.all_classifiers["relevance"], config)
+            self.ranking = ClassifierLayers(config.all_classifiers["ranking"], config)
+            self.classifiers = mx.gluon.nn.Sequential()
+            for classifier in config.task_classifiers:
+                self.classifiers.add(ClassifierLayers(classifier, config))
         # GluonNLP leaves input widths to the first batch; weights are checked before that.
         for name, parameter in named_parameters(self).items():
             if 0 in parameter.shape:
                 width = config.hidden if name.endswith("ffn_2.weight") else config.units
                 parameter.shape = (parameter.shape[0], width)
+
+    @property
+    def _classifier_paths(self) -> dict[str, str]:
+        paths = {"next_sentence": "bert.classifier", "relevance": "relevance", "ranking": "ranking"}
+        for number, classifier in enumerate(self.config.task_classifiers):
+            paths[classifier.name] = f"classifiers.{number}"
+        return paths
+
+    @property
+    def names(self) -> NameTable:
+        names = dict(_NAMES)
+        for head, path in self._classifier_paths.items():
+            names[output_part(head).name] = f"{path}."
+            names[dense_part(head).name] = f"{path}.dense."
+        return names
+
+    @property
+    def format_version(self) -> int:
+        config = self.config
+        return 3 if config.classifiers or config.separators or config.embedder else 1
+
+    def hub_form(self) -> EncoderForm:
+        return self.form_for(self.config)
+
+    @classmethod
+    def form_for(cls, config: BertConfig) -> EncoderForm:
+        """Returns the family in transformers that a model with these settings belongs to."""
+        is_roberta = "roberta" in cls.hub and not config.has_segments
+        return cls.hub["roberta" if is_roberta else cls.kind]
+
+    @classmethod
+    def in_family_form(cls, config: BertConfig, classifier: Classifier) -> Classifier:
+        """Returns a new head with the dense layer that transformers gives it in this family."""
+        if classifier.tags_words or config.has_pooler:
+            return classifier
+        return replace(classifier, activation=cls.form_for(config).dense_activation)
+
+    def with_config(self, config: BertConfig, seed: int = 0) -> "BertNetwork":
+        """Returns a network with other heads, on no context yet. It reads this one's weights, but
+        draws those of the classifiers that are new, or have other labels."""
+        network, ours = type(self)(config), self.parts()
+        for name, classifier in self.config.all_classifiers.items():
+            if name in config.all_classifiers and not classifier.fits(config.all_classifiers[name]):
+                del ours[output_part(name)]
+                ours.pop(dense_part(name), None)
+        read = weights_of(self).read
+        kept = {
+            new: StoredArray(old.shape, partial(read, old))
+            for part, parameters in network.parts().items()
+            for new, old in zip(parameters, ours.get(part, ()), strict=False)
+        }
+        parameters = named_parameters(network)
+        weights: dict[str, Any] = {name: kept.get(parameters[name]) for name in parameters}
+        weights |= network.fresh_weights(seed, [name for name in weights if weights[name] is None])
+        set_weights(network, weights, "the model", [])
+        return network
+
+    def with_only(self, task: str) -> "BertNetwork":
+        config = self.config
+        config.require_trained(task)
+        listed = tuple(head for head in config.classifiers or () if head.name == task)
+        trained = (task,) if task in HEADS else ()
+        return self.with_config(replace(config, classifiers=listed, trained_heads=trained))
+
+    def gluonnlp_encoder(self, **parts: bool) -> mx.gluon.HybridBlock:
+        model = with_parts(self.bert, self.config, **parts)
+        for part, head in (("decoder", "masked_words"), ("classifier", "next_sentence")):
+            if part in model._children and head not in self.config.trained:
+                log.warning(
+                    "warning: this model's %s was never trained; use_%s=False leaves it out",
+                    part,
+                    part,
+                )
+        return model
 
     def runner(
         self,
@@ -131,35 +183,10 @@ class BertNetwork(TransformerBlock):
         return BertTask(self, use_kernels=use_kernels, precision=precision, unigrams=unigrams)
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
-        inputs = ["ids", "segments", "lengths"] if self.config.has_segments else ["ids", "lengths"]
-        sequence = self.forward(*map(mx.sym.var, ("ids", "segments", "lengths")))
-        outputs = [
-            self.bert.decoder(sequence)
-            if head == "masked_words"
-            else self.pair_logits(sequence, head).sigmoid(name=head)
-            for head in self.config.exported_heads
-        ]
-        return inputs, mx.sym.Group(outputs)
+        return encoder_symbol(self)
 
     def build_onnx(self, graph: Graph) -> None:
-        config, ops = self.config, OnnxOperations(graph, self)
-        ids = graph.input("ids", ["batch", "time"], INT64)
-        segments = None
-        if config.has_segments:
-            segments = graph.input("segments", ["batch", "time"], INT64)
-        sequence = ops.transform(ids, segments, graph.input("lengths", ["batch"], INT64))
-        for head in config.exported_heads:
-            if head == "masked_words":
-                activation = config.head_activation or "gelu"
-                inner = ops.linear(sequence, Part("head_transform"), activation)
-                logits = ops.logits(ops.norm(inner, Part("head_norm")))
-                graph.output("logits", logits, ["batch", "time", config.vocab_size])
-            else:
-                pooled = graph.op("Gather", sequence, 0, axis=1)
-                if config.has_pooler:
-                    pooled = graph.op("Tanh", ops.linear(pooled, Part("pooler")))
-                logit = graph.op("Reshape", ops.linear(pooled, Part(head)), [-1])
-                graph.output(head, graph.op("Sigmoid", logit), ["batch"])
+        build_encoder_onnx(graph, self)
 
     @property
     def decoder(self) -> mx.gluon.nn.Dense:
@@ -193,24 +220,20 @@ class BertNetwork(TransformerBlock):
         arrays = (ids, segments, np.maximum(lengths, 1))
         return self(*(upload(array, ctx, "int32") for array in arrays))
 
-    def word_features(self, sequence: NDArray, rows: np.ndarray, places: np.ndarray) -> NDArray:
-        """Returns the (n, units) inputs of `decoder` for n positions of an encoded batch."""
-        flat = np.pad(rows * sequence.shape[1] + places, (0, -len(rows) % _WORDS_STEP))
-        features = sequence.reshape(-1, self.config.units)
-        features = features.take(upload(flat, sequence.context, "int32"))
+    def word_features(self, features: NDArray) -> NDArray:
+        """Returns the inputs of `decoder`, given some tokens' features."""
         for step in range(3):  # dense, activation and layer norm
             features = self.bert.decoder[step](features)
-        return features.slice_axis(0, 0, len(rows))
+        return features
 
-    def pair_logits(self, sequence: NDArray, head: str) -> NDArray:
-        """Returns an encoded batch's (batch,) logits: of "relevant", or of "does not follow"."""
-        pooled = sequence.slice_axis(axis=1, begin=0, end=1).reshape((-1, self.config.units))
-        if self.config.has_pooler:
-            pooled = self.bert.pooler(pooled)
-        if head != "next_sentence":
-            return getattr(self, head)(pooled).reshape((-1,))
-        follows, does_not = self.bert.classifier(pooled).split(2, axis=1, squeeze_axis=True)
-        return does_not - follows
+    def classify(self, features: NDArray, head: str) -> NDArray:
+        """Returns a classifier's logits, given the features of the tokens that it reads."""
+        if self.config.uses_pooler(self.config.all_classifiers[head]):
+            features = self.bert.pooler(features)
+        layers = self
+        for name in self._classifier_paths[head].split("."):
+            layers = layers._children[name]
+        return layers(features)
 
     def fresh_weights(self, seed: int, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         weights = draw_weights(self, self.config.units, seed, names)

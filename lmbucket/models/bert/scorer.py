@@ -1,20 +1,24 @@
-"""What a trained BERT can answer: masked words, relevance and pseudo-log-likelihood."""
+"""What a trained BERT can answer: masked words, pseudo-log-likelihood, labels and vectors."""
 
 import copy
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from lmbucket.batching.pairs.framing import Ids, fit_longest_first, frame_rows, room_for_pair
+from lmbucket.batching.pairs.framing import Ids, Sides, fit_sides, frame_rows, framed_length
 from lmbucket.batching.pairs.labelled_pairs import encode_passage
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log, require_choice, require_integer
 from lmbucket.kernels.native import Precision
-from lmbucket.models.bert.runner import EncoderRunner, Rows, sigmoid
+from lmbucket.models.bert.runner import EncoderRunner, Rows, first_tokens
+from lmbucket.models.classifier import PAIR_HEADS, Classifier
+from lmbucket.models.encoder_scorer import EncoderScorer
 from lmbucket.models.pll import Pll
+from lmbucket.models.pooling import Pooling, pool
 from lmbucket.models.scorer import Losses, Scorer
 from lmbucket.models.weights import weights_of
 from lmbucket.tokenization.special_tokens import SPELLINGS, SpecialTokens, any_of
@@ -35,15 +39,7 @@ class _MaskedCopy(NamedTuple):
     ids: np.ndarray
 
 
-def _framed(rows: Sequence[tuple[Ids, Ids | None]], special: SpecialTokens) -> Rows:
-    """Returns single texts or pairs with [CLS] and [SEP] round them, padded to the longest."""
-    widths = [
-        len(first) + 2 if second is None else len(first) + len(second) + 3 for first, second in rows
-    ]
-    return Rows(*frame_rows(rows, max(widths), special).values())
-
-
-class BertScorer(Scorer):
+class BertScorer(EncoderScorer):
     rules = ("masked",)
     scores_ending = False
     pll: Pll = "word-l2r"
@@ -52,7 +48,16 @@ class BertScorer(Scorer):
         self, block: Any, runner: EncoderRunner, tokenizer: Tokenizer, precision: Precision
     ) -> None:
         super().__init__(tokenizer, precision, weights_of(block))
-        self._block = block
+        self._config = config = block.config
+        self.positions = config.max_length
+        self.separators = config.separators or 1
+        self.width = config.units
+        self.embedder = config.embedder
+        self.classifiers = [
+            classifier
+            for name, classifier in config.all_classifiers.items()
+            if name in config.trained
+        ]
         self._body, self._head = runner
         self._words = WordFinder(tokenizer)
 
@@ -62,12 +67,22 @@ class BertScorer(Scorer):
         other.pll = pll
         return other
 
-    def _require_head(self, head: str) -> None:
-        if head not in self._block.config.trained_heads:
-            raise LmbucketError(
-                f"this model's {head} head was never trained, so its answers would be noise. Train "
-                f'it with `lmbucket pretrain --init MODEL` and a task of kind "{head}"'
-            )
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens.of(self.tokenizer, ("cls", "sep"))
+
+    def _framed(self, rows: Sequence[Sides]) -> Rows:
+        """Returns single texts or pairs with [CLS] and [SEP] round them, padded to the longest."""
+        width = max(framed_length(sides, self.separators) for sides in rows)
+        return Rows(*frame_rows(rows, width, self._special, self.separators).values())
+
+    def _batches(self, rows: Sequence[Sides]) -> Iterator[tuple[list[int], Rows]]:
+        """Yields batches of neighbours in length, longest first, with their rows' numbers."""
+        widths = [framed_length(sides, self.separators) for sides in rows]
+        order = iter(np.argsort(widths, kind="stable")[::-1].tolist())
+        for widest in order:
+            chosen = [widest, *islice(order, _BATCH_TOKENS // widths[widest])]
+            yield chosen, self._framed([rows[row] for row in chosen])
 
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         for start in range(0, len(store), _SENTENCES_AT_A_TIME):
@@ -79,7 +94,7 @@ class BertScorer(Scorer):
     def fill_mask(self, text: str, top_k: int) -> list[list[dict[str, Any]]]:
         """Returns the likeliest {"token", "text", "probability"} for each [MASK] or <mask>."""
         require_integer("top_k", top_k)
-        self._require_head("masked_words")
+        self._config.require_trained("masked_words")
         special = SpecialTokens.of(self.tokenizer)
         *before, last = _MASK.split(text)
         # The space before a mask is the missing token's own, where tokens begin with theirs.
@@ -98,7 +113,7 @@ class BertScorer(Scorer):
             kept_whole = joined[:1] == [special.mask]
             ids += joined if kept_whole else [special.mask, *self.tokenizer.encode(piece)]
         words = np.zeros(len(places), int), np.array(places)
-        features = self._body.encode(_framed([(ids, None)], special), words).word_features
+        features = self._body.encode(self._framed([(ids, None)]), words).word_features
         # Some checkpoints round their vocabulary up with rows that stand for no token.
         probabilities = np.exp(self._head.log_probabilities(features)[:, : len(tokens)])
         return [
@@ -125,49 +140,78 @@ class BertScorer(Scorer):
 
         A pair that is too long for the model loses the end of its longer side, with a notice.
         """
-        require_choice("head", head, ("relevance", "ranking"))
-        self._require_head(head)
-        special = SpecialTokens.of(self.tokenizer, ("cls", "sep"))
-        positions = self._block.config.max_length
-        room = room_for_pair(positions)
+        require_choice("head", head, PAIR_HEADS)
+        classifier, sep = self.classifier(head), self._special.sep
         rows, cut_queries = [], []
         for number, pair in enumerate(pairs):
             is_pair = not isinstance(pair, str) and len(pair) == 2
             if not (is_pair and all(isinstance(text, str) for text in pair)):
                 raise LmbucketError(f"pair {number} must be two texts, a query and a passage")
-            passage = encode_passage(pair[1], self.tokenizer, special.sep, head == "ranking")
-            query = self.tokenizer.encode(pair[0])
-            if len(query) + len(passage) > room:
+            passage = encode_passage(pair[1], self.tokenizer, sep, head == "ranking")
+            sides = self.tokenizer.encode(pair[0]), passage
+            if framed_length(sides, self.separators) > self.positions:
                 cut_queries.append(pair[0])
-            rows.append(fit_longest_first(query, passage, room, special.sep))
+            rows.append(fit_sides(sides, self.positions, sep, self.separators))
         if cut_queries:
             log.warning(
                 "warning: %d of %d pairs were cut to the model's %d positions, from the end of "
                 "the longer side; the first has the query %.60r",
                 len(cut_queries),
                 len(rows),
-                positions,
+                self.positions,
                 cut_queries[0],
             )
-        scores = np.zeros(len(rows))
-        widths = [len(query) + len(passage) + 3 for query, passage in rows]
-        order = iter(np.argsort(widths, kind="stable")[::-1])
-        for widest in order:
-            chosen = [widest, *islice(order, _BATCH_TOKENS // widths[widest])]
-            batch = _framed([rows[row] for row in chosen], special)
-            scores[chosen] = sigmoid(self._body.encode(batch, pair_head=head).pair_logits)
-        return scores.tolist()
+        return [float(row[0, 1]) for row in self.probabilities(classifier, rows)]
+
+    def classifier(self, task: str | None) -> Classifier:
+        config = self._config
+        if task is not None:
+            config.require_trained(task)
+        classifier = config.main_classifier() if task is None else config.all_classifiers.get(task)
+        if classifier is None:
+            raise LmbucketError(
+                f"this model has no classifier{f' for {task}' if task else ''}; train one with "
+                '`lmbucket pretrain --init MODEL` and a task of kind "classification" or "tagging"'
+            )
+        return classifier
+
+    def probabilities(
+        self,
+        classifier: Classifier,
+        rows: Sequence[Sides],
+        places: Sequence[Sequence[int]] | None = None,
+    ) -> list[np.ndarray]:
+        by_row: dict[int, np.ndarray] = {}
+        for chosen, batch in self._batches(rows):
+            read = [places[row] if places else [0] for row in chosen]
+            counts = list(map(len, read))
+            tokens = np.repeat(np.arange(len(chosen)), counts), np.concatenate(read)
+            logits = self._body.encode(batch, None, classifier.name, tagged=tokens).logits
+            probabilities = np.exp(classifier.log_probabilities(logits))
+            by_row.update(zip(chosen, np.split(probabilities, np.cumsum(counts)[:-1]), strict=True))
+        return [by_row[row] for row in range(len(rows))]
+
+    def pooled(self, rows: Sequence[Sides], poolings: Sequence[Pooling]) -> np.ndarray:
+        vectors = np.empty((len(rows), self.width * len(poolings)), np.float32)
+        for chosen, batch in self._batches(rows):
+            if tuple(poolings) == ("cls",):
+                vectors[chosen] = self._body.features(batch, first_tokens(batch))
+                continue
+            real = np.nonzero(np.arange(batch.ids.shape[1]) < batch.lengths[:, None])
+            features = self._body.features(batch, (real[0], real[1]))
+            vectors[chosen] = pool(features, batch.lengths, poolings)
+        return vectors
 
     def pseudo_log_likelihoods(self, id_lists: Sequence[Ids]) -> list[np.ndarray]:
         """Returns each token's log-probability when it is masked together with the later pieces of
         its word (Kauf and Ivanova, 2023), or under "original" when it is masked alone."""
-        self._require_head("masked_words")
+        self._config.require_trained("masked_words")
         special = SpecialTokens.of(self.tokenizer)
         logprobs = [np.zeros(len(ids), np.float32) for ids in id_lists]
         copies = self._masked_copies(id_lists, special.mask)
         for widest in copies:
             batch = [widest, *islice(copies, _BATCH_TOKENS // (len(widest.ids) + 2))]
-            rows = _framed([(masked.ids, None) for masked in batch], special)
+            rows = self._framed([(masked.ids, None) for masked in batch])
             words = np.arange(len(batch)), np.array([masked.column for masked in batch])
             labels = np.array([id_lists[masked.sentence][masked.place] for masked in batch])
             losses, _ = self._head.score(self._body.encode(rows, words).word_features, labels)
@@ -178,7 +222,7 @@ class BertScorer(Scorer):
     def _masked_copies(self, id_lists: Sequence[Ids], mask_id: int) -> Iterator[_MaskedCopy]:
         """Yields a copy for each token, longest sentence first. In a sentence that is longer than
         the model's positions, a token sees the window around it."""
-        room = self._block.config.max_length - 2
+        room = self.positions - 2
         # In a vocabulary of whole words, "##" and "Ġ" are letters like any other.
         by_words = self.pll == "word-l2r" and self.tokenizer.unit == "subword"
         for sentence in sorted(range(len(id_lists)), key=lambda number: -len(id_lists[number])):

@@ -1,4 +1,4 @@
-"""BERT's losses: masked words, next sentence, relevance and ranking; and their metrics."""
+"""BERT's losses, of masked words and of its classifiers, and their metrics."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,33 +10,13 @@ from lmbucket.batching.pairs.pair_stream import PairBatch
 from lmbucket.batching.stream import FILLER, Batch
 from lmbucket.devices import upload
 from lmbucket.kernels.native import Precision
-from lmbucket.models.bert.runner import NOTHING, Encoded, EncoderRunner, Rows, sigmoid
+from lmbucket.models.bert.metrics import classifier_metrics, statistics
+from lmbucket.models.bert.runner import Encoded, EncoderRunner, Places, Rows
+from lmbucket.models.classifier import Classifier
 from lmbucket.models.task import RunnerTask
 
 WORDS = "masked_words"
-
-
-def area_under_curve(scores: np.ndarray, labels: np.ndarray) -> float | None:
-    """Returns the probability that a pair labelled 0.5 or more outscores one labelled less, with
-    ties counting half. Returns None unless both kinds are there."""
-    relevant, others = scores[labels >= 0.5], np.sort(scores[labels < 0.5])
-    if not len(relevant) or not len(others):
-        return None
-    beaten = others.searchsorted(relevant, "left") + others.searchsorted(relevant, "right")
-    return float(beaten.mean() / 2 / len(others))
-
-
-def mean_reciprocal_rank(
-    scores: np.ndarray, labels: np.ndarray, groups: np.ndarray
-) -> float | None:
-    """Returns the mean over the groups with a relevant passage, against which any tie goes."""
-    relevant = labels >= 0.5
-    if not relevant.any():
-        return None
-    best = np.full(groups.max() + 1, -np.inf)
-    np.maximum.at(best, groups[relevant], scores[relevant])
-    ahead = np.bincount(groups[~relevant & (scores >= best[groups])], minlength=len(best))
-    return float(np.mean(1 / (1 + ahead[np.unique(groups[relevant])])))
+NOTHING = np.zeros(0, np.float32)
 
 
 def _head(batch: Batch) -> str:
@@ -51,21 +31,40 @@ def _targets(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return rows, batch["masked_positions"][rows, slots], batch["masked_labels"][rows, slots]
 
 
-def _pair_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return np.logaddexp(0, logits.astype(np.float64)) - logits * labels
+def _tagged(batch: Batch) -> Places | None:
+    if "tagged" not in batch.arrays:
+        return None
+    rows, positions = np.nonzero(batch["tagged"])
+    return rows, positions
 
 
-def _pair_loss_and_errors(logits: Any, labels: np.ndarray) -> tuple[Any, Any]:
-    """Returns the summed loss and its gradient, on the context of the logits."""
+def _labels(batch: Batch) -> np.ndarray:
+    """Returns the label of each token that the batch's classifier reads."""
+    if tagged := _tagged(batch):
+        return batch["tags"][tagged]
+    return batch["pair_labels"][: np.count_nonzero(batch["lengths"])]
+
+
+def _loss_and_errors(classifier: Classifier, logits: Any, labels: np.ndarray) -> tuple[Any, Any]:
+    """Returns the summed cross-entropy and its gradient, on the context of the logits."""
+    is_graded = classifier.outputs == 1  # its label is the probability of "relevant"
+    if is_graded:
+        wanted = np.column_stack([1 - labels, labels])
+    else:
+        wanted = labels[:, None] == np.arange(classifier.outputs)
     if isinstance(logits, np.ndarray):
-        return float(_pair_losses(logits, labels).sum()), sigmoid(logits) - labels
-    wanted = upload(labels, logits.context)
-    losses = mx.nd.Activation(logits, "softrelu") - logits * wanted
-    return losses.sum(), logits.sigmoid() - wanted
+        logprobs = classifier.log_probabilities(logits)
+        loss, errors = -float((wanted * logprobs).sum()), np.exp(logprobs) - wanted
+    else:
+        if is_graded:
+            logits = mx.nd.concat(logits.zeros_like(), logits)
+        wanted = upload(wanted.astype(np.float32), logits.context)
+        loss, errors = -(wanted * logits.log_softmax()).sum(), logits.softmax() - wanted
+    return loss, errors[:, 1:] if is_graded else errors
 
 
 class BertTask(RunnerTask[EncoderRunner]):
-    """A BertNetwork on `PairBatch`es. Each pair head has a logistic loss on its one logit.
+    """A BertNetwork on `PairBatch`es.
 
     `unigrams` holds, by source, each word's loss under a unigram model. Validation reports it on
     the same positions as the model's own, as the figure to beat.
@@ -81,6 +80,8 @@ class BertTask(RunnerTask[EncoderRunner]):
     ) -> None:
         super().__init__(block, use_kernels, precision)
         self._unigrams = unigrams or {}
+        self._classifiers: dict[str, Classifier] = block.config.all_classifiers
+        self._measured: dict[str, Classifier] = {}  # by source
 
     def tokens(self, batch: Batch) -> int:
         return int(batch["lengths"].sum())
@@ -90,7 +91,7 @@ class BertTask(RunnerTask[EncoderRunner]):
         if "masked_weights" in batch.arrays:
             counts[WORDS] = float(batch["masked_weights"].sum())
         if _head(batch):
-            counts[_head(batch)] = float(np.count_nonzero(batch["lengths"]))
+            counts[_head(batch)] = float(len(_labels(batch)))
         return counts
 
     def _encode(self, runner: EncoderRunner, batch: Batch, seed: int | None) -> Encoded:
@@ -99,7 +100,7 @@ class BertTask(RunnerTask[EncoderRunner]):
         rows = Rows(batch["inputs"][:real], batch["segments"][:real], batch["lengths"][:real])
         word_rows, word_positions, _ = _targets(batch)
         words = (word_rows, word_positions) if len(word_rows) else None
-        return runner.body.encode(rows, words, _head(batch), seed)
+        return runner.body.encode(rows, words, _head(batch), seed, _tagged(batch))
 
     def accumulate(
         self, batch: Batch, ctx: mx.Context, scales: Mapping[str, float], seed: int
@@ -111,8 +112,8 @@ class BertTask(RunnerTask[EncoderRunner]):
         encoded = self._encode(runner, batch, seed)
         sums, d_logits = {}, None
         if head:
-            labels = batch["pair_labels"][: len(encoded.pair_logits)].astype(np.float32)
-            sums[head], errors = _pair_loss_and_errors(encoded.pair_logits, labels)
+            classifier = self._classifiers[head]
+            sums[head], errors = _loss_and_errors(classifier, encoded.logits, _labels(batch))
             d_logits = errors * scales[head]
         word_loss = runner.learn(encoded, _targets(batch)[2], scales.get(WORDS, 0.0), d_logits)
         if WORDS in counts:
@@ -121,15 +122,24 @@ class BertTask(RunnerTask[EncoderRunner]):
 
     def measure(self, batch: Batch, ctx: mx.Context) -> dict[str, Any]:
         runner = self._checked_runner(ctx, "float32")  # as `eval` would
-        encoded = Encoded(None, NOTHING)
+        encoded = Encoded(None, None)
         if any(self.counts(batch).values()):
             encoded = self._encode(runner, batch, None)
         sums: dict[str, Any] = {}
         if "masked_weights" in batch.arrays:
             sums |= self._measure_words(batch, runner, encoded.word_features)
         if isinstance(batch, PairBatch) and batch.head:
-            sums |= _measure_pairs(batch, encoded.pair_logits)
+            sums |= self._measure_labels(batch, encoded.logits)
         return sums
+
+    def _measure_labels(self, batch: PairBatch, logits: np.ndarray | None) -> dict[str, Any]:
+        classifier = self._measured[batch.source] = self._classifiers[batch.head]
+        if logits is None:  # for a shard of filler, whose sums must have the others' names
+            logits = np.zeros((0, classifier.outputs), np.float32)
+        labels = _labels(batch)
+        nll, _ = _loss_and_errors(classifier, logits, labels)
+        sums = {"labelled": len(labels), "label_nll": nll}
+        return sums | statistics(classifier, batch, logits, labels)
 
     def _measure_words(
         self, batch: Batch, runner: EncoderRunner, features: Any
@@ -152,33 +162,8 @@ class BertTask(RunnerTask[EncoderRunner]):
             if "unigram_nll" in sums:
                 metrics["unigram_loss"] = float(sums["unigram_nll"]) / words
             metrics["masked_words"] = words
-        pairs = round(float(sums.get("pairs", 0)))
-        if pairs:
-            metrics["loss"] += float(sums["pair_nll"]) / pairs
-            if "pair_hits" in sums:
-                metrics["next_sentence_accuracy"] = float(sums["pair_hits"]) / pairs
-            else:
-                scores, labels = np.asarray(sums["scores"]), np.asarray(sums["labels"])
-                groups = np.rint(sums["groups"]).astype(np.intp)
-                metrics["auc"] = area_under_curve(scores, labels)
-                metrics["mean_reciprocal_rank"] = mean_reciprocal_rank(scores, labels, groups)
-            metrics["pairs"] = pairs
+        labelled = round(float(sums.get("labelled", 0)))
+        if labelled:
+            metrics["loss"] += float(sums["label_nll"]) / labelled
+            metrics |= classifier_metrics(self._measured[source], sums, labelled)
         return {name: value for name, value in metrics.items() if value is not None}
-
-
-def _measure_pairs(batch: PairBatch, scores: np.ndarray) -> dict[str, Any]:
-    real = slice(len(scores))
-    labels = batch["pair_labels"][real]
-    sums: dict[str, Any] = {
-        "pairs": len(scores),
-        "pair_nll": float(_pair_losses(scores, labels).sum()),
-    }
-    if batch.head == "next_sentence":
-        sums["pair_hits"] = int(np.count_nonzero((scores > 0) == labels))
-        return sums
-    # Ranks do not add up over batches, but arrays in which each batch fills its own rows do.
-    columns = {"scores": scores, "labels": labels, "groups": batch["groups"][real]}
-    for name, values in columns.items():
-        sums[name] = np.zeros(batch.examples)
-        sums[name][batch.index[real]] = values
-    return sums

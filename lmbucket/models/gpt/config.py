@@ -31,6 +31,8 @@ class GptConfig:
     layer_norm_eps: float = 1e-5
     tie: bool = True
     start_id: int | None = size(None, minimum=0)  # the BOS token; None means the EOS token
+    # GPT-2 has none. None means True, as in the stored models that do not name this setting.
+    output_bias: bool | None = None
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -39,6 +41,11 @@ class GptConfig:
                 f"hidden ({self.hidden}) must be a multiple of heads ({self.heads}); change either"
             )
         reset_if_default(self, attention_dropout=self.dropout, embedding_dropout=self.dropout)
+        reset_if_default(self, output_bias=True)
+
+    @property
+    def has_output_bias(self) -> bool:
+        return self.output_bias is not False
 
     @property
     def spec(self) -> TransformerSpec:
@@ -60,15 +67,18 @@ class GptConfig:
         return self.dropout if special_rate is None else special_rate
 
 
+def _as_gpt2(chosen: Settings) -> Settings:
+    return {"output_bias": False}
+
+
 def _derived_defaults(chosen: Settings) -> Settings:
-    return {"heads": 1 if chosen["hidden"] % 32 else chosen["hidden"] // 32}
+    return {**_as_gpt2(chosen), "heads": 1 if chosen["hidden"] % 32 else chosen["hidden"] // 32}
 
 
 _WEB = "openai_webtext"
+_MEDIUM = {"layers": 24, "hidden": 1024, "heads": 16}
 PRESETS = {
     "gpt": Preset({"layers": 2, "hidden": 256}, derived_defaults=_derived_defaults),
-    "gpt2_117m": Preset({"layers": 12, "hidden": 768}, _WEB, hub="openai-community/gpt2"),
-    "gpt2_345m": Preset(
-        {"layers": 24, "hidden": 1024, "heads": 16}, _WEB, hub="openai-community/gpt2-medium"
-    ),
+    "gpt2_117m": Preset({"layers": 12, "hidden": 768}, _WEB, _as_gpt2, "openai-community/gpt2"),
+    "gpt2_345m": Preset(_MEDIUM, _WEB, _as_gpt2, "openai-community/gpt2-medium"),
 }

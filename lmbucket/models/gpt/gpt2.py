@@ -1,25 +1,36 @@
 """GPT-2 as transformers stores it: a mapping of its config, and a table of its names."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmbucket.backend import mx
+from lmbucket.errors import LmbucketError
 from lmbucket.files.tensors import StoredArray
-from lmbucket.models.forms.hub import CONFIG, HubForm, StatedIds, present_and_different, read_json
+from lmbucket.models.forms.hub import (
+    CONFIG,
+    HubForm,
+    Saved,
+    StatedIds,
+    present_and_different,
+    read_json,
+)
 from lmbucket.models.gpt.config import GptConfig
 from lmbucket.models.hub.delimiters import END_OF_TEXT_ID
-from lmbucket.models.transformer.activations import activation_from_hub
+from lmbucket.models.transformer.activations import activation_from_hub, activation_to_hub
 from lmbucket.models.transformer.checkpoint import (
     require_no_more_layers,
     require_shapes,
     sources_of,
+    their_tensors,
 )
 from lmbucket.models.transformer.spec import PROJECTIONS, Part
 from lmbucket.models.weights import set_weights
+from lmbucket.tokenization.tokenizer import Tokenizer
 
 NAMES = {
     "word_embedding": "wte.",
@@ -84,6 +95,7 @@ class Gpt2Form(HubForm):
             activation=activation_from_hub(theirs.activation_function, "activation_function", path),
             layer_norm_eps=theirs.layer_norm_epsilon,
             tie=theirs.tie_word_embeddings,
+            output_bias=False,
         )
 
     def stated_ids(self, path: Path) -> StatedIds:
@@ -92,7 +104,9 @@ class Gpt2Form(HubForm):
             return StatedIds(theirs.bos_token_id, (theirs.eos_token_id,))
         return StatedIds(theirs.bos_token_id, theirs.eos_token_id or ())
 
-    def adjust_to_tensors(self, config: GptConfig, tensors: Mapping[str, StoredArray]) -> GptConfig:
+    def adjust_to_tensors(
+        self, config: GptConfig, tensors: Mapping[str, StoredArray], folder: Path
+    ) -> GptConfig:
         is_untied = present_and_different(_without_prefix(tensors), "wte.weight", "lm_head.weight")
         return replace(config, tie=False) if is_untied else config
 
@@ -114,9 +128,45 @@ class Gpt2Form(HubForm):
             for name, source in sources.items()
             if source.tensor in tensors
         }
-        weights["decoder.bias"] = np.zeros(config.vocab_size, np.float32)  # GPT-2 has none
+        if config.has_output_bias:  # which the caller has asked for
+            weights["decoder.bias"] = np.zeros(config.vocab_size, np.float32)
         require_shapes(block, weights, sources, folder)
         set_weights(block, weights, folder, contexts)
+
+    def save(self, block: Any, tokenizer: Tokenizer) -> Saved:
+        config, spec, end_id = block.config, block.spec, tokenizer.vocabulary.eos_id
+        tensors = their_tensors(block, NAMES)
+        if tensors.pop("lm_head.bias", np.zeros(1)).any():
+            raise LmbucketError(
+                "this model has an output bias, decoder.bias, which transformers' GPT-2 lacks; "
+                "export as onnx, or train it again without output_bias"
+            )
+        start_id = end_id if config.start_id is None else config.start_id
+        theirs = _HubConfig(
+            vocab_size=config.vocab_size,
+            n_layer=config.layers,
+            n_embd=config.hidden,
+            n_head=config.heads,
+            n_inner=config.inner,
+            n_positions=config.max_length,
+            activation_function=activation_to_hub(config.activation),
+            resid_pdrop=config.dropout,
+            attn_pdrop=spec.attention_dropout,
+            embd_pdrop=spec.embedding_dropout,
+            layer_norm_epsilon=config.layer_norm_eps,
+            tie_word_embeddings=config.tie,
+            bos_token_id=start_id,
+            eos_token_id=end_id,
+        )
+        settings = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], **asdict(theirs)}
+        in_their_layout = dict(starmap(_in_their_layout, tensors.items()))
+        return Saved({CONFIG: settings}, in_their_layout, start_id=start_id)
+
+
+def _in_their_layout(name: str, tensor: np.ndarray) -> tuple[str, np.ndarray]:
+    if name.startswith(NAMES["decoder"]):
+        return name, tensor
+    return f"transformer.{name}", tensor.T if name.startswith("h.") else tensor
 
 
 def _without_prefix(tensors: Mapping[str, StoredArray]) -> dict[str, StoredArray]:

@@ -18,17 +18,32 @@ from lmbucket.models.language.runner import Runner
 from lmbucket.models.onnx_graph import INT64, Graph
 from lmbucket.models.output_head import OutputHead, StockHead
 from lmbucket.models.symbols import is_symbol, operators_for, within_positions
-from lmbucket.models.transformer.block import TransformerBlock
+from lmbucket.models.transformer.block import NameTable, TransformerBlock
 from lmbucket.models.transformer.gluon import ExtendCache, GluonOperations
 from lmbucket.models.transformer.initial_weights import draw_weights
 from lmbucket.models.transformer.onnx import OnnxOperations
 from lmbucket.models.transformer.spec import Part, TransformerSpec, run_layers
 
 nn = mx.gluon.nn
+_LAST_SHIFT = 0.5  # see `start_from_unigrams`; 0.1 and 0.25 learnt Penn Treebank more slowly
+_NAMES = {
+    "word_embedding": "embedding.",
+    "position_embedding": "positions.",
+    "attention_norm": "layers.{}.attention_norm.",
+    "query": "layers.{}.query.",
+    "key": "layers.{}.key.",
+    "value": "layers.{}.value.",
+    "attention_output": "layers.{}.mix.",
+    "feed_forward_norm": "layers.{}.feed_norm.",
+    "up": "layers.{}.expand.",
+    "down": "layers.{}.contract.",
+    "final_norm": "last_norm.",
+    "decoder": "decoder.",
+}
 
 
-def _dense(outputs: int, inputs: int, **sharing: Any) -> mx.gluon.nn.Dense:
-    return nn.Dense(outputs, flatten=False, in_units=inputs, **sharing)
+def _dense(outputs: int, inputs: int, **options: Any) -> mx.gluon.nn.Dense:
+    return nn.Dense(outputs, flatten=False, in_units=inputs, **options)
 
 
 class _Layer(mx.gluon.Block):
@@ -58,20 +73,7 @@ class GptLM(TransformerBlock, LanguageBlock):
     synonyms: ClassVar = {"embed": "hidden", "units": "hidden"}
     drop_rates = ("dropout", "attention_dropout", "embedding_dropout")
     length_setting = "max_length"
-    names: ClassVar = {
-        "word_embedding": "embedding.",
-        "position_embedding": "positions.",
-        "attention_norm": "layers.{}.attention_norm.",
-        "query": "layers.{}.query.",
-        "key": "layers.{}.key.",
-        "value": "layers.{}.value.",
-        "attention_output": "layers.{}.mix.",
-        "feed_forward_norm": "layers.{}.feed_norm.",
-        "up": "layers.{}.expand.",
-        "down": "layers.{}.contract.",
-        "final_norm": "last_norm.",
-        "decoder": "decoder.",
-    }
+    kept_on_resume = ("output_bias",)
 
     def __init__(self, config: GptConfig) -> None:
         super().__init__(config)
@@ -84,7 +86,17 @@ class GptLM(TransformerBlock, LanguageBlock):
                 self.layers.add(_Layer(spec))
             self.last_norm = nn.LayerNorm(epsilon=spec.epsilon, in_channels=spec.width)
             tied = self.embedding.params if config.tie else None
-            self.decoder = _dense(config.vocab_size, spec.width, params=tied)
+            self.decoder = _dense(
+                config.vocab_size, spec.width, params=tied, use_bias=config.has_output_bias
+            )
+
+    @property
+    def names(self) -> NameTable:
+        return _NAMES
+
+    @property
+    def format_version(self) -> int:
+        return 1 if self.config.has_output_bias else 3
 
     @property
     def state_widths(self) -> list[int]:
@@ -159,6 +171,21 @@ class GptLM(TransformerBlock, LanguageBlock):
                 name = self.names[part].format(layer) + "weight"
                 weights[name] *= (2 * self.config.layers) ** -0.5
         return weights
+
+    def start_from_unigrams(self, log_frequencies: np.ndarray) -> None:
+        """Without a bias, the mean of each word's row of weights stands in for one.
+
+        The last LayerNorm's shift reads that mean. Its normalised features sum to zero and do not,
+        and nor do the layers, since each begins with a LayerNorm.
+        """
+        if self.config.has_output_bias:
+            super().start_from_unigrams(log_frequencies)
+            return
+        weight, width = self.decoder.weight.list_data()[0].asnumpy(), self.config.hidden
+        means = (log_frequencies - np.median(log_frequencies)) / (width * _LAST_SHIFT)
+        weight += (means - weight.mean(axis=1))[:, None]
+        self.decoder.weight.set_data(mx.nd.array(weight))
+        self.last_norm.beta.set_data(mx.nd.full((width,), _LAST_SHIFT))
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
         return ["ids"], self(mx.sym.var("ids"))[0]

@@ -12,7 +12,7 @@ from lmbucket.models.folder import Model
 from lmbucket.models.forms.hub import CONFIG, HubForm, read_json, require_settings
 from lmbucket.models.hub.files import Checkpoint
 from lmbucket.models.hub.tokenizer import read_tokenizer
-from lmbucket.models.registry import architectures, make_config
+from lmbucket.models.registry import architectures, config_settings, make_config
 from lmbucket.models.settings import Settings
 from lmbucket.tokenization.tokenizer import Tokenizer
 
@@ -54,7 +54,8 @@ def _described(name_or_folder: str | Path) -> _Described:
     require_choice(f"model_type in {path}:", model_type, forms)
     require_settings(path, _FIXED_SETTINGS)
     architecture, form = forms[model_type]
-    config, stated = form.config(path), form.stated_ids(path)
+    config = form.adjust_to_files(form.config(path), checkpoint.fetch)
+    stated = form.stated_ids(path)
     tokenizer, start_id = read_tokenizer(checkpoint, model_type, config.vocab_size, stated)
     if len(tokenizer.vocabulary) > config.vocab_size:
         raise LmbucketError(
@@ -70,15 +71,27 @@ def hub_tokenizer(name: str) -> Tokenizer:
     return _described(name).tokenizer
 
 
+def _overridden(
+    architecture: type[Architecture], config: Any, overrides: Settings | None, name: str | Path
+) -> Any:
+    given = config_settings(architecture, overrides or {}, str(name))
+    return make_config(architecture, {**asdict(config), **given}, name) if given else config
+
+
+def hub_block(name: str, overrides: Settings) -> tuple[Architecture, Tokenizer]:
+    """Returns a checkpoint's model without weights, and its tokenizer."""
+    _, architecture, _, config, tokenizer = _described(name)
+    return architecture(_overridden(architecture, config, overrides, name)), tokenizer
+
+
 def load_hf(
     name_or_folder: str | Path, contexts: Sequence[mx.Context], overrides: Settings | None = None
 ) -> Model:
     """Opens a folder in transformers' form, or the hub's `[hf:]OWNER/NAME[@REVISION]`."""
     checkpoint, architecture, form, config, tokenizer = _described(name_or_folder)
+    _overridden(architecture, config, overrides, name_or_folder)  # a mistake need not wait
     tensors = checkpoint.tensors()
-    config = form.adjust_to_tensors(config, tensors)
-    if overrides:
-        config = make_config(architecture, {**asdict(config), **overrides}, name_or_folder)
-    block = architecture(config)
+    config = form.adjust_to_tensors(config, tensors, checkpoint.folder)
+    block = architecture(_overridden(architecture, config, overrides, name_or_folder))
     form.load(block, tensors, checkpoint.folder, contexts)
     return Model(block, tokenizer)

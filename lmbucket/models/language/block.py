@@ -91,6 +91,13 @@ class LanguageBlock(Architecture):
             weights[name] = (generator.random(shape, np.float32) * 2 - 1) * bound
         return weights
 
+    def start_from_unigrams(self, log_frequencies: np.ndarray) -> None:
+        """Has fresh weights predict each word at about its frequency in the training text.
+
+        Otherwise the first steps would go on learning how common each word is.
+        """
+        self.decoder.bias.set_data(mx.nd.array(log_frequencies))
+
     def begin_state(self, batch_size: int, ctx: mx.Context | None = None) -> list[NDArray]:
         return [mx.nd.zeros((batch_size, width), ctx) for width in self.state_widths]
 

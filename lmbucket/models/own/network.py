@@ -38,8 +38,6 @@ class OwnLM(Architecture):
 
     def __init__(self, config: OwnConfig) -> None:
         super().__init__(config)
-        if config.plain_graph is not None:
-            self.format_version = 2
         for name, shape in config.shapes.items():
             self._reg_params[name] = mx.gluon.Parameter(name, "null", shape)
         self.params.update(self._reg_params)
@@ -52,6 +50,10 @@ class OwnLM(Architecture):
                 )
         except (ValueError, LookupError, TypeError) as error:
             raise LmbucketError(f"the model's graph is damaged ({error}); restore it") from error
+
+    @property
+    def format_version(self) -> int:
+        return 1 if self.config.plain_graph is None else 2
 
     def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:
         return runs_kernels(ctx, use_kernels)

@@ -43,3 +43,7 @@ def activation_from_hub(
     our_names = {theirs: ours for ours in allowed for theirs in ACTIVATIONS[ours].hub_names}
     require_choice(f"{setting} in {source}:", hub_name, our_names)
     return our_names[hub_name]
+
+
+def activation_to_hub(name: str) -> str:
+    return ACTIVATIONS[name].hub_names[0]

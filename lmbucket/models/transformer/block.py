@@ -1,7 +1,6 @@
 """What a Gluon block states about itself to get the packed and ONNX forms of a Transformer."""
 
 from collections.abc import Mapping
-from typing import ClassVar
 
 from lmbucket.backend import mx
 from lmbucket.kernels.native import PRECISIONS, Precision
@@ -30,7 +29,9 @@ class TransformerBlock(Architecture):
     """Its config has a `spec`. Beside the parts of spec.py, `names` has "word_embedding",
     "position_embedding" and "decoder", and may have "segment_embedding" and further heads."""
 
-    names: ClassVar[NameTable]
+    @property
+    def names(self) -> NameTable:
+        raise NotImplementedError
 
     @property
     def spec(self) -> TransformerSpec:

@@ -1,13 +1,16 @@
-"""Finds a TransformerBlock's weights in a checkpoint of transformers, by a table of names."""
+"""A TransformerBlock's weights to and from a checkpoint of transformers, by a table of names."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lmbucket.errors import LmbucketError
 from lmbucket.models.transformer.block import ENDINGS, NameTable, TransformerBlock, prefixes_by_part
 from lmbucket.models.transformer.spec import Part
-from lmbucket.models.weights import named_parameters
+from lmbucket.models.weights import named_parameters, weights_of
 
 
 class Source(NamedTuple):
@@ -26,6 +29,19 @@ def sources_of(block: TransformerBlock, their_names: NameTable) -> dict[str, Sou
                 tensor = their_prefixes[part] + their_ending if part in their_prefixes else ""
                 sources[prefix + ending] = Source(part, tensor)
     return sources
+
+
+def their_tensors(block: TransformerBlock, their_names: NameTable) -> dict[str, np.ndarray]:
+    """Returns the values of the parts that the table names. A tied matrix stands once.
+
+    Parts that share a name lie one after the other along the first axis.
+    """
+    parameters, read = named_parameters(block), weights_of(block).read
+    arrays = defaultdict(list)
+    for name, source in sources_of(block, their_names).items():
+        if source.tensor:
+            arrays[source.tensor].append(read(parameters[name]))
+    return {tensor: np.concatenate(arrays.pop(tensor), dtype=np.float32) for tensor in list(arrays)}
 
 
 def require_no_more_layers(

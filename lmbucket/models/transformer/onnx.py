@@ -35,8 +35,8 @@ class OnnxOperations:
         return run_layers(self, self._spec, embedded)
 
     def logits(self, features: str) -> str:
-        weight, bias = self._parts[Part("decoder")]
-        return self._graph.decode(features, self._constant(weight), self._weights.read(bias))
+        weight, *bias = self._parts[Part("decoder")]
+        return self._graph.decode(features, self._constant(weight), *map(self._weights.read, bias))
 
     def linear(self, inputs: str, part: Part, activation: str | None = None) -> str:
         weight, bias = map(self._weights.read, self._parts[part])

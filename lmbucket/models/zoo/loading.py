@@ -12,7 +12,7 @@ from lmbucket.files.ndarrays import read_ndarrays
 from lmbucket.models import registry
 from lmbucket.models.architecture import Architecture
 from lmbucket.models.folder import Model
-from lmbucket.models.hub.loading import hub_tokenizer, load_hf
+from lmbucket.models.hub.loading import hub_block, hub_tokenizer, load_hf
 from lmbucket.models.settings import Preset
 from lmbucket.models.weights import named_parameters
 from lmbucket.models.zoo.local import config_of, filled_block, recognise
@@ -34,29 +34,58 @@ def get_model(
     pretrained: bool | None = None,
     ctx: Any = None,
     seed: int = 0,
+    use_pooler: bool | None = None,
+    use_decoder: bool | None = None,
+    use_classifier: bool | None = None,
     **overrides: Any,
-) -> tuple[Architecture, Any]:
-    """Returns a zoo model that is ready to run, and its vocabulary.
+) -> tuple[Any, Any]:
+    """Returns a zoo model or `hf:OWNER/NAME`, ready to run, and its vocabulary.
 
     With `vocab` (ours, GluonNLP's, a dict of ids or a file) the weights are drawn from `seed`.
     Without one, the vocabulary is `dataset_name`'s, and so are the weights unless `pretrained`
     is False. `overrides` change the architecture, under our names or GluonNLP's.
+
+    With any of the `use_` switches, an encoder comes as GluonNLP's own model with those parts.
     """
     contexts = parse_contexts(ctx)
     overrides.pop("hparam_allow_override", None)  # always allowed here
+    switches = {
+        "use_pooler": use_pooler,
+        "use_decoder": use_decoder,
+        "use_classifier": use_classifier,
+    }
+    parts = {part: is_used for part, is_used in switches.items() if is_used is not None}
     if vocab is not None and (pretrained or dataset_name):
         raise LmbucketError("a dataset brings its own vocabulary; leave out vocab or the dataset")
-    registry.preset_config(name, 1, **overrides)  # a mistake should not wait for a download
+    is_hub = name.startswith("hf:")
+    if is_hub and dataset_name:
+        raise LmbucketError(f"{name} has one set of weights; leave out dataset_name")
+    if not is_hub:
+        registry.preset_config(name, 1, **overrides)  # a mistake should not wait for a download
     if vocab is None and pretrained is not False:
-        model = pretrained_model(name, dataset_name, contexts, **overrides)
+        if is_hub:
+            model = load_hf(name, contexts, overrides)
+        else:
+            model = pretrained_model(name, dataset_name, contexts, **overrides)
         block, vocab = model.block, model.tokenizer.vocabulary
     else:
-        vocab = _vocabulary(name, vocab, dataset_name)
-        size = max(vocab.values(), default=-1) + 1 if isinstance(vocab, Mapping) else len(vocab)
-        block = registry.preset_block(name, size, **overrides)
+        block, vocab = _without_weights(name, vocab, dataset_name, overrides)
         block.initialize_weights(seed, contexts)
     follow_mode(named_parameters(block).values())
-    return block, vocab
+    return block.gluonnlp_encoder(**parts) if parts else block, vocab
+
+
+def _without_weights(
+    name: str, vocab: Any, dataset_name: str | None, overrides: dict[str, Any]
+) -> tuple[Architecture, Any]:
+    if name.startswith("hf:") and vocab is None:
+        block, tokenizer = hub_block(name, overrides)
+        return block, tokenizer.vocabulary
+    vocab = _vocabulary(name, vocab, dataset_name)
+    size = max(vocab.values(), default=-1) + 1 if isinstance(vocab, Mapping) else len(vocab)
+    if name.startswith("hf:"):
+        return hub_block(name, overrides | {"vocab_size": size})[0], vocab
+    return registry.preset_block(name, size, **overrides), vocab
 
 
 def _vocabulary(name: str, vocab: Any, dataset_name: str | None) -> Any:

@@ -150,8 +150,7 @@ def language_job(settings: TrainSettings, contexts: list[mx.Context]) -> Job:
         weights_of(block).place(contexts)
     else:
         block.initialize_weights(settings.seed, contexts)
-        # Otherwise the first steps would go on learning how common each word is.
-        block.decoder.bias.set_data(mx.nd.array(np.log((counts + 1) / (counts + 1).sum())))
+        block.start_from_unigrams(np.log((counts + 1) / (counts + 1).sum()))
     model = Model(block, tokenizer, rule)
     precision = choose_precision(settings.precision, block, contexts, settings.kernels)
     sampler = CandidateSampler(counts, settings.samples) if settings.samples else None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from lmbucket.models.registry import find_preset
 from lmbucket.models.weights import weights_of
 from lmbucket.training.job import Job
 from lmbucket.training.memory import require_room
-from lmbucket.training.network import first_weights, fresh_config, trained_model
+from lmbucket.training.network import first_weights, fresh_config, resumed_config, trained_model
 from lmbucket.training.pretraining.data import PretrainData
+from lmbucket.training.pretraining.heads import with_fed_heads, with_task_heads
 from lmbucket.training.pretraining.settings import DEFAULT_MODEL, PretrainSettings, TaskSettings
 from lmbucket.training.run import run_training
 from lmbucket.training.state.earlier import resumed_tokenizer
@@ -31,7 +32,7 @@ def _fresh(settings: PretrainSettings) -> tuple[Any, Any]:
     architecture, config = fresh_config(settings, name)
     if find_preset(name)[1].dataset or "max_length" in settings.network:
         length = max(length, config.max_length)
-    return architecture, replace(config, max_length=length, trained_heads=())
+    return architecture, replace(config, max_length=length, trained_heads=(), classifiers=None)
 
 
 def _tasks(settings: PretrainSettings, heads: tuple[str, ...]) -> dict[str, TaskSettings]:
@@ -52,16 +53,26 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
             f"max_length is {settings.max_length}, and {settings.init} has {config.max_length} "
             "positions; lower it"
         )
-    tasks = _tasks(settings, config.offered_heads)
-    data = PretrainData(settings, tasks, start.tokenizer if start else resumed_tokenizer(settings))
+    tasks = _tasks(settings, config.offered_kinds)
+    tokenizer = start.tokenizer if start else resumed_tokenizer(settings)
     length = settings.max_length or min(DEFAULT_LENGTH, config.max_length)
-    train, valid, test = (data.streams(split, length) for split in ("train", "valid", "test"))
+    data = PretrainData(settings, tasks, tokenizer, length, config.separators or 1)
+    first_config = config
+    config = with_task_heads(
+        architecture, config, resumed_config(settings, architecture), tasks, data
+    )
+    heads = config.all_classifiers
+    train, valid, test = (data.streams(split, heads) for split in ("train", "valid", "test"))
     stream = mix_streams(train, settings, *table_weights(tasks), seed=settings.seed)
 
     unigrams = data.unigram_losses()
     summaries = {name: task_stream.summary() for name, task_stream in train.items()}
     vocab_size = len(data.tokenizer.vocabulary)
-    network = start.block if start else architecture(replace(config, vocab_size=vocab_size))
+    config = with_fed_heads(config, first_config, tasks, stream.shares)
+    if start:
+        network = cast(Any, start.block).with_config(config, settings.seed)
+    else:
+        network = architecture(replace(config, vocab_size=vocab_size))
     batch_tokens = max(summary["tokens"] / summary["batches"] for summary in summaries.values())
     require_room(settings, network, contexts, batch_tokens)
     if start:
@@ -70,11 +81,6 @@ def pretraining_job(settings: PretrainSettings, contexts: list[mx.Context]) -> J
         network.initialize_weights(settings.seed, contexts)
         if unigrams:  # or the first thousand steps would go on learning how common each word is
             network.decoder.bias.set_data(mx.nd.array(-np.mean(list(unigrams.values()), axis=0)))
-    fed = {head for name, task in tasks.items() if stream.shares[name] for head in task.heads}
-    heads = tuple(
-        head for head in config.offered_heads if head in fed or head in config.trained_heads
-    )
-    network.config = replace(network.config, trained_heads=heads)
 
     for name, summary in summaries.items():
         line = "{rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {padding_share:.1%} padding"

@@ -2,25 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal
 
 import tyro
 
 from lmbucket.batching.pairs.framing import room_for_pair
 from lmbucket.batching.pairs.masking import Strategy
-from lmbucket.errors import LmbucketError, refuse_settings, require_integers, unknown_choice
+from lmbucket.errors import (
+    LmbucketError,
+    refuse_settings,
+    require_choice,
+    require_integers,
+    unknown_choice,
+)
 from lmbucket.kernels.native import Precision, require_trainable
+from lmbucket.models.classifier import TASK_KINDS
 from lmbucket.models.flags import PretrainFlags
 from lmbucket.training.settings import Rates, RunSettings
 
 DEFAULT_MODEL = "bert"
-_UNUSED_BY_KIND = {
-    "masked_words": ("pairing", "mask", "header", "format"),
-    "next_sentence": ("header", "format"),
-    "relevance": ("side_sentences", "pairing", "mask"),
-    "ranking": ("side_sentences", "pairing", "mask"),
+_READING = ("header", "format")
+# The keys that only some kinds of task have.
+_KEYS_BY_KIND = {
+    "masked_words": ("side_sentences",),
+    "next_sentence": ("side_sentences", "pairing", "mask"),
+    "relevance": _READING,
+    "ranking": _READING,
+    "classification": (*_READING, "text", "text_b", "label"),
+    "tagging": ("format", "words", "tags"),
 }
-KINDS = tuple(_UNUSED_BY_KIND)
+KINDS = tuple(_KEYS_BY_KIND)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +50,28 @@ class TaskSettings:
     pairing: Literal["next", "order"] = "next"
     mask: bool = True  # whether next_sentence also learns masked words
     header: bool = True  # false is --no-header for this task alone
-    format: str | None = None  # of pair files, since beside documents --format is theirs
+    format: str | None = None  # of its files, since beside documents --format is theirs
+    # The names of fields or columns. In CoNLL files, `words` and `tags` are numbers from 1.
+    text: str | None = None
+    text_b: str | None = None
+    label: str | None = None
+    words: str | int | None = None
+    tags: str | int | None = None
 
     def __post_init__(self) -> None:
         require_integers(self, "side_sentences", "batch_size")
+        require_integers(
+            self, *(key for key in ("words", "tags") if isinstance(getattr(self, key), int))
+        )
+        if len(set(self.columns)) < len(self.columns) or (self.words and self.words == self.tags):
+            raise LmbucketError(
+                "a task names one column twice; give the text and the label each its own"
+            )
+
+    @property
+    def columns(self) -> tuple[str, str, str]:
+        """Those of a classification."""
+        return self.text or "text", self.text_b or "text_b", self.label or "label"
 
     @property
     def reads_documents(self) -> bool:
@@ -55,17 +85,19 @@ class TaskSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(RunSettings, PretrainFlags):
-    """Train BERT on masked words and sentence pairs. Several tasks are set in a --config file."""
+    """Train or fine-tune an encoder such as BERT. Several tasks are set in a --config file."""
 
     train: str | None = None
-    """Documents for masked words and next sentence, as one task without a --config file."""
+    """The data of one task, without a --config file: documents, or what --kind says."""
     valid: str | None = None
-    """Held-out documents for that task."""
+    """Held-out data for that task."""
     test: str | None = None
-    """Documents on which the best model is measured at the end."""
+    """Data on which the best model is measured at the end."""
+    kind: str | None = None
+    """That task's kind, such as classification or tagging (default: pretraining on documents)."""
     tasks: tyro.conf.Suppress[dict[str, TaskSettings]] = field(default_factory=dict)
     header: bool = True
-    """With --no-header, the columns of tables of pairs are the query, the passage and the label."""
+    """With --no-header, a table's columns are the text, or the query and passage, and the label."""
     model: str | None = None
     """A zoo architecture with fresh weights, such as bert_12_768_12 (default: a small BERT)."""
     lr: float | None = None
@@ -107,12 +139,24 @@ class PretrainSettings(RunSettings, PretrainFlags):
         if not any("masked_words" in task.heads for task in tasks.values()):
             masking = ("masking", "mask_probability", "max_predictions")
             refuse_settings(self, masking, "no task learns masked words")
-        if not self.header and all(task.reads_documents for task in tasks.values()):
-            raise LmbucketError("no task reads tables of pairs; leave out --no-header")
+        if not self.header and not any(
+            "header" in _KEYS_BY_KIND[str(task.kind)] for task in tasks.values()
+        ):
+            raise LmbucketError("no task reads tables; leave out --no-header")
+        if all(task.kind in TASK_KINDS for task in tasks.values()):
+            refuse_settings(self, ["field"], "a task names its own columns, in [tasks.NAME]")
         for name, task in tasks.items():
-            for key in _UNUSED_BY_KIND[str(task.kind)]:
-                if getattr(task, key) != getattr(TaskSettings, key):
-                    raise LmbucketError(f"[tasks.{name}] makes no use of {key}; leave it out")
+            self._check_task(name, task)
+
+    def _check_task(self, name: str, task: TaskSettings) -> None:
+        unused = set(chain(*_KEYS_BY_KIND.values())) - set(_KEYS_BY_KIND[str(task.kind)])
+        if not (self.header and task.header):
+            unused |= {"text", "label"}
+        for key in sorted(unused):
+            if getattr(task, key) != getattr(TaskSettings, key):
+                raise LmbucketError(f"[tasks.{name}] makes no use of {key}; leave it out")
+        if task.kind in TASK_KINDS and name in KINDS and name != task.kind:
+            raise LmbucketError(f"[tasks.{name}] is named like another kind of task; rename it")
 
     def default_rates(self) -> Rates:
         """A recurrent model's rates would wreck a transformer, and a trained one above all."""
@@ -128,11 +172,13 @@ class PretrainSettings(RunSettings, PretrainFlags):
 
     def named_tasks(self, lone_kind: str = "next_sentence") -> dict[str, TaskSettings]:
         """Returns the tasks, each with its kind. The one that --train makes is of `lone_kind`."""
-        if self.tasks and (self.train or self.valid or self.test):
+        if self.tasks and (self.train or self.valid or self.test or self.kind):
             raise LmbucketError("give the data as [tasks.NAME] tables or as --train, not as both")
         tasks = self.tasks
         if self.train is not None:
-            tasks = {lone_kind: TaskSettings(train=self.train, valid=self.valid, test=self.test)}
+            require_choice("kind", self.kind or lone_kind, KINDS)
+            task = TaskSettings(train=self.train, valid=self.valid, test=self.test)
+            tasks = {self.kind or lone_kind: task}
         if not tasks:
             raise LmbucketError(
                 "there is nothing to train on; give --train DOCUMENTS, or --config with "

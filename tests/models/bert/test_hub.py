@@ -44,7 +44,7 @@ def largest_difference(model, reference, use_kernels=True):
         return difference
     rows = [encode_sequence(a, b, ids.shape[1], model.tokenizer) for a, b in bert_reference.PAIRS]
     np.testing.assert_array_equal(np.swapaxes(rows, 0, 1), [ids, real, segments])
-    return max(difference, *np.abs(pairs - np.diff(reference["seq_relationship_logits"])[:, 0]))
+    return max(difference, *np.abs(pairs - reference["seq_relationship_logits"]).ravel())
 
 
 @pytest.fixture
@@ -114,9 +114,9 @@ def test_attention_keeps_a_dropout_rate_of_its_own(edited, tmp_path):
     for use_kernels in (True, False):
         runner = block.runner(CPU, use_kernels, "float32")
         plain, dropped = (
-            runner.body.encode(rows, None, "next_sentence", seed).pair_logits for seed in (None, 1)
+            runner.body.encode(rows, None, "next_sentence", seed).logits for seed in (None, 1)
         )
-        assert abs(plain - dropped) > 1e-3
+        assert abs(plain - dropped).max() > 1e-3
     tasks = {"relevance": {"train": SAMPLES / "relevance.tsv"}}
     pretrain(init=folder, tasks=tasks, dropout=0, max_steps=1, out=tmp_path / "run")
     assert load_model(tmp_path / "run").block.config.spec.attention_dropout == 0

@@ -8,7 +8,8 @@ from lmbucket.backend import mx
 from lmbucket.batching.pairs.documents import DocumentPairStream
 from lmbucket.batching.pairs.labelled_stream import LabelledPairStream
 from lmbucket.batching.pairs.masking import TokenMasker
-from lmbucket.models.bert.task import BertTask, area_under_curve, mean_reciprocal_rank
+from lmbucket.models.bert.metrics import area_under_curve, mean_reciprocal_rank
+from lmbucket.models.bert.task import BertTask
 from lmbucket.models.weights import get_weights, named_parameters, set_weights
 from tests.bert_support import TOKENIZER, store_of, tiny_network
 
@@ -77,7 +78,7 @@ def test_a_pair_heads_gradient_matches_finite_differences(tmp_path, head):
     losses = []
     for step in (2e-3, -2e-3):
         set_weights(task.block, {n: w + step * found[n] / norm for n, w in weights.items()}, "")
-        losses.append(task.measure(batch, CPU)["pair_nll"])
+        losses.append(task.measure(batch, CPU)["label_nll"])
     assert (losses[0] - losses[1]) / 4e-3 == pytest.approx(norm, rel=0.01)
 
 
