@@ -21,7 +21,7 @@ WORKS: dict[str, tuple[str, dict[str, Any], str]] = {
 SCORING = ("pll", "relevance")
 
 
-def _steps(**options: Any) -> Iterator[int]:
+def pretraining_steps(**options: Any) -> Iterator[int]:
     from lmbucket.training.language.speed import step_tokens, timed_loop
     from lmbucket.training.loop import stream_turns
     from lmbucket.training.pretraining.job import pretraining_job
@@ -34,7 +34,9 @@ def _steps(**options: Any) -> Iterator[int]:
 
 
 def masked_words(corpora: str, **options: Any) -> Iterator[int]:
-    return _steps(tasks={"masked_words": {"train": Path(corpora, "ptb.train.txt")}}, **options)
+    return pretraining_steps(
+        tasks={"masked_words": {"train": Path(corpora, "ptb.train.txt")}}, **options
+    )
 
 
 def fine_tuning(corpora: str, **options: Any) -> Iterator[int]:
@@ -43,7 +45,7 @@ def fine_tuning(corpora: str, **options: Any) -> Iterator[int]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pairs.tsv")
         path.write_text("".join(f"{a}\t{b}\t{n % 2}\n" for n, (a, b) in pairs))
-        yield from _steps(
+        yield from pretraining_steps(
             tasks={"relevance": {"train": path}}, header=False, max_length=256, **options
         )
 

@@ -30,6 +30,7 @@ class OneDnnLinear(nn.Linear):
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled():
+            self.packed = None  # since the weight is about to change
             return super().forward(rows.to_mkldnn()).to_dense()
         # What torch.compile makes of a frozen layer, without its compiling for each shape.
         if self.packed is None:
