@@ -43,6 +43,10 @@ def answer(folder, head, **inputs):
     assert not any(report.values()), report
     if head == "embedding":
         return hub_heads.embeddings(folder, inputs["texts"])
+    if head == "mask":
+        fill = transformers.pipeline("fill-mask", model, tokenizer=str(folder), device="cpu")
+        text = inputs["text"].replace("[MASK]", fill.tokenizer.mask_token)
+        return [candidate["score"] for candidate in fill(text)]
     if head != "logprob":
         return hub_heads.classifier_answers(folder, head, **inputs)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

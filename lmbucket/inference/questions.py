@@ -10,11 +10,12 @@ from lmbucket.errors import LmbucketError
 from lmbucket.inference.text_options import RecordOptions
 from lmbucket.models.classifier import Classifier
 from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.conll import CONLL_SUFFIXES, ConllFile
 from lmbucket.text.lines import Line, Record, file_lines
 from lmbucket.text.reader import Reading, ReadOptions, plain_suffix
 from lmbucket.text.sources import data_files
-from lmbucket.text.tables import is_number
-from lmbucket.text.tagged import CONLL_SUFFIXES, ConllFile, word_list
+from lmbucket.text.tables import is_missing, is_number
+from lmbucket.text.tagged import word_list
 
 TEXT_B, WORDS = "text_b", "words"
 
@@ -35,6 +36,7 @@ def _question(
     text: Any, other: Any, classifier: Classifier | None, place: str, source: Line | None = None
 ) -> Question:
     """`other` is a tagger's list of words, or else the second text. It may be None."""
+    text, other = (None if is_missing(value) else value for value in (text, other))
     if classifier and classifier.tags_words:
         if other is None and isinstance(text, str):
             return Question(text, place, source=source)
@@ -51,7 +53,7 @@ def _question(
 
 def listed_questions(items: Iterable[Any], classifier: Classifier | None) -> Iterator[Question]:
     """An item is a text; or for a classifier a pair, a list of words or a record's mapping."""
-    if isinstance(items, os.PathLike | bytes) or not isinstance(items, Iterable):
+    if isinstance(items, os.PathLike | bytes | Mapping) or not isinstance(items, Iterable):
         raise LmbucketError(f"give a text or a list of texts, not {type(items).__name__}")
     for number, item in enumerate(items, 1):
         text, other = item, None
@@ -70,17 +72,16 @@ def read_questions(
     source: str, options: RecordOptions, classifier: Classifier | None, field_b: str | None = None
 ) -> Iterator[Question]:
     """Yields one for each line of plain text, blank or not, and for each record."""
-    tags_words = bool(classifier and classifier.tags_words)
-    if field_b and tags_words:
+    if field_b and classifier and classifier.tags_words:
         raise LmbucketError("a tagger reads one text; leave out --field-b")
-    if options.format == "conll" and not tags_words:
-        raise LmbucketError("CoNLL columns are for a tagger; leave out --format conll")
     for path in data_files(source):
         is_named_conll = options.format is None and plain_suffix(path) in CONLL_SUFFIXES
-        if tags_words and (options.format == "conll" or is_named_conll):
-            yield from _conll_questions(path, options)
-        else:
+        if options.format != "conll" and not is_named_conll:
             yield from _record_questions(path, options, classifier, field_b)
+            continue
+        if field_b or (classifier and classifier.pairs):
+            raise LmbucketError(f"{path} is read as CoNLL, which holds no pairs; give a table")
+        yield from _conll_questions(path, options)
 
 
 def _conll_questions(path: Path, options: RecordOptions) -> Iterator[Question]:

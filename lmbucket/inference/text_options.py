@@ -17,7 +17,7 @@ class RecordOptions:
     header: bool = True
     """With --no-header, a table's first column is the text. A label may follow."""
     format: str | None = None
-    """text, jsonl, json, tsv, csv, parquet or, for a tagger, conll, if the name does not say."""
+    """text, jsonl, json, tsv, csv, parquet or conll, if the name does not say."""
     encoding: str | None = None
     """The encoding of files without a byte-order mark, if not UTF-8."""
 
@@ -40,6 +40,6 @@ class EmbedOptions:
     def __post_init__(self) -> None:
         if self.pooling is not None:
             require_choice("pooling", self.pooling, get_args(Pooling))
-        if self.normalize is not None:
-            require_choice("value of normalize:", str(self.normalize), ("True", "False"))
+        if self.normalize not in (None, True, False):
+            raise LmbucketError(f"normalize must be True or False, not {self.normalize!r}")
         require_integers(self, "max_length", minimum=3)

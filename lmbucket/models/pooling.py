@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Embedder:
     max_length: int | None = None  # if it reads fewer tokens than the model has positions
     lowercase: bool = False
     prompt: str = ""  # before each text
+    others: dict[str, Any] | None = None  # settings that only sentence-transformers itself uses
     unsupported: str | None = None  # a further step of the checkpoint's, which we lack
 
 

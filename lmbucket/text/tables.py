@@ -14,6 +14,7 @@ from lmbucket.text.normalisation import clean
 from lmbucket.text.reader import FORMATS, Reading, ReadOptions
 from lmbucket.text.sources import place
 
+TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -60,18 +61,27 @@ class _NumberColumn:
 
 def _refuse_totals(values: dict[str, Any], line: Line) -> None:
     texts = sorted(value.lower() for value in values.values() if isinstance(value, str))
-    if len(texts) > 1 and re.fullmatch(r"(grand )?total:?|sum:?", texts[-1]) and not texts[-2]:
+    if len(texts) > 1 and TOTAL.fullmatch(texts[-1]) and not texts[-2]:
         raise LmbucketError(f"{line.place}: a row of totals; remove it")
 
 
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN where others write null."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _text(value: Any, column: str, line: Line, as_written: bool) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+    if (
+        is_missing(value)
+        or isinstance(value, bool)
+        or not isinstance(value, str | int | float | Decimal)
+    ):
         raise LmbucketError(f"{line.place}: {column} {value!r:.60} is not text; make it a string")
     return str(value).strip() if as_written else clean(str(value))
 
 
 def label_text(value: Any, column: str, line: Line) -> str:
-    """Returns a label's name. JSON's numbers and booleans are named as they are written."""
+    """Returns a label's name. That of a number or a boolean is as JSON would write it."""
     written = str(value).lower() if isinstance(value, bool) else value
     text = _text(written, column, line, as_written=False)
     if not text:
@@ -117,7 +127,9 @@ def read_rows(
             return numbers[name].read(cell, line)
         if name in labels:
             return label_text(cell, name, line)
-        return None if cell is None and name in optional else _text(cell, name, line, as_written)
+        return (
+            None if is_missing(cell) and name in optional else _text(cell, name, line, as_written)
+        )
 
     for entries in reading.files(source):
         numbers = {name: _NumberColumn(name) for name in [*numeric, *last]}

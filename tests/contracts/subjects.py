@@ -37,8 +37,8 @@ from lmbucket.iterators.multitask import MultiTaskIter
 from lmbucket.iterators.mxnet_example import default_build_vocab
 from lmbucket.iterators.pair_iter import PairIter
 from lmbucket.iterators.stream_iter import StreamIter
+from lmbucket.text.conll import Sentence
 from lmbucket.text.lines import Line
-from lmbucket.text.tagged import Sentence
 
 END = "end of a pass"
 SIZES = (7, 3, 1)

@@ -182,6 +182,10 @@ def test_transformers_loads_every_family_head_and_tokenizer_without_a_warning(tm
         pretrain(out=tmp_path / name, tasks=TASKS, sampler="round_robin", max_steps=4, **settings)
         for task in TASKS:
             add(load_model(tmp_path / name), name, task)
+        text = "the [MASK] cleans the lamp"
+        chances = [row["probability"] for row in load_model(tmp_path / name).fill_mask(text)[0]]
+        request = {"folder": tmp_path / f"{name} masked_words", "head": "mask", "text": text}
+        cases.append((request, chances))
     for name, settings in decoders.items():
         run, text = tmp_path / f"gpt-{name}", SAMPLES / "documents.txt"
         train(out=run, train=text, max_steps=3, batch_size=4, **settings)

@@ -78,6 +78,8 @@ def test_each_record_gets_the_answer_that_it_gets_alone(
 )
 def test_words_that_come_divided_stay_so(name, text, flags, asked):
     (answer,) = asked(name, text, "--task", "names", *flags)
+    if "jsonl" not in name:  # a classifier reads the sentence without its tags
+        assert [row["text"] for row in asked(name, text, "--task", "topic", *flags)] == ["w1 w2 w3"]
     assert answer["words"] == ["w1 w2", "w3"] and answer["entities"]
     for entity in answer["entities"]:
         words = answer["words"][entity["start_word"] : entity["end_word"]]
@@ -104,7 +106,7 @@ def test_a_second_text_is_read_wherever_it_is_given(asked, folder):
         ("a.jsonl", '{"text": 3}', ["--task", "topic"], "line 1: 3 is not text"),
         ("a.txt", "w1\n", ["--task", "topics"], "did you mean 'topic'"),
         ("a.txt", "w1\n", ["--task", "masked_words"], "no classifier for masked_words"),
-        ("a.txt", "w1\n", ["--task", "topic", "--format", "conll"], "for a tagger"),
+        ("a.conll", "w1\n", ["--task", "topic", "--field-b", "b"], "holds no pairs"),
     ],
 )
 def test_input_with_two_readings_or_none_is_refused(name, text, flags, message, asked):
@@ -131,9 +133,11 @@ def test_the_default_vector_is_the_mean_of_gluons_features(folder):
     features = model.block(*map(mx.nd.array, ([[2, 6, 7, 3]], [[0] * 4], [4]))).asnumpy()
     np.testing.assert_allclose(model.embed(["w1 w2"]), features.mean(axis=1), atol=1e-5)
     assert model.embed([]).shape == (0, 8) and model.predict([], "names") == []
-    for wrong in ([("w1", "w2")], [None], folder):
+    for wrong in ([("w1", "w2")], [None], folder, {"text": ["w1"]}):
         with pytest.raises(LmbucketError, match=r"not text|list of texts"):
             model.embed(wrong)
+    with pytest.raises(LmbucketError, match="True or False"):
+        model.embed("w1", normalize="False")
     with pytest.raises(LmbucketError, match="needs a BERT"):
         LoadedModel(random_model()).embed("a")
 

@@ -37,6 +37,7 @@ def read(tmp_path, text, *columns, name="data.conll", bad=None, **options):
         ("Token\tNER tag\n" + TABS, ()),
         ("-DOCSTART- -X- O\n\n" + TABS.replace("\t", " NN "), ()),
         ("# id 7 domain=en\n" + TABS.replace("\t", " _ _ "), ()),
+        ("# newdoc\n\n" + TABS, ()),
         ("# a remark\n\n" + TABS, ()),
         ("B-place Oslo\nO #\nO sleeps\n\nO #\nO #tag\n", (2, 1)),
         (UNIVERSAL, (2, 4)),
@@ -51,7 +52,7 @@ def test_each_way_of_writing_gives_the_same_sentences(text, columns, name, tmp_p
 
 @given(
     st.lists(
-        st.lists(st.text("a#=1-\xa0\"' ", min_size=1).map(str.strip).filter(bool), min_size=1),
+        st.lists(st.text("a#=1-\xa0' ", min_size=1).map(str.strip).filter(bool), min_size=1),
         min_size=1,
     )
 )
@@ -70,6 +71,12 @@ def test_no_word_before_a_tab_is_lost(tmp_path_factory, sentences):
             "line 7: the number of columns is 3, and on line 1 it is 2",
         ),
         (TABS + "lost\n", (), "line 7: the number of columns is 1"),
+        ("Annual report\n" + TABS, (), "line 2: of this line and line 1, one has tabs"),
+        ("B-place Oslo\nO sleeps\n", (), "seems to hold the tags"),
+        ("O a\n", (None, 1), "from one column"),
+        (TABS, (2, None), "from one column"),
+        (UNIVERSAL, (2, None), "the columns' numbers"),
+        ("# doc1\nOslo B-place\n", (), "line 1: .* may be a comment, or the word #"),
         ("Oslo,B-place\n", (), "line 1: 1 of the 2 columns"),
         (UNIVERSAL, (), "line 3: the first column may hold the words or their numbers"),
         ("tag\tword\nO\ta\n", (), "header puts the words in another column"),
@@ -87,6 +94,16 @@ def test_a_mistake_is_named_with_its_place(text, columns, message, tmp_path):
         read(tmp_path, text, *columns)
 
 
+def test_quotes_are_words_unless_they_enclose_a_cell(tmp_path):
+    text = '"\t"\tO\n""""\tx\tO\n"a"\t"x"\t"B-x"\n""\tx\tO\n"b\tx\tO\n'
+    assert read(tmp_path, text) == [(['"', '"', "a", '""', '"b'], ["O", "O", "B-x", "O", "O"])]
+
+
+def test_what_only_looks_like_a_comment_or_a_number_is_a_word(tmp_path):
+    assert read(tmp_path, "a DT O\n\n# # O\n") == [(["a"], ["O"]), (["#"], ["O"])]
+    assert read(tmp_path, "0.2 a O\n1.5 b O\n", 2, 3) == [(["a", "b"], ["O", "O"])]
+
+
 def test_a_bad_line_takes_its_sentence_with_it(tmp_path):
     bad = BadRecords(skips=True)
     assert read(tmp_path, TABS + "\nfine\tO\nlost\n", bad=bad) == CLEAN and bad.count == 1
@@ -99,7 +116,7 @@ def test_a_bad_line_takes_its_sentence_with_it(tmp_path):
         ("a.tsv", "text\tlabel\na\tTRUE\nc\t 1 \n", [None, None]),
         (
             "a.jsonl",
-            '{"text":"a","text_b":"b","label":"TRUE"}\n{"text":"c","label":1}',
+            '{"text":"a","text_b":"b","label":"TRUE"}\n{"text":"c","text_b":NaN,"label":1}',
             ["b", None],
         ),
     ],

@@ -12,7 +12,7 @@ from more_itertools import chunked
 from lmbucket.batching.pairs.framing import Sides, fit_sides, framed_length
 from lmbucket.batching.pairs.word_windows import word_windows
 from lmbucket.errors import LmbucketError, unknown_choice
-from lmbucket.text.tagged import Sentence
+from lmbucket.text.conll import Sentence
 from lmbucket.tokenization.special_tokens import SpecialTokens
 from lmbucket.tokenization.tagged_words import word_pieces
 from lmbucket.tokenization.tokenizer import Tokenizer

@@ -147,7 +147,8 @@ class BertNetwork(TransformerBlock):
         config.require_trained(task)
         listed = tuple(head for head in config.classifiers or () if head.name == task)
         trained = (task,) if task in HEADS else ()
-        return self.with_config(replace(config, classifiers=listed, trained_heads=trained))
+        only = replace(config, classifiers=listed, trained_heads=trained, embedder=None)
+        return self.with_config(only)
 
     def gluonnlp_encoder(self, **parts: bool) -> mx.gluon.HybridBlock:
         model = with_parts(self.bert, self.config, **parts)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+from lmbucket.errors import LmbucketError
 from lmbucket.models.forms.hub import Fetch, read_json
 from lmbucket.models.pooling import Embedder, Pooling
 
@@ -42,6 +43,7 @@ class _Settings:
     do_lower_case: bool | None = None
     prompts: dict[str, str | None] | None = field(default_factory=dict)
     default_prompt_name: str | None = None
+    similarity_fn_name: str | None = None
     truncate_dim: int | None = None
     pooling_mode: str | list[str] | None = None
     include_prompt: bool = True
@@ -80,7 +82,14 @@ def read_embedder(fetch: Fetch, positions: int) -> Embedder | None:
         max_length=int(length) if length and length < positions else None,
         lowercase=bool(encoder.do_lower_case),
         prompt=prompt,
+        others=_others(pipeline, pooler) or None,
     )
+
+
+def _others(pipeline: _Settings, pooler: _Settings) -> dict[str, Any]:
+    names = ("prompts", "default_prompt_name", "similarity_fn_name")
+    others = {name: getattr(pipeline, name) for name in names if getattr(pipeline, name)}
+    return others if pooler.include_prompt else others | {"include_prompt": False}
 
 
 def _poolings(pooler: _Settings, switches: dict[str, Any]) -> list[Any]:
@@ -93,13 +102,19 @@ def _poolings(pooler: _Settings, switches: dict[str, Any]) -> list[Any]:
 def embedder_files(embedder: Embedder, width: int, positions: int) -> dict[str, Any]:
     """Returns the content of each file by its name, in the form that all releases read."""
     if embedder.unsupported:
-        return {}
+        raise LmbucketError(
+            f"this checkpoint embeds with {embedder.unsupported}, which the export would lose; use "
+            "the checkpoint itself, or export one of its heads with --task"
+        )
+    others = dict(embedder.others or {})
     steps = {"": "Transformer", "1_Pooling": "Pooling"}
     if embedder.normalize:
         steps["2_Normalize"] = "Normalize"
     pooling: dict[str, Any] = {"pooling_mode": list(embedder.pooling)}
     if list(embedder.pooling) == [name for name in _SWITCHES if name in embedder.pooling]:
         pooling = {switch: name in embedder.pooling for name, switch in _SWITCHES.items()}
+    if not others.pop("include_prompt", True):
+        pooling["include_prompt"] = False
     files: dict[str, Any] = {
         _MODULES: [
             {"idx": number, "name": str(number), "path": path, "type": f"{_PACKAGE}models.{name}"}
@@ -111,7 +126,4 @@ def embedder_files(embedder: Embedder, width: int, positions: int) -> dict[str, 
             "do_lower_case": embedder.lowercase,
         },
     }
-    if embedder.prompt:
-        prompts = {"prompts": {"default": embedder.prompt}, "default_prompt_name": "default"}
-        files[_PIPELINE] = {"__version__": {"sentence_transformers": "3.0.0"}, **prompts}
-    return files
+    return files | {_PIPELINE: others} if others else files

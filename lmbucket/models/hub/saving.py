@@ -32,6 +32,8 @@ def write_checkpoint(folder: Path, saved: Saved, tokenizer: Tokenizer, positions
     if saved.tags_words and needs_leading_space(tokenizer):
         _add_prefix_space(document["pre_tokenizer"])
         settings["add_prefix_space"] = True
+    if "mask_token" in settings and needs_leading_space(tokenizer):
+        _let_mask_take_space(document, settings["mask_token"], tokenizer)
     files = saved.files | {SUBWORD_FILE: document, "tokenizer_config.json": settings}
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -56,6 +58,14 @@ def _tokenizer_settings(saved: Saved, tokenizer: Tokenizer, positions: int) -> d
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": token for role, token in tokens.items() if token},
     }
+
+
+def _let_mask_take_space(document: dict[str, Any], mask: str, tokenizer: Tokenizer) -> None:
+    """The space before a mask belongs to the token that it stands for, as in `fill_mask`."""
+    others = [token for token in document["added_tokens"] if token["content"] != mask]
+    flags = dict.fromkeys(("single_word", "rstrip", "normalized"), False)
+    entry = {"id": tokenizer.vocab[mask], "content": mask, "lstrip": True, "special": True, **flags}
+    document["added_tokens"] = [*others, entry]
 
 
 def _add_prefix_space(step: dict[str, Any] | None) -> None:

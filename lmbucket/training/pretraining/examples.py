@@ -8,9 +8,10 @@ from typing import Any
 from lmbucket.batching.pairs.examples import Examples, LabelledText, TextExamples, WordExamples
 from lmbucket.errors import LmbucketError
 from lmbucket.text.bad_records import BadRecords
+from lmbucket.text.conll import Sentence
 from lmbucket.text.sources import STDIN
-from lmbucket.text.tables import read_rows
-from lmbucket.text.tagged import Sentence, read_tagged
+from lmbucket.text.tables import TOTAL, read_rows
+from lmbucket.text.tagged import read_tagged
 from lmbucket.tokenization.tokenizer import Tokenizer
 from lmbucket.training.pretraining.settings import TaskSettings
 
@@ -27,6 +28,7 @@ class ExampleFiles:
         self._paths = paths
         self._bad = bad
         self._reading = reading
+        self._doubtful: dict[str, str] = {}  # by label, the place of a row that may be no example
 
     def texts(self) -> Iterator[str]:
         """Yields all that the model will read, for learning a vocabulary."""
@@ -42,6 +44,13 @@ class ExampleFiles:
             examples = TextExamples(self._labelled_texts(), tokenizer, max_length, separators)
         if not examples.first_places:
             raise LmbucketError(f"{self._paths[0]} has no sentences with tags; add some")
+        counts = examples.label_counts
+        for label, place in self._doubtful.items():
+            if counts[label] == 1:
+                raise LmbucketError(
+                    f"{place}: no other row has the label {label!r:.60}, so this may be a row of "
+                    "totals or units; remove it, or add another example of that label"
+                )
         return examples
 
     def _sentences(self) -> Iterator[Sentence]:
@@ -58,4 +67,6 @@ class ExampleFiles:
         for path in self._paths:
             for row in read_rows(path, columns, bad=self._bad, **options):
                 values = row.values
+                if not values[text] or TOTAL.fullmatch(values[text]):
+                    self._doubtful[values[label]] = row.place
                 yield LabelledText(values[text], values[text_b], values[label], row.place)

@@ -14,6 +14,7 @@ from lmbucket.training.pretraining.settings import TaskSettings
 
 _MOST_LISTED = 20
 _FEW_EXAMPLES = 100
+_LEFT_OUT = "the head %s is left out, since no task goes on training it"
 
 
 def with_task_heads(
@@ -29,6 +30,12 @@ def with_task_heads(
     """
     kinds, classifiers = {task.kind for task in tasks.values()}, []
     for kind in PAIR_HEADS:
+        if kind not in kinds and kinds.intersection(TASK_KINDS):
+            if kind in config.trained:
+                log.info(_LEFT_OUT, kind)
+            others = tuple(head for head in config.trained_heads if head != kind)
+            config = replace(config, trained_heads=others)
+            continue
         head = (resumed or config).all_classifiers[kind]
         if kind in kinds and not resumed and kind not in config.trained:
             head = architecture.in_family_form(config, head)
@@ -40,7 +47,7 @@ def with_task_heads(
             head = _task_head(name, task, data.examples(name, "train"), earlier.pop(name, None))
             classifiers.append(architecture.in_family_form(config, head))
     for name in earlier:
-        log.info("the head %s is left out, since no task of that name goes on training it", name)
+        log.info(_LEFT_OUT, name)
     config = replace(config, classifiers=tuple(classifiers))
     return config if config.task_classifiers else replace(config, classifier_dropout=None)
 

@@ -155,8 +155,10 @@ class PretrainSettings(RunSettings, PretrainFlags):
         for key in sorted(unused):
             if getattr(task, key) != getattr(TaskSettings, key):
                 raise LmbucketError(f"[tasks.{name}] makes no use of {key}; leave it out")
-        if task.kind in TASK_KINDS and name in KINDS and name != task.kind:
-            raise LmbucketError(f"[tasks.{name}] is named like another kind of task; rename it")
+        if task.kind in TASK_KINDS and name != task.kind and (name in KINDS or not name):
+            raise LmbucketError(
+                f"the task {name!r} needs a name of its own for its head; rename it"
+            )
 
     def default_rates(self) -> Rates:
         """A recurrent model's rates would wreck a transformer, and a trained one above all."""

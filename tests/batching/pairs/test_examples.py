@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from lmbucket.batching.pairs.example_streams import ExampleStream
 from lmbucket.batching.pairs.examples import LabelledText, TextExamples, WordExamples
 from lmbucket.batching.pairs.word_windows import word_windows
+from lmbucket.text.conll import Sentence
 from lmbucket.text.lines import Line
-from lmbucket.text.tagged import Sentence
 from tests.bert_support import CLS, SEP, TOKENIZER, UNK
 
 

@@ -12,8 +12,8 @@ from lmbucket.batching.pairs.example_streams import ExampleStream
 from lmbucket.batching.pairs.examples import LabelledText, TextExamples, WordExamples
 from lmbucket.models.bert.metrics import entity_scores, macro_f1
 from lmbucket.models.weights import get_weights, set_weights
+from lmbucket.text.conll import Sentence
 from lmbucket.text.lines import Line
-from lmbucket.text.tagged import Sentence
 from tests import stand_in
 from tests.bert_support import NAMES, TOKENIZER, TOPIC
 from tests.models.bert.test_task import CPU, assert_close, gradients, measured, task_for

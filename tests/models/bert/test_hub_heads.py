@@ -94,6 +94,15 @@ def test_an_embedders_graph_pools_the_real_tokens(name, form, tmp_path):
     np.testing.assert_allclose(found[0], RECORDED[name][0], atol=1e-5)
 
 
+def test_an_export_keeps_the_settings_that_only_sentence_transformers_uses(tmp_path):
+    folder, name = make_embedder("cls", tmp_path / "model"), "config_sentence_transformers.json"
+    in_json(name, prompts={"query": "bees "}, similarity_fn_name="dot")(folder)
+    load_model(folder).export(tmp_path / "again", "hf")
+    assert json.loads((tmp_path / "again" / name).read_text()) == json.loads(
+        (folder / name).read_text()
+    )
+
+
 def test_options_overrule_the_checkpoints_pooling(tmp_path):
     model = load_model(make_embedder("mean", tmp_path / "model"))
     found = model.embed(TEXTS, pooling="cls", normalize=False, max_length=32)
@@ -107,9 +116,11 @@ def test_a_step_that_we_lack_is_refused_only_where_it_counts(tmp_path):
     modules = folder / "modules.json"
     modules.write_text(modules.read_text().replace("models.Normalize", "models.Dense"))
     model = load_model(folder)
-    for use in (lambda: model.embed("bees"), lambda: model.export(tmp_path / "m.onnx")):
+    with pytest.raises(LmbucketError, match="Transformer, Pooling, Dense"):
+        model.embed("bees")
+    for form in ("onnx", "hf"):
         with pytest.raises(LmbucketError, match="Transformer, Pooling, Dense"):
-            use()
+            model.export(tmp_path / "out", form)
     np.testing.assert_allclose(model.embed(TEXTS, pooling="cls"), RECORDED["cls"], atol=1e-5)
 
 

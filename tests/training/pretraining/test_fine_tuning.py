@@ -128,6 +128,13 @@ def test_a_trained_head_is_kept_only_for_its_name_and_labels(tmp_path, caplog):
     assert "the head classification is left out" in caplog.text
 
 
+def test_a_cross_encoders_head_does_not_outlive_the_training_of_a_tagger(tmp_path):
+    start = make_classifier("xlm-roberta score", tmp_path / "start")
+    pretrain(out=tmp_path / "run", init=start, tasks={"names": ENTITIES}, max_steps=1)
+    with pytest.raises(LmbucketError, match="relevance head was never trained"):
+        load_model(tmp_path / "run").relevance([("bees", "honey")])
+
+
 @pytest.mark.parametrize(
     ("text", "task"),
     [
@@ -152,6 +159,8 @@ def test_pairs_are_read_under_any_names_and_are_then_required(text, task, tmp_pa
         ("a\tO\nb\tB-x\n", {"kind": "tagging", "valid": "a\tI-x\n"}, "never saw.*'I-x'"),
         ("text,text_b,label\na,b,x\nb,a,y\n", {"valid": "text,label\na,x\n"}, "trained on pairs"),
         ("text,label\na,x\nb,\n", {}, "line 3: its label is empty"),
+        ("text,label\na,1\nb,0\nc,1\nTotal,2\n", {}, "line 5: .* a row of totals"),
+        ('{"text": "a", "label": NaN}', {}, "label nan is not text"),
         ("text,label\na,x\nb,x\n", {}, "has the label 'x'"),
         ("a,x\nb,y\n", {}, "--no-header"),
         ("7,a,x\n8,b,y\n", {"header": False}, "into 2 cells"),
