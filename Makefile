@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py lmbucket/kernels/build_interface.py \
 	$(wildcard requirements/* lmbucket/kernels/csrc/*)
 
-.PHONY: demo test test-slow test-pythons lint test-install test-hub gpu install clean
+.PHONY: demo test pytest test-slow test-pythons lint test-install test-hub gpu install clean
 
 install: $(VENV)/.installed
 
@@ -20,10 +20,14 @@ demo: $(VENV)/.installed
 	$(BIN)/lmbucket eval runs/demo corpora/pydoc.test.txt
 	$(BIN)/lmbucket generate runs/demo --count 5 --temperature 0.7 --seed 0
 
+# Side by side, since the linters use one core.
+test: $(VENV)/.developer
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
 # Two processes of one thread each get through small tests faster than one of two.
 # Up to Python 3.12 they run on NumPy 1, so those about NumPy run apart, on NumPy 2. Moving a run
 # between the two starts from NumPy 1.
-test: lint $(VENV)/numpy2
+pytest: $(VENV)/.developer $(VENV)/numpy2
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q \
 		-m "not hub and not install and not slow" --ignore tests/compatibility/test_user_code.py \
 		--ignore tests/compatibility/test_processes.py

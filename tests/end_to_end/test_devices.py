@@ -83,7 +83,7 @@ def test_the_stand_in_is_strict(events):
     assert mx.nd.array([1], FOREIGN[0]).size and events.count("wait") == 10
 
 
-@pytest.mark.parametrize("ctx", [ONE, TWO])
+@pytest.mark.parametrize("ctx", [pytest.param(ONE, marks=pytest.mark.slow), TWO])
 @pytest.mark.parametrize("name", RUNS)
 def test_a_step_waits_once_at_most_and_a_run_resumes(name, ctx, steps, tmp_path):
     run = TINY | RUNS[name] | {"ctx": ctx, "epochs": 1, "batch_size": 8, "log_every": 3}

@@ -28,6 +28,7 @@ def test_example(path, tmp_path, monkeypatch, no_report):
     assert LEARNT[path.stem](runpy.run_path(str(path)))
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_keeps_what_one_process_would(tmp_path):
     name = EXAMPLES.parent / "tests" / "fixtures" / "gpt2-hub"
     texts = [f"the {'wall ' * number}\n  then" for number in range(8)]

@@ -108,7 +108,8 @@ def test_a_wrong_path_fails_before_any_scoring(folder, write, cli):
 def test_chunks_take_about_two_seconds_at_any_speed(characters_a_second, monkeypatch):
     now, times = 0.0, []
     monkeypatch.setattr(chunks.time, "monotonic", lambda: now)
-    for chunk in chunks.chunked(listed_passages(["a" * 50] * 20_000), True, lambda: True):
+    passages = listed_passages(["a" * 50] * 20_000)
+    for chunk in chunks.chunked(passages, True, lambda: True, chunks.passage_size):
         times.append(50 * len(chunk) / characters_a_second)
         now += times[-1]
     assert max(times) <= 3 and len(times) < 8 + now / 1.5

@@ -127,8 +127,10 @@ def request_and_answer(model, folder, task):
     if task == "embedding":
         return {"folder": folder, "head": task, "texts": TEXTS}, model.embed(TEXTS)
     if task in (None, "masked_words"):
-        scores = model.score(TEXTS, **{"pll": "original"} if task else {})
-        return {"folder": folder, "head": "logprob", "texts": TEXTS}, [s.logprob for s in scores]
+        positions = model.block.config.max_length  # past which we slide, and transformers fails
+        texts = [text[: positions - 4] for text in TEXTS]
+        scores = model.score(texts, **{"pll": "original"} if task else {})
+        return {"folder": folder, "head": "logprob", "texts": texts}, [s.logprob for s in scores]
     if task == "tagging":
         chances = [answer["probabilities"] for answer in model.predict(WORDS, task)]
         return {"folder": folder, "head": "words", "words": WORDS}, np.concatenate(chances)
@@ -165,7 +167,8 @@ def test_transformers_loads_every_family_head_and_tokenizer_without_a_warning(tm
         "roberta-base": {"init": "hf:FacebookAI/roberta-base", "batch_size": 4},
     }
     decoders = {
-        name: {"model": "gpt", "hidden": 32, "tokenizer": name} for name in ("word", "char", "bpe")
+        name: {"model": "gpt", "hidden": 32, "tokenizer": name, "network": {"max_length": 64}}
+        for name in ("word", "char", "bpe")
     }
     decoders |= {
         "odd": {"init": FIXTURES / "odd-gpt2-hub"},

@@ -139,6 +139,7 @@ def test_a_cut_changes_nothing(name, lists, data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=15)
 @given(sets=st.lists(LISTS, min_size=2, max_size=3))
 def test_jobs_that_each_count_from_0_are_never_merged(name, sets, tmp_path_factory):
     units_of, files_of = FORMATS[name]

@@ -68,7 +68,7 @@ def test_each_label_is_scored_once_and_answers_come_in_order(name):
         np.testing.assert_allclose(found.asnumpy(), wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("accumulate", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_fit_resumes_bit_for_bit_however_the_process_is_seeded(name, accumulate, tmp_path):
     make, padding = SOURCES[name]

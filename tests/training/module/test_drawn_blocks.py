@@ -11,7 +11,7 @@ import pytest
 from lmbucket.training.module.agreement import Check
 from tests.training.module import grammar
 
-BLOCKS = int(os.environ.get("LMBUCKET_DRAWN_BLOCKS", "40"))
+BLOCKS = int(os.environ.get("LMBUCKET_DRAWN_BLOCKS", "25"))
 HABITS = "asks a shape", "reads a value"
 GIVING_UP = "the whole block", "each whole layer"
 

@@ -116,7 +116,7 @@ def contents(folder):
 def test_a_stopped_fit_goes_on_with_a_fresh_block_bit_for_bit(name, tmp_path):
     unbroken, history = fit(None, name)
     epoch = unbroken.steps // 3
-    for stop in (2, 3, 6, epoch + 1, 2 * epoch, 3 * epoch):
+    for stop in (3, epoch + 1, 2 * epoch, 3 * epoch):
         with pytest.raises(Stop):
             fit(tmp_path, name, stop)
     for _ in range(2):

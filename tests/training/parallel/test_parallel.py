@@ -59,6 +59,7 @@ def test_a_run_moves_between_three_two_and_one_workers(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole", 1e-5)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_job_which_then_resumes(tmp_path):
     hosted = {**os.environ, "PORT": cluster_environment(2)["DMLC_PS_ROOT_PORT"]}
     with running(hosted, out=tmp_path / "a", workers=2, **LONG) as process:
@@ -77,7 +78,9 @@ def test_a_dead_worker_ends_the_job_which_then_resumes(tmp_path):
     assert_same_run(tmp_path / "a", tmp_path / "b", 1e-4)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_no_process_outlives_the_supervisor(tmp_path, number):
     with running(out=tmp_path, workers=2, **LONG) as process:
         wait_for_checkpoint(tmp_path)
@@ -103,6 +106,7 @@ def join(stack, environment, role, **settings):
     )
 
 
+@pytest.mark.slow
 def test_the_same_command_joins_a_cluster_with_no_shared_folder(tmp_path):
     whole = train(out=tmp_path / "whole", **UNEVEN)
     environment = cluster_environment(2)
@@ -119,6 +123,7 @@ def test_the_same_command_joins_a_cluster_with_no_shared_folder(tmp_path):
     assert_same_run(written, tmp_path / "whole", 1e-5)
 
 
+@pytest.mark.slow
 def test_workers_whose_numpys_draw_otherwise_are_refused(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import lmbucket.randomness; lmbucket.randomness.draws_checksum = lambda: 1"
