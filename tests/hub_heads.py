@@ -28,6 +28,8 @@ LABELS = {
     "words": ["O", "B-x", "I-x"],
 }
 CLASSIFIERS = [f"{family} {head}" for family, head in product(FAMILIES, LABELS)]
+# With the other's template: how many separators it has, and the second text's segment.
+TEMPLATES = {"bert score, as RoBERTa": (2, 0), "xlm-roberta score, as BERT": (1, 0)}
 TEXTS = ["the bees make honey", "honey", "bees make the bees make honey " * 12 + "the"]
 PAIRS = [(TEXTS[0], TEXTS[1]), (TEXTS[1], TEXTS[2]), (TEXTS[2], TEXTS[0] + " honey")]
 WORDS = [["the", "bees", "make", "honeybees"], ["meek", "honey"]]
@@ -67,6 +69,41 @@ def make_classifier(name, folder):
         id2label=dict(enumerate(LABELS[head])),
         problem_type="multi_label_classification" if head == "multi-label" else None,
     )(folder)
+    return folder
+
+
+def make_with_template(name, folder):
+    make_classifier(name.partition(",")[0], folder)
+    separators, segment = TEMPLATES[name]
+    if name.startswith("bert"):  # whose fixture has only a vocab.txt
+        tokens = (folder / "vocab.txt").read_text().split()
+        model = {
+            "type": "WordLevel",
+            "unk_token": "[UNK]",
+            "vocab": {t: n for n, t in enumerate(tokens)},
+        }
+        in_json("tokenizer.json", version="1.0", added_tokens=[], model=model)(folder)
+        in_json("tokenizer.json", pre_tokenizer={"type": "WhitespaceSplit"})(folder)
+    (cls, cls_id), (sep, sep_id) = (
+        [("[CLS]", 2), ("[SEP]", 3)] if name[0] == "b" else [("<s>", 0), ("</s>", 2)]
+    )
+    single = [("SpecialToken", cls, 0), ("Sequence", "A", 0), ("SpecialToken", sep, 0)]
+    pair = [
+        *single,
+        *single[2:] * (separators - 1),
+        ("Sequence", "B", segment),
+        ("SpecialToken", sep, segment),
+    ]
+    processor = {
+        "type": "TemplateProcessing",
+        "single": [{kind: {"id": token, "type_id": number}} for kind, token, number in single],
+        "pair": [{kind: {"id": token, "type_id": number}} for kind, token, number in pair],
+        "special_tokens": {
+            t: {"id": t, "ids": [n], "tokens": [t]} for t, n in ((cls, cls_id), (sep, sep_id))
+        },
+    }
+    in_json("tokenizer.json", post_processor=processor)(folder)
+    in_json("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")(folder)
     return folder
 
 
@@ -169,6 +206,10 @@ if __name__ == "__main__":
             spacing = {"add_prefix_space": True} if name == "roberta words" else {}
             made = make_classifier(name, Path(scratch, name))
             answers[name] = classifier_answers(made, name.split()[1], **spacing)
+        for name in TEMPLATES:
+            answers[name] = classifier_answers(
+                make_with_template(name, Path(scratch, name)), "score"
+            )
         for name in EMBEDDERS:
             answers[name] = embeddings(make_embedder(name, Path(scratch, name)))
     lines = [f" {json.dumps(name)}: {json.dumps(values)}" for name, values in answers.items()]

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from lmbucket.errors import LmbucketError
 from lmbucket.models.bert.config import BERT_ACTIVATIONS, NO_SEGMENTS_OR_POOLER, BertConfig
-from lmbucket.models.bert.hub import EMBEDDING_NAMES, EncoderForm, require_head_activation
+from lmbucket.models.bert.hub import EncoderForm
+from lmbucket.models.bert.hub_names import EMBEDDING_NAMES
+from lmbucket.models.bert.hub_saving import require_head_activation
 from lmbucket.models.bert.network import BertNetwork
 from lmbucket.models.forms.hub import read_json
 from lmbucket.models.settings import Preset

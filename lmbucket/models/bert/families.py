@@ -11,7 +11,9 @@ from lmbucket.models.bert.config import (
     ROBERTA_SEPARATORS,
     BertConfig,
 )
-from lmbucket.models.bert.hub import EMBEDDING_NAMES, EncoderForm, require_head_activation
+from lmbucket.models.bert.hub import EncoderForm
+from lmbucket.models.bert.hub_names import EMBEDDING_NAMES
+from lmbucket.models.bert.hub_saving import require_head_activation
 from lmbucket.models.bert.runner import output_part
 from lmbucket.models.forms.hub import read_json
 from lmbucket.models.transformer.activations import activation_from_hub, activation_to_hub

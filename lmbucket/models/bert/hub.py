@@ -1,4 +1,4 @@
-"""What the families of encoders in transformers share, in loading and in saving."""
+"""A family of encoders in transformers, and how its checkpoints are loaded."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +11,19 @@ import numpy as np
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError, log
 from lmbucket.models.bert.config import HEADS, BertConfig
-from lmbucket.models.bert.hub_classifier import (
-    FOR_TEXTS,
-    FOR_WORDS,
-    WORD_OUTPUT,
-    classifier_settings,
-    read_classifier,
+from lmbucket.models.bert.hub_classifier import WORD_OUTPUT, read_classifier
+from lmbucket.models.bert.hub_names import (
+    BODY_PREFIXES,
+    NEXT_SENTENCE_PART,
+    POSITION_TABLE,
+    SEGMENT_TABLE,
+    WORD_HEAD_PARTS,
+    WORD_TABLE,
 )
+from lmbucket.models.bert.hub_saving import saved_encoder
+from lmbucket.models.bert.pair_template import PairTemplate, read_pair_template
 from lmbucket.models.bert.runner import dense_part, output_part
-from lmbucket.models.bert.sentence_transformers import embedder_files, read_embedder
+from lmbucket.models.bert.sentence_transformers import read_embedder
 from lmbucket.models.classifier import RELEVANCE, Classifier
 from lmbucket.models.forms.hub import (
     CONFIG,
@@ -35,24 +39,11 @@ from lmbucket.models.transformer.checkpoint import (
     require_no_more_layers,
     require_shapes,
     sources_of,
-    their_tensors,
 )
 from lmbucket.models.weights import set_weights
 from lmbucket.tokenization.tokenizer import Tokenizer
 
-EMBEDDING_NAMES = {
-    "word_embedding": "embeddings.word_embeddings.",
-    "position_embedding": "embeddings.position_embeddings.",
-    "embedding_norm": "embeddings.LayerNorm.",
-}
-_WORD_HEAD = ("head_transform", "head_norm", "decoder")
-_NEXT_SENTENCE = output_part("next_sentence").name
-_HEAD_PARTS = (*_WORD_HEAD, _NEXT_SENTENCE)
 _FIXED_SETTINGS = {"position_embedding_type": "absolute", "is_decoder": False}
-_WORDS = "embeddings.word_embeddings.weight"
-_POSITIONS = "embeddings.position_embeddings.weight"
-_SEGMENTS = "embeddings.token_type_embeddings.weight"
-_BODY = ("embeddings.", "encoder.", "transformer.", "pooler.")  # how its tensors' names begin
 
 
 def _in_common_spelling(tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,15 +54,6 @@ def _in_common_spelling(tensors: Mapping[str, Any]) -> dict[str, Any]:
         name = re.sub(r"\.gamma$", ".weight", name)
         respelt[re.sub(r"\.beta$", ".bias", name)] = tensor
     return respelt
-
-
-def require_head_activation(config: BertConfig, theirs: str) -> None:
-    ours = config.head_activation or "gelu"
-    if "masked_words" in config.trained and ours != theirs:
-        raise LmbucketError(
-            f"in transformers this model's masked-word head would use {theirs}, and its "
-            f"head_activation is {ours}; export as onnx or symbol"
-        )
 
 
 @dataclass(frozen=True)
@@ -108,9 +90,11 @@ class EncoderForm(HubForm):
     ) -> BertConfig:
         tensors = _in_common_spelling(tensors)
         config = self._with_classifier(config, tensors, folder)
-        if config.untied and not any(name.startswith(self._head_prefix) for name in tensors):
+        if template := read_pair_template(folder):
+            config = replace(config, separators=template.separators)
+        if config.untied and not any(name.startswith(self.head_prefix) for name in tensors):
             return replace(config, untied=False)  # it has no head to untie
-        if present_and_different(tensors, _WORDS, self.names["decoder"] + "weight"):
+        if present_and_different(tensors, WORD_TABLE, self.names["decoder"] + "weight"):
             return replace(config, untied=True)
         return config
 
@@ -130,11 +114,11 @@ class EncoderForm(HubForm):
         return replace(config, classifiers=listed, trained_heads=trained_heads)
 
     @property
-    def _head_prefix(self) -> str:
+    def head_prefix(self) -> str:
         """How the checkpoint's names in the masked-word head begin."""
         return self.names["decoder"].removesuffix("decoder.")
 
-    def _classifier_names(self, classifier: Classifier | None) -> dict[str, str]:
+    def classifier_names(self, classifier: Classifier | None) -> dict[str, str]:
         if classifier is None:
             return {}
         if classifier.tags_words:
@@ -148,10 +132,10 @@ class EncoderForm(HubForm):
         self, block: Any, tensors: dict[str, Any], folder: Path, contexts: Sequence[mx.Context]
     ) -> None:
         config = block.config
-        tensors = self._prepared(tensors, config)
+        tensors = self._prepared(tensors, config, read_pair_template(folder))
         require_no_more_layers(tensors, self.names, config.layers, folder)
         sources = sources_of(
-            block, {**self.names, **self._classifier_names(config.main_classifier())}
+            block, {**self.names, **self.classifier_names(config.main_classifier())}
         )
         weights = {
             name: tensors[source.tensor]
@@ -161,7 +145,11 @@ class EncoderForm(HubForm):
         # A checkpoint may lack a whole head, or the pooler. Those get fresh weights.
         fresh = [name for name, source in sources.items() if not source.tensor]
         trained = set(config.trained_heads)
-        groups = {"": ("pooler",), "masked_words": _WORD_HEAD, "next_sentence": (_NEXT_SENTENCE,)}
+        groups = {
+            "": ("pooler",),
+            "masked_words": WORD_HEAD_PARTS,
+            "next_sentence": (NEXT_SENTENCE_PART,),
+        }
         for head, parts in groups.items():
             names = [name for name, source in sources.items() if source.part.name in parts]
             if any(name in weights for name in names):
@@ -177,105 +165,38 @@ class EncoderForm(HubForm):
             log.info("left out of %s, as no head of lmbucket's: %s", folder, ", ".join(others[:8]))
 
     def _is_other_head(self, tensor: str) -> bool:
-        return not tensor.startswith((*_BODY, self._head_prefix))
+        return not tensor.startswith((*BODY_PREFIXES, self.head_prefix))
 
-    def _prepared(self, stored: Mapping[str, Any], config: BertConfig) -> dict[str, Any]:
+    def _prepared(
+        self, stored: Mapping[str, Any], config: BertConfig, template: PairTemplate | None
+    ) -> dict[str, Any]:
         """Returns the tensors under the table's names, and in the shapes that our block has."""
         tensors = _in_common_spelling(stored)
         if self.folds_segments:
             _fold_segments(tensors, config)
-        elif len(tensors.get(_SEGMENTS, ())) == 1:  # both texts of a pair then get that one
-            tensors[_SEGMENTS] = np.repeat(np.asarray(tensors[_SEGMENTS]), 2, axis=0)
+        elif SEGMENT_TABLE in tensors:
+            segments = tensors[SEGMENT_TABLE]
+            if len(segments) == 1 or (template and template.second_segment == 0):
+                # Both texts of a pair then get the first segment.
+                tensors[SEGMENT_TABLE] = np.repeat(
+                    np.asarray(segments)[:1], max(2, len(segments)), 0
+                )
         # A tensor with two names may be stored under either.
         decoder = self.names["decoder"]
-        if f"{self._head_prefix}bias" in tensors:
-            tensors.setdefault(f"{decoder}bias", tensors[f"{self._head_prefix}bias"])
+        if f"{self.head_prefix}bias" in tensors:
+            tensors.setdefault(f"{decoder}bias", tensors[f"{self.head_prefix}bias"])
         if not config.untied and f"{decoder}weight" in tensors:
-            tensors.setdefault(_WORDS, tensors[f"{decoder}weight"])
+            tensors.setdefault(WORD_TABLE, tensors[f"{decoder}weight"])
         return tensors
 
     def save(self, block: Any, tokenizer: Tokenizer) -> Saved:
-        """A checkpoint has one head: the model's classifier, or else the first that is trained."""
-        config, vocabulary = block.config, tokenizer.vocabulary
-        classifier = config.main_classifier()
-        head = classifier.name if classifier else next(iter(config.trained), None)
-        if left_out := [name for name in config.trained if name != head]:
-            log.info("the folder has the head %s; --task chooses %s", head, " or ".join(left_out))
-        if head != "masked_words":
-            config = replace(config, trained_heads=(), untied=False)
-        pad_id = vocabulary.pad_id if vocabulary.pad else None
-        class_ending, names = self._saved_parts(classifier, head)
-        settings = {
-            "model_type": self.model_type,
-            "architectures": [self.class_prefix + class_ending],
-            **self.write_config(config, pad_id),
-            "tie_word_embeddings": not config.untied,
-            **(classifier_settings(classifier) if classifier else {}),
-        }
-        tensors = self._in_their_shapes(their_tensors(block, names), config, pad_id or 0, head)
-        files = {CONFIG: settings}
-        if config.embedder and classifier is None:
-            files |= embedder_files(config.embedder, config.units, config.max_length)
-        return Saved(
-            files,
-            tensors,
-            separators=config.separators or 1,
-            has_segments=config.has_segments,
-            tags_words=bool(classifier and classifier.tags_words),
-        )
-
-    def _saved_parts(
-        self, classifier: Classifier | None, head: str | None
-    ) -> tuple[str, NameTable]:
-        """Returns how the name of transformers' class ends, and the names of that class's parts."""
-        if (
-            classifier
-            and not classifier.tags_words
-            and classifier.activation != self.dense_activation
-        ):
-            raise LmbucketError(
-                f"in transformers the {head} head would have a dense layer, and this one has none; "
-                "export as onnx, or train the head again from the model that it began with"
-            )
-        extra: tuple[str, ...]
-        ending, extra = "Model", ("pooler",)
-        if classifier and classifier.tags_words:
-            ending, extra = FOR_WORDS, ()
-        elif classifier:
-            ending = FOR_TEXTS
-        elif head == "masked_words":
-            ending, extra = "ForMaskedLM", _WORD_HEAD
-        elif head == "next_sentence":
-            ending, extra = "ForNextSentencePrediction", ("pooler", _NEXT_SENTENCE)
-        left_out = {"pooler", *_HEAD_PARTS} - set(extra)
-        names = {part: name for part, name in self.names.items() if part not in left_out}
-        return ending, names | self._classifier_names(classifier)
-
-    def _in_their_shapes(
-        self, tensors: dict[str, np.ndarray], config: BertConfig, pad_id: int, head: str | None
-    ) -> dict[str, np.ndarray]:
-        """Undoes `_prepared`."""
-        width, decoder_bias = config.units, self.names["decoder"] + "bias"
-        if self.folds_segments:
-            tensors[_POSITIONS] = np.pad(tensors[_POSITIONS], ((pad_id + 1, 0), (0, 0)))
-            tensors[_SEGMENTS] = np.zeros((1, width), np.float32)
-        if self.folds_segments and head is None:  # RobertaModel has a pooler, which nothing trains
-            tensors["pooler.dense.weight"] = np.eye(width, dtype=np.float32)
-            tensors["pooler.dense.bias"] = np.zeros(width, np.float32)
-        if decoder_bias in tensors:
-            bias = tensors[decoder_bias] if config.untied else tensors.pop(decoder_bias)
-            tensors[f"{self._head_prefix}bias"] = bias
-        prefix = self.body_prefix if head else ""
-        return {
-            prefix + name if name.startswith(_BODY) else name: tensor
-            for name, tensor in tensors.items()
-        }
+        return saved_encoder(self, block, tokenizer)
 
 
 def _fold_segments(tensors: dict[str, Any], config: BertConfig) -> None:
     """GluonNLP's RoBERTa has no segments and no unused positions, so one table serves for both."""
-    positions, segments = tensors.pop(_POSITIONS, None), tensors.get(_SEGMENTS)
+    positions, segments = tensors.pop(POSITION_TABLE, None), tensors.get(SEGMENT_TABLE)
     # Otherwise the positions are reported as missing, since they are of no use alone.
     if positions is not None and segments is not None and segments.shape[1:] == positions.shape[1:]:
         used = np.asarray(positions, np.float32)[-config.max_length :]
-        tensors[_POSITIONS] = used + np.asarray(segments, np.float32)[0]
+        tensors[POSITION_TABLE] = used + np.asarray(segments, np.float32)[0]

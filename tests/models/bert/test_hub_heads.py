@@ -20,7 +20,7 @@ RECORDED = json.loads((FIXTURES / "hub-heads.json").read_text())
 
 
 def assert_recorded(model, name):
-    head, expected = name.split()[1], np.array(RECORDED[name])
+    head, expected = name.split()[1].rstrip(","), np.array(RECORDED[name])
     if head == "words":
         answers = model.predict(WORDS)
         chances = np.concatenate([answer["probabilities"] for answer in answers])
@@ -49,6 +49,14 @@ def test_a_classifier_answers_as_in_transformers_and_goes_back_there(name, tmp_p
     assert {key: ours[key].shape for key in ours if "token_type" not in key} == {
         key: theirs[key].shape for key in theirs if "token_type" not in key
     }
+
+
+@pytest.mark.parametrize("name", hub_heads.TEMPLATES)
+def test_a_tokenizers_own_template_comes_before_its_familys(name, tmp_path):
+    model = load_model(hub_heads.make_with_template(name, tmp_path / "first"))
+    assert_recorded(model, name)
+    model.export(tmp_path / "again", "hf")
+    assert_recorded(load_model(tmp_path / "again"), name)
 
 
 @pytest.mark.parametrize("form", ["onnx", "symbol"])
