@@ -24,6 +24,21 @@ def test_adamw_follows_the_textbook(variant, kind, shape):
     np.testing.assert_allclose(weight.asnumpy(), expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("decay", [0, 0.2])
+def test_adam_moves_rows_that_have_had_a_gradient_or_never_one(variant, decay):
+    start, *raws = np.random.default_rng(0).normal(size=(4, 9, 43))
+    results = []
+    for kind in (FusedUpdate, StockUpdate):
+        weight, moments = mx.nd.array(start), [mx.nd.zeros(start.shape) for _ in range(2)]
+        for step, raw in enumerate(raws, 1):
+            gradient = mx.nd.array(raw * (np.arange(9) == 2 * step)[:, None])
+            rule = Rule(0.5, 0.1, 1 if decay else 0.9, decay).unbiased(step, with_epsilon=True)
+            kind(weight, gradient, moments).apply(rule)
+            assert not gradient.asnumpy().any()
+        results.append([array.asnumpy() for array in (weight, *moments)])
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", [FusedUpdate, StockUpdate])
 @pytest.mark.parametrize("shrink", [1, 0.9])
 @pytest.mark.parametrize("rows", [None, np.arange(1, 900, 2, dtype=np.int32)], ids=["all", "some"])
