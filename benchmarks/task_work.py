@@ -14,6 +14,7 @@ EPOCHS = {"sst2": 2, "wnut17": 1}
 BATCH_SIZE, RATE, DECAY = 32, 5e-5, 0.01
 TEXTS = 256  # that are classified or embedded at a time
 TAGGED = 128
+BATCHES = "batches.json"  # the rows of each step, beside the first weights
 
 
 def path_of(corpora: str, corpus: str, split: str) -> Path:

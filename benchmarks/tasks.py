@@ -1,5 +1,6 @@
 """Classifying, tagging and embedding beside transformers: fine-tuning, and then answering."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,23 @@ def whole_run(corpora: str, corpus: str, seed: int) -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         return pretrain(out=folder, seed=seed, **_settings(corpora, corpus))["valid"][KINDS[corpus]]
+
+
+def write_start(corpora: str, corpus: str, seed: int, folder: str) -> dict[str, float]:
+    """Writes a run's first weights and its batches, so that the peer differs in dropout alone."""
+    from lmbucket import LoadedModel
+    from lmbucket.backend import mx
+    from lmbucket.training.pretraining.job import pretraining_job
+    from lmbucket.training.pretraining.settings import PretrainSettings
+    from lmbucket.training.resolution import resolve_settings
+
+    options = {"out": "never written", "seed": seed, **_settings(corpora, corpus)}
+    job = pretraining_job(resolve_settings(PretrainSettings, options), [mx.cpu()])
+    LoadedModel(job.model).export(folder, "hf", task=KINDS[corpus])
+    batches = map(job.stream.batch_at, range(job.stream.epoch_start(task_work.EPOCHS[corpus])))
+    rows = [batch.index[batch.index >= 0].tolist() for batch in batches]
+    Path(folder, task_work.BATCHES).write_text(json.dumps(rows))
+    return {}
 
 
 def answers(corpora: str, work: str, scores: str, **options: Any) -> Iterator[int]:
@@ -99,10 +117,14 @@ def print_quality(works: list[str], corpora: str, seeds: int) -> None:
     rows = []
     for corpus in filter(KINDS.__contains__, works):
         for seed in range(seeds):
-            for name, module in (("lmbucket", "benchmarks.tasks"), ("transformers", PEER)):
-                run = harness.isolated(
-                    f"{module}:whole_run", corpora=corpora, corpus=corpus, seed=seed
-                )
+            given = {"corpora": corpora, "corpus": corpus, "seed": seed}
+            with tempfile.TemporaryDirectory() as folder:
+                harness.isolated("benchmarks.tasks:write_start", **given, folder=folder)
+                runs = {
+                    "lmbucket": harness.isolated("benchmarks.tasks:whole_run", **given),
+                    "transformers": harness.isolated(f"{PEER}:whole_run", **given, start=folder),
+                }
+            for name, run in runs.items():
                 rows.append(
                     [corpus, seed, name, f"{run['loss']:.4f}", f"{run[METRICS[corpus]]:.4f}"]
                 )

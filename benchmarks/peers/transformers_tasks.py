@@ -1,12 +1,15 @@
 """transformers on classifying, tagging and embedding, set up as in transformers_bert.py."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from more_itertools import divide
 from seqeval.metrics import f1_score
 
 from benchmarks import task_work
@@ -47,7 +50,7 @@ def _inputs(id_lists: Sequence[Sequence[int]]) -> Batch:
 
 
 class _FineTuning:
-    def __init__(self, corpora: str, corpus: str, onednn: bool, seed: int) -> None:
+    def __init__(self, corpora: str, corpus: str, onednn: bool, seed: int, start: str = "") -> None:
         name = task_work.FINE_TUNED[corpus][0]
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.train, self.valid = (
@@ -58,7 +61,7 @@ class _FineTuning:
         torch.manual_seed(seed)
         kind = "Sequence" if corpus == "sst2" else "Token"
         load = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained
-        self.model = tuned(load(name, num_labels=len(self.labels), **LOADING), onednn)
+        self.model = tuned(load(start or name, num_labels=len(self.labels), **LOADING), onednn)
         parameters = list(self.model.parameters())
         groups = [
             {"params": [p for p in parameters if p.dim() > 1], "weight_decay": task_work.DECAY},
@@ -66,23 +69,29 @@ class _FineTuning:
         ]
         self._optimizer = torch.optim.AdamW(groups, task_work.RATE, fused=True)
         steps = task_work.EPOCHS[corpus] * -(-len(self.train) // task_work.BATCH_SIZE)
-        self._schedule = transformers.get_linear_schedule_with_warmup(
-            self._optimizer, min(100, steps // 10), steps
+        warmup = min(100, steps // 10)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._optimizer,
+            lambda done: min((done + 1) / warmup, (steps - done) / (steps - warmup)),
         )
 
-    def batches(self, examples: list[dict[str, Any]]) -> Iterator[Batch]:
-        """Yields batches of neighbours in length, in a random order."""
+    def sorted_batches(self, examples: list[dict[str, Any]]) -> list[np.ndarray]:
+        """Returns the numbers of neighbours in length, with the batches in a random order."""
         order = self._generator.permutation(len(examples))
         order = order[np.argsort([len(examples[at]["ids"]) for at in order], kind="stable")]
+        starts = self._generator.permutation(range(0, len(order), task_work.BATCH_SIZE))
+        return [order[start : start + task_work.BATCH_SIZE] for start in starts]
+
+    def batches(self, examples: list[dict[str, Any]], plan: Sequence[Any] = ()) -> Iterator[Batch]:
         numbers = {None: IGNORED} | {label: at for at, label in enumerate(self.labels)}
-        for start in self._generator.permutation(range(0, len(order), task_work.BATCH_SIZE)):
-            rows = [examples[at] for at in order[start : start + task_work.BATCH_SIZE]]
+        for chosen in plan or self.sorted_batches(examples):
+            rows = [examples[at] for at in chosen]
             labels = _padded([[numbers[label] for label in row["labels"]] for row in rows], IGNORED)
             yield _inputs([row["ids"] for row in rows]) | {"labels": labels}
 
-    def epoch(self) -> Iterator[int]:
+    def epoch(self, plan: Sequence[Any] = ()) -> Iterator[int]:
         self.model.train()
-        for batch in self.batches(self.train):
+        for batch in self.batches(self.train, plan):
             self.model(**batch).loss.backward()
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
             self._optimizer.step()
@@ -112,11 +121,14 @@ def steps(corpora: str, corpus: str, onednn: bool) -> Iterator[int]:
         yield from run.epoch()
 
 
-def whole_run(corpora: str, corpus: str, seed: int) -> dict[str, float]:
-    """Returns the held-out metrics of the epoch with the lowest loss."""
-    run, epochs = _FineTuning(corpora, corpus, onednn=False, seed=seed), []
-    for _ in range(task_work.EPOCHS[corpus]):
-        sum(run.epoch())
+def whole_run(corpora: str, corpus: str, seed: int, start: str) -> dict[str, float]:
+    """Trains from the weights and on the batches in the folder `start`. Returns the held-out
+    metrics of the epoch with the lowest loss."""
+    run, epochs = _FineTuning(corpora, corpus, onednn=False, seed=seed, start=start), []
+    for plan in divide(
+        task_work.EPOCHS[corpus], json.loads(Path(start, task_work.BATCHES).read_text())
+    ):
+        sum(run.epoch(list(plan)))
         epochs.append(run.validate())
     return min(epochs, key=lambda metrics: metrics["loss"])
 
