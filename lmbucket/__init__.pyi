@@ -55,6 +55,7 @@ from .corpus.prepare import load_corpora, prepare
 from .corpus.public import get_corpus
 from .corpus.store import Store
 from .errors import LmbucketError
+from .inference.generating.draft import Generation
 from .inference.loaded import LoadedModel, load_model
 from .inference.rescoring.reranking import Rescoring
 from .inference.scoring import Score
@@ -89,9 +90,10 @@ __version__: str
 __all__ = [
     "AlternatingRandomizedBatchSampler", "Architecture", "BaseBatchSampler", "BatchType",
     "BertJobType", "BucketOptions", "BucketSentenceIter", "BucketingModule", "DataLoader",
-    "DocumentPairStream", "DummyIter", "EvalBatchSampler", "IndexManager", "LabelledPairStream",
-    "LanguageBlock", "LazyDataset", "LmbucketError", "LoadedModel", "MaskedLMInstance",
-    "MaskedLMReader", "MinibatchData", "Model", "MultiTaskIter", "NoReplacementSampling",
+    "DocumentPairStream", "DummyIter", "EvalBatchSampler", "Generation", "IndexManager",
+    "LabelledPairStream", "LanguageBlock", "LazyDataset", "LmbucketError", "LoadedModel",
+    "MaskedLMInstance", "MaskedLMReader", "MinibatchData", "Model", "MultiTaskIter",
+    "NoReplacementSampling",
     "PairIter", "PreTrainingDataset", "Preset", "PretrainBatch", "PretrainDataType", "QABatch",
     "QADataset", "QAFinetuningDataset", "RandomSampler", "RandomizedBatchSampler", "RankingBatch",
     "RankingDataset", "RecurrentConfig", "RecurrentLM", "ReplacementSampling", "Rescoring",

@@ -22,7 +22,7 @@ def _logprobs(model, tokenizer, texts):
     totals = []
     for text in texts:
         ids = tokenizer(text)["input_ids"]
-        if model.config.model_type == "gpt2":
+        if model.can_generate() and tokenizer.mask_token is None:
             ids = torch.tensor([tokenizer.bos_token_id, *ids, tokenizer.eos_token_id])
             logits, labels = model(ids[None]).logits[0, :-1], ids[1:]
         else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args, overload
+from typing import Any, Literal, get_args, overload
 
 import numpy as np
 
@@ -29,8 +29,9 @@ from lmbucket.inference.cache_options import CacheOptions
 from lmbucket.inference.entries import Shard, listed_passages
 from lmbucket.inference.evaluation import cache_rule, context_rule, evaluate
 from lmbucket.inference.export import export
-from lmbucket.inference.generate_options import GenerateOptions
-from lmbucket.inference.generation import generate
+from lmbucket.inference.generating.draft import Generation
+from lmbucket.inference.generating.generation import generations, stream_of_one
+from lmbucket.inference.generating.options import GenerateOptions
 from lmbucket.inference.minimal_pairs import judge_pairs
 from lmbucket.inference.predicting import Answer, chosen_embedder, embeddings, predictions
 from lmbucket.inference.questions import listed_questions
@@ -200,7 +201,7 @@ class LoadedModel:
 
         `context` is "sentence" or "stream"; left out, it is the rule the model was trained by.
         Here and in scoring, `pll` is how BERT masks, "word-l2r" or "original", and `stride` is how
-        far GPT's window moves. `cache` is the size of a continuous cache, and `tune_cache` a text
+        far a decoder's window moves. `cache` is the size of a continuous cache, `tune_cache` a text
         to pick its two settings on.
         """
         require_integer("batch_size", batch_size)
@@ -390,15 +391,33 @@ class LoadedModel:
             scorer, source, columns, encoding, bad_records, header=header, format=format
         )
 
+    @overload
+    def generate(
+        self, prompt: str | Sequence[str] = "", *, logprobs: Literal[True], **options: Any
+    ) -> list[Generation]: ...
+
+    @overload
+    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]: ...
+
     @in_classic_mode
-    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[str]:
+    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> list[Any]:
         """Returns `count` texts for each prompt in turn, each starting with its prompt.
 
-        `options` are count, max_length, beam, temperature, top_k, top_p, unknown, raw and seed.
+        `options` are count, max_length, min_length, stop, beam, temperature, top_k, top_p,
+        repetition_penalty, unknown, raw and seed. With `logprobs`, each text is a `Generation`.
         """
         require_keywords(options, GenerateOptions)
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        return generate(self.scorer(), prompts, GenerateOptions(**options))
+        chosen = GenerateOptions(**options)
+        results = generations(
+            self.scorer(), [prompt] if isinstance(prompt, str) else prompt, chosen
+        )
+        return [result if chosen.logprobs else result.text for result in results]
+
+    @in_classic_mode
+    def generate_stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """Yields what `generate` would add to the prompt, in whole characters as they come."""
+        require_keywords(options, GenerateOptions)
+        return stream_of_one(self.scorer(), prompt, GenerateOptions(**options))
 
     @in_classic_mode
     def export(

@@ -17,7 +17,7 @@ class ContextOptions:
     pll: Pll | None = None
     """What BERT masks to score a token: its word's later pieces too (the default), or it alone."""
     stride: int | None = None
-    """How far GPT's window moves over a text that is longer than it (default: half of it)."""
+    """How far a decoder's window moves over a longer text (default: half of it)."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What the iterators for language models share, and the one over a continuous stream."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -150,7 +151,11 @@ def store_of_corpus(
     if not isinstance(source, Store):
         (store,) = load_corpora([source], text_options or TextOptions(), tokenizer)
     pad = 0 if store.tokenizer is None else store.tokenizer.vocabulary.pad_id
-    return store, Delimiters.of(store, -1 if pad is None else pad)
+    if tokenizer and store.tokenizer:  # a prepared store's own says nothing of a model
+        store = copy.copy(store)
+        store.tokenizer = store.tokenizer.delimited(tokenizer.start_id, tokenizer.end_ids)
+    start_id = store.tokenizer.start_id if store.tokenizer else None
+    return store, Delimiters.of(store, -1 if pad is None else pad, start_id)
 
 
 class WindowIter(LanguageIter):

@@ -79,10 +79,12 @@ class AttentionLayout:
 
 
 class Attention:
-    """A row of any array holds all heads. `space` may be shared with other layers."""
+    """A row of any array holds all heads. Each `group` of the queries' heads shares one head of
+    keys and values. `space` may be shared with other layers."""
 
-    def __init__(self, heads: int, space: Workspace) -> None:
+    def __init__(self, heads: int, space: Workspace, group: int = 1) -> None:
         self._heads = heads
+        self._group = group
         self._space = space
 
     def forward(
@@ -99,8 +101,9 @@ class Attention:
         if (
             (keys.shape, keys.strides) != (values.shape, values.strides)
             or len(keys) < layout.keys
-            or keys.shape[1] % self._heads
-            or not queries.shape == out.shape == (layout.queries, keys.shape[1])
+            or self._heads % self._group
+            or out.shape[1] % self._heads
+            or not queries.shape == out.shape == (layout.queries, keys.shape[1] * self._group)
         ):
             raise ValueError(f"attention cannot use {[array.shape for array in (*inputs, out)]}")
         self._inputs = inputs
@@ -135,6 +138,7 @@ class Attention:
             sequences=layout.sequences,
             heads=self._heads,
             head_width=head_width,
+            group=self._group,
             longest=layout.longest,
             queries=queries,
             keys=keys,

@@ -17,7 +17,7 @@ from lmbucket.kernels.native import (
     new_struct,
 )
 from lmbucket.kernels.product import Linear
-from lmbucket.kernels.rows import add_rows, dot_rows, log_softmax, take_rows
+from lmbucket.kernels.rows import add_rows, dot_rows, take_rows
 from lmbucket.threads import thread_count
 
 BLOCK_TOKENS = 1536
@@ -67,10 +67,10 @@ class FusedSoftmax:
         """Returns the weight's rows in `out`, for a model that ties the two."""
         return self._full.rows(ids, out)
 
-    def log_probabilities(self, features: np.ndarray) -> np.ndarray:
+    def logits(self, features: np.ndarray) -> np.ndarray:
         """Returns a new (rows, words) array."""
         logits = np.empty((len(features), self._full.shape[0]), np.float32)
-        return log_softmax(self._full.forward(features, logits))
+        return self._full.forward(features, logits)
 
     def score(self, features: np.ndarray, labels: np.ndarray) -> Pair:
         """Returns each token's loss, and whether its label had the top logit."""

@@ -1,8 +1,10 @@
-"""Dropout, a residual sum and layer normalisation in one pass. Its twin is nn.LayerNorm."""
+"""Dropout, a residual sum and LayerNorm or RMSNorm in one pass. Its twins are Gluon blocks."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from lmbucket.kernels.native import Pair, Workspace, address, library, new_struct
+from lmbucket.kernels.native import Workspace, address, library, new_struct, with_optional_bias
 from lmbucket.kernels.recording import launch
 from lmbucket.threads import thread_count
 
@@ -16,23 +18,28 @@ def _require_shape(shape: tuple[int, ...], *arrays: np.ndarray | None) -> None:
 class LayerNorm:
     """`backward` reads the sum that the last `forward` left in its `branch`."""
 
-    def __init__(self, epsilon: float) -> None:
+    def __init__(self, epsilon: float, *, rms: bool = False) -> None:
         self._epsilon = epsilon
+        self._rms = rms
         self._space = Workspace()
 
     def forward(
         self,
         branch: np.ndarray,
         residual: np.ndarray | None,
-        gamma_and_beta: Pair,
+        gamma_and_beta: Sequence[np.ndarray],
         out: np.ndarray,
         rate: float = 0.0,
         seed: int = 0,
+        *,
+        of_residual: bool = False,
     ) -> np.ndarray:
         """Turns `branch` into `residual + dropout(branch)`, and returns its normalised form in
-        `out`."""
+        `out`; or with `of_residual`, the residual's. Beta may be left out."""
         rows, width = branch.shape
-        gamma, beta = gamma_and_beta
+        gamma, beta = with_optional_bias(gamma_and_beta)
+        if of_residual and residual is None:
+            raise ValueError("there is no residual to normalise")
         _require_shape((rows, width), residual, out)
         _require_shape((width,), gamma, beta)
         self._forward_job = new_struct(
@@ -49,6 +56,8 @@ class LayerNorm:
             seed=seed,
             rate=rate,
             epsilon=self._epsilon,
+            rms=self._rms,
+            of_residual=of_residual,
         )
         launch(library().layer_norm_forward, self._forward_job)
         return out
@@ -59,7 +68,7 @@ class LayerNorm:
         d_carried: np.ndarray | None,
         d_residual: np.ndarray,
         d_branch: np.ndarray,
-        gradients: Pair,
+        gradients: Sequence[np.ndarray],
     ) -> None:
         """Writes `d_residual` and `d_branch`, either of which may be `d_out`, and adds to the
         `gradients` of gamma and beta.
@@ -68,14 +77,14 @@ class LayerNorm:
         """
         kernels, forward_job = library(), self._forward_job
         rows, width = forward_job.rows, forward_job.width
-        d_gamma, d_beta = gradients
+        d_gamma, d_beta = with_optional_bias(gradients)
         _require_shape((rows, width), d_out, d_carried, d_residual, d_branch)
         _require_shape((width,), d_gamma, d_beta)
         backward_job = new_struct(
             "layer_norm_gradients",
             d_out=address(d_out),
             d_carried=address(d_carried),
-            d_sum=address(d_residual),
+            d_residual=address(d_residual),
             d_branch=address(d_branch),
             d_gamma=address(d_gamma),
             d_beta=address(d_beta),

@@ -6,6 +6,7 @@ The structs, enums and functions are those of csrc/interface.h, as cffi reads it
 import importlib.util
 import math
 import os
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -191,6 +192,11 @@ def strided_rows(array: np.ndarray) -> tuple[Pointer, int]:
     if array.dtype != np.float32 or not dense_start.flags.c_contiguous:
         raise TypeError(f"a kernel needs dense float32 rows, not this {array.dtype} array")
     return interface().from_buffer("float[]", dense_start), array.strides[0] // 4
+
+
+def with_optional_bias(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns a layer's weight, and its bias or None."""
+    return arrays[0], arrays[1] if len(arrays) > 1 else None
 
 
 def check_ids(ids: np.ndarray, size: int) -> None:

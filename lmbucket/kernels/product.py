@@ -8,7 +8,6 @@ import numpy as np
 
 from lmbucket.files.tensors import StoredArray, row_slabs
 from lmbucket.kernels.native import (
-    Pair,
     Pointer,
     Precision,
     Workspace,
@@ -19,6 +18,7 @@ from lmbucket.kernels.native import (
     new_struct,
     packed_format,
     strided_rows,
+    with_optional_bias,
 )
 from lmbucket.kernels.recording import launch
 from lmbucket.kernels.rows import take_rows
@@ -308,12 +308,15 @@ class JointLinear(Linear):
     """Several layers over the same inputs, as one product. Their outputs lie side by side, and
     may differ in width."""
 
-    def set_joint_weights(self, layers: Sequence[Pair]) -> None:
-        """Takes each layer's weight and bias."""
-        self._weights = [weight for weight, _ in layers]
+    def set_joint_weights(self, layers: Sequence[Sequence[np.ndarray]]) -> None:
+        """Takes each layer's weight, and its bias if it has one."""
+        pairs = [with_optional_bias(layer) for layer in layers]
+        self._weights = [weight for weight, _ in pairs]
         self.set_weights(self._weights[0])
-        self.bias = np.concatenate([bias for _, bias in layers])
-        self.shape = len(self.bias), self.shape[1]
+        self.shape = sum(map(len, self._weights)), self.shape[1]
+        if any(bias is not None for _, bias in pairs):
+            biases = [np.zeros(len(weight)) if bias is None else bias for weight, bias in pairs]
+            self.bias = np.concatenate(biases, dtype=np.float32)
 
     def _whole_weight(self) -> np.ndarray:
         return np.concatenate(self._weights)
@@ -323,12 +326,13 @@ class JointLinear(Linear):
         self._weights = []
 
     def weight_gradients(
-        self, inputs: np.ndarray, d_outputs: np.ndarray, gradients: Sequence[Pair]
+        self, inputs: np.ndarray, d_outputs: np.ndarray, gradients: Sequence[Sequence[np.ndarray]]
     ) -> None:
         """Adds to the gradients of each layer's weight and bias."""
         packed = self._packed_inputs.pack(inputs)
         start = 0
-        for weight, (d_weight, d_bias) in zip(self._weights, gradients, strict=True):
+        for weight, layer_gradients in zip(self._weights, gradients, strict=True):
+            d_weight, d_bias = with_optional_bias(layer_gradients)
             stop = start + len(weight)
             multiply_transposed(d_outputs[:, start:stop], packed, d_weight, add=True, sums=d_bias)
             start = stop

@@ -34,6 +34,16 @@ def drop_out(
     return out
 
 
+def multiply_both(
+    values: np.ndarray, first: np.ndarray, second: np.ndarray, second_out: np.ndarray
+) -> None:
+    """Does `values[:], second_out[:] = values * first, values * second`, in one pass."""
+    if not values.shape == first.shape == second.shape == second_out.shape:
+        raise ValueError(f"the factors and results must all have the shape {values.shape}")
+    arrays = map(address, (values, first, second, second_out))
+    library().multiply_both(thread_count(), values.size, *arrays)
+
+
 def take_rows(table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Returns `out = table[ids]`."""
     check_ids(ids, len(table))
@@ -81,10 +91,13 @@ def put_rows(table: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
     launch(library().put_rows, job)
 
 
-def log_softmax(scores: np.ndarray) -> np.ndarray:
-    """Turns each row into log-probabilities, in place, and returns them."""
+def log_softmax(scores: np.ndarray, log_sums: np.ndarray | None = None) -> np.ndarray:
+    """Turns each row into log-probabilities, in place, and returns them. What it takes off each
+    row is written to `log_sums`."""
     rows, words = scores.shape
-    library().log_softmax(thread_count(), rows, words, address(scores))
+    if log_sums is not None and log_sums.shape != (rows,):
+        raise ValueError(f"{rows} rows need as many sums, not {log_sums.shape}")
+    library().log_softmax(thread_count(), rows, words, address(scores), address(log_sums))
     return scores
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import tyro
 
 from lmbucket.models.bert.config import BertConfig
-from lmbucket.models.gpt.config import GptConfig
+from lmbucket.models.decoders.config import GptConfig, RotaryConfig
 from lmbucket.models.recurrent.config import AwdConfig, BigRnnConfig, RecurrentConfig
 
 
@@ -31,5 +31,5 @@ def _flags_of(*configs: Any) -> Any:
     return make_dataclass("NetworkFlags", flags, frozen=True, kw_only=True)
 
 
-TrainFlags = _flags_of(RecurrentConfig, GptConfig, AwdConfig, BigRnnConfig)
+TrainFlags = _flags_of(RecurrentConfig, GptConfig, RotaryConfig, AwdConfig, BigRnnConfig)
 PretrainFlags = _flags_of(BertConfig)

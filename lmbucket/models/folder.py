@@ -33,6 +33,10 @@ class Model:
     tokenizer: Tokenizer
     context: ContextRule = "sentence"
 
+    def __post_init__(self) -> None:
+        ids = (getattr(self.block.config, name, None) for name in ("start_id", "end_ids"))
+        object.__setattr__(self, "tokenizer", self.tokenizer.delimited(*ids))
+
 
 @dataclass(frozen=True)
 class _Manifest:

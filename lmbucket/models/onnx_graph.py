@@ -63,8 +63,9 @@ class Graph:
         """Adds the nodes of an elementwise `formula(F, x)` that is written as for Gluon."""
         return formula(_Functions(), _Elements(self, value)).name
 
-    def dense(self, inputs: str, weight: np.ndarray, bias: np.ndarray) -> str:
-        return self.op("Add", self.op("MatMul", inputs, weight.T), bias)
+    def dense(self, inputs: str, weight: np.ndarray, bias: np.ndarray | None = None) -> str:
+        outputs = self.op("MatMul", inputs, weight.T)
+        return outputs if bias is None else self.op("Add", outputs, bias)
 
     def decode(
         self, features: str, weight: str | np.ndarray, bias: np.ndarray | None = None

@@ -20,7 +20,7 @@ class OutputHead(Protocol):
     def score(self, features: Any, labels: np.ndarray) -> Pair:
         """Returns each label's negative log-likelihood, and whether it had the top logit."""
 
-    def log_probabilities(self, features: Any) -> np.ndarray:
+    def logits(self, features: Any) -> np.ndarray:
         """Returns a new (tokens, vocabulary) array."""
 
     def learn(
@@ -72,8 +72,8 @@ class PackedHead(PackedPart):
     def score(self, features: np.ndarray, labels: np.ndarray) -> Pair:
         return self._softmax.score(features, labels)
 
-    def log_probabilities(self, features: np.ndarray) -> np.ndarray:
-        return self._softmax.log_probabilities(features)
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return self._softmax.logits(features)
 
     def learn(
         self,
@@ -104,8 +104,8 @@ class StockHead:
     def score(self, features: NDArray, labels: np.ndarray) -> Pair:
         return score_output(features, self._block.decoder, labels, use_kernels=self._use_kernels)
 
-    def log_probabilities(self, features: NDArray) -> np.ndarray:
-        return self._block.decoder(features).log_softmax().asnumpy()
+    def logits(self, features: NDArray) -> np.ndarray:
+        return self._block.decoder(features).asnumpy().astype(np.float32, copy=False)
 
     def learn(
         self,

@@ -20,7 +20,8 @@ ARCHITECTURES = [
     "lmbucket.models.bert.network:BertNetwork",
     "lmbucket.models.bert.distilbert:DistilBert",
     "lmbucket.models.bert.xlm_roberta:XlmRoberta",
-    "lmbucket.models.gpt.network:GptLM",
+    "lmbucket.models.decoders.gpt:GptLM",
+    "lmbucket.models.decoders.rotary:RotaryLM",
     "lmbucket.models.own.network:OwnLM",
 ]
 MAX_LAYERS = 1000

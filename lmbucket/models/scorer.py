@@ -1,7 +1,7 @@
 """All that evaluating, scoring, rescoring and generating know of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +27,7 @@ _LOCKED_METHODS = (
     "read",
     "step",
     "select",
+    "join",
     "fill_mask",
     "relevance",
     "probabilities",
@@ -49,6 +50,7 @@ class Scorer(ABC):
     pll: Pll | None = None  # how it masks, if it does
     window: int | None = None  # the most tokens that it sees at once, if it slides over more
     stride: int | None = None  # how far that window moves at a time
+    end_ids: frozenset[int] = frozenset()  # the tokens at which generating stops
 
     def __init__(
         self, tokenizer: Tokenizer, precision: Precision, weights: Weights | None = None
@@ -100,7 +102,7 @@ class Scorer(ABC):
         raise LmbucketError("pll says how BERT masks, and this model masks nothing; leave it out")
 
     def with_stride(self, stride: int) -> "Scorer":
-        raise LmbucketError("stride moves a GPT's window, and this model has none; leave it out")
+        raise LmbucketError("stride moves a decoder's window, and this has none; leave it out")
 
     def start(self, rows: int) -> tuple[np.ndarray, Any]:
         """Returns each row's log-probabilities for a sentence's first token, and the state."""
@@ -116,6 +118,15 @@ class Scorer(ABC):
 
     def select(self, state: Any, row_numbers: Any) -> Any:
         """Returns the state of these rows, which may repeat."""
+        raise LmbucketError(_NOT_LEFT_TO_RIGHT)
+
+    def join(self, states: Iterable[Any]) -> Any:
+        """Returns one state with the rows of all of these, in order."""
+        raise LmbucketError(_NOT_LEFT_TO_RIGHT)
+
+    def log_sums(self, state: Any) -> np.ndarray:
+        """Given the state that `read` or `step` returned, returns what each row's log-probabilities
+        lack of being the model's logits."""
         raise LmbucketError(_NOT_LEFT_TO_RIGHT)
 
     def state_bytes(self, prompt: int, added: int, rows: int, *, is_beam: bool) -> int:

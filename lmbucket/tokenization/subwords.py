@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from importlib import import_module
+from itertools import groupby
 
 import regex
 
@@ -12,7 +14,15 @@ from lmbucket.text.normalisation import has_half_surrogate
 from lmbucket.tokenization import special_tokens
 from lmbucket.tokenization.documents import named_roles
 from lmbucket.tokenization.special_tokens import EOS, UNK
+from lmbucket.tokenization.splitting import PLAIN_SPACE, slices
 from lmbucket.tokenization.vocabulary import Vocabulary, check_size, unused_token
+
+
+def _byte_ids(vocabulary: Vocabulary) -> list[int]:
+    """Returns the ids of the 256 tokens that each spell a byte, or none if any is missing."""
+    names = [f"<0x{byte:02X}>" for byte in range(256)]
+    has_all = all(name in vocabulary.ids for name in names)
+    return [vocabulary.ids[name] for name in names] if has_all else []
 
 
 class Subwords:
@@ -55,7 +65,22 @@ class Subwords:
             tokens, unk=unk, eos=specials["eos"] or EOS, pad=specials["pad"]
         )
         self._longest_word = model.get("max_input_chars_per_word", 0)
+        self._byte_ids = _byte_ids(self.vocabulary) if model.get("byte_fallback") else []
+        self._bytes = {number: byte for byte, number in enumerate(self._byte_ids)}
         self._matched_whole = {added["content"] for added in fields.get("added_tokens") or []}
+
+    def sliced(self, text: str) -> list[str]:
+        """Returns a long text in parts, whose ids together are those of the whole."""
+        first, *later = slices(text, PLAIN_SPACE)
+        if later and self._adds_a_space:
+            later = [part[1:] for part in later]
+        return [first, *later]
+
+    @cached_property
+    def _adds_a_space(self) -> bool:
+        """Whether it puts a space even before a text that begins with one, as Llama's may."""
+        both, alone, after_space = self.encode_batch(["a a", "a", " a"])
+        return both != alone + after_space and both == alone + alone
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         for text in texts:
@@ -85,4 +110,17 @@ class Subwords:
 
     def decode(self, ids: Sequence[int]) -> str:
         known = [number for number in ids if number < self._size]
+        if self._byte_ids:
+            known = self._with_valid_bytes(known)
         return self._engine.decode(known, skip_special_tokens=False)
+
+    def _with_valid_bytes(self, ids: list[int]) -> list[int]:
+        """For one stray byte, the library would replace a whole run of byte tokens."""
+        valid: list[int] = []
+        for is_byte, run in groupby(ids, self._bytes.__contains__):
+            if is_byte:
+                text = bytes(map(self._bytes.__getitem__, run)).decode(errors="replace")
+                valid += (self._byte_ids[byte] for byte in text.encode())
+            else:
+                valid += run
+        return valid

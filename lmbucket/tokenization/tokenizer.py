@@ -1,5 +1,6 @@
 """Text to ids and back, by words, characters or subwords."""
 
+import copy
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ from lmbucket.text.reader import UnitOptions
 from lmbucket.tokenization.documents import wordpiece_document
 from lmbucket.tokenization.sentence_piece_file import is_sentencepiece
 from lmbucket.tokenization.sentence_pieces import sentencepiece_document
-from lmbucket.tokenization.splitting import PLAIN_SPACE, TextRules, language_code, slices
+from lmbucket.tokenization.splitting import TextRules, language_code
 from lmbucket.tokenization.subwords import Subwords
 from lmbucket.tokenization.vocabulary import VOCABULARY_FILE, Vocabulary, listed_tokens
 
@@ -112,6 +113,10 @@ class _Lookup(dict[str, int]):
 class Tokenizer:
     """A vocabulary with the rules that split text for it. Encoding adds no end-of-sentence."""
 
+    # A loaded model's tokenizer repeats these from its config, for iterators. They are not saved.
+    start_id: int | None = None
+    end_ids: tuple[int, ...] | None = None
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -156,7 +161,18 @@ class Tokenizer:
         if new_rules == self.rules:
             return self
         characters = self.unit == "char"
-        return Tokenizer(self.vocabulary, new_rules, characters=characters, subwords=self._subwords)
+        other = Tokenizer(
+            self.vocabulary, new_rules, characters=characters, subwords=self._subwords
+        )
+        return other.delimited(self.start_id, self.end_ids)
+
+    def delimited(self, start_id: int | None, end_ids: tuple[int, ...] | None) -> "Tokenizer":
+        """Returns this tokenizer, for a model with this start token and these further ends."""
+        if (start_id, end_ids) == (self.start_id, self.end_ids):
+            return self
+        other = copy.copy(self)
+        other.start_id, other.end_ids = start_id, end_ids
+        return other
 
     def reading_whole(self) -> "Tokenizer":
         """Returns this tokenizer, taking texts as they stand if it can spell a line break."""
@@ -199,7 +215,7 @@ class Tokenizer:
         """Returns the ids of each word, or character, to which the rules have been applied."""
         if not self._subwords:
             return [[self.id_of(word)] for word in cleaned]
-        sliced = [list(slices(text, PLAIN_SPACE)) for text in cleaned]
+        sliced = [self._subwords.sliced(text) for text in cleaned]
         encoded = iter(self._subwords.encode_batch(list(chain.from_iterable(sliced))))
         rows = [list(chain.from_iterable(islice(encoded, len(parts)))) for parts in sliced]
         pad = self.vocabulary.pad

@@ -26,6 +26,7 @@ RUNS = {
     "awd": {"model": "awd", "accumulate": 2},
     "big_rnn": {"model": "big_rnn_lm_2048_512", "embed": 4, "network": {"projection": 4}},
     "gpt": GPT,
+    "llama": {"model": "llama", "hidden": 8, "heads": 2, "kv_heads": 1},
     "gpt-stream": GPT | {"context": "stream", "window": 6, "optimizer": "sgd"},
 }
 ALL_TASKS = {

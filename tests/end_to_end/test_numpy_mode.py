@@ -96,7 +96,7 @@ def test_functions_of_arrays_take_np_arrays_and_give_them_back():
         assert plain(served) == expected and classes_in(served) == {mx.np.ndarray}
 
 
-@pytest.mark.parametrize("kind", ["lstm", "awd", "big_rnn", "gpt", "bert"])
+@pytest.mark.parametrize("kind", ["lstm", "awd", "big_rnn", "gpt", "llama", "bert"])
 def test_a_zoo_block_trains_under_a_gluon_trainer(kind, tmp_path):
     name, settings = KINDS[kind]
 

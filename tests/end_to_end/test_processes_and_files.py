@@ -187,7 +187,7 @@ def test_so_are_a_batch_and_a_beam(folder, tmp_path, monkeypatch):
 def test_a_wide_beam_is_searched_in_parts(monkeypatch):
     model = LoadedModel(random_model())
     whole = model.generate(beam=70, count=70, max_length=4)
-    monkeypatch.setattr("lmbucket.inference.generation._SCORES_AT_A_TIME", 35)
+    monkeypatch.setattr("lmbucket.inference.generating.beam._SCORES_AT_A_TIME", 35)
     assert model.generate(beam=70, count=70, max_length=4) == whole
 
 

@@ -24,11 +24,12 @@ KINDS = {
     "awd": ("awd_lstm_lm_600", {"embed": 4, "hidden": 7}),
     "big_rnn": ("big_rnn_lm_2048_512", {"embed": 4, "hidden": 7, "projection": 3, "layers": 2}),
     "gpt": ("gpt", {"hidden": 8, "heads": 2, "max_length": 24}),
+    "llama": ("llama", {"hidden": 8, "heads": 2, "kv_heads": 1, "inner": 10, "max_length": 24}),
     "bert": ("bert_12_768_12", SMALL_BERT),
     "roberta": ("roberta_12_768_12", SMALL_BERT),
 }
 LEFT_TO_RIGHT = [kind for kind in KINDS if "bert" not in kind]
-RECURRENT = [kind for kind in LEFT_TO_RIGHT if kind != "gpt"]
+RECURRENT = [kind for kind in LEFT_TO_RIGHT if kind not in ("gpt", "llama")]
 
 
 def random_model(kind="lstm", *, spread=0.6, rules=None, context="sentence", ctx=None, **overrides):

@@ -101,10 +101,10 @@ def test_bert_graphs_give_each_trained_heads_scores(kind, heads, form, tmp_path)
 @pytest.mark.parametrize(
     ("form", "message"), [("symbol", "24_positions"), ("onnx", "out of data bounds")]
 )
-@pytest.mark.parametrize("kind", ["gpt", "bert", "roberta"])
+@pytest.mark.parametrize("kind", ["gpt", "llama", "bert", "roberta"])
 def test_a_transformers_graph_fails_past_its_positions(kind, form, message, tmp_path):
     def inputs(length):
-        ids = np.ones((length, 1) if kind == "gpt" else (1, length), np.int64)
+        ids = np.ones((1, length) if "bert" in kind else (length, 1), np.int64)
         return {"ids": ids, "segments": ids, "lengths": np.array([length])}
 
     model = random_model(kind)
@@ -141,7 +141,7 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path):
         )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "gpt"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("gpt", "llama")])
 def test_gluonnlp_loads_the_export_and_so_do_we(kind, tmp_path):
     model, nlp = random_model(kind, rules=TextRules(lowercase=True)), gluonnlp()
     params, vocabulary, _, description = LoadedModel(model).export(tmp_path / "model.params")

@@ -10,8 +10,9 @@ import pytest
 from lmbucket import load_model, resources
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
-from lmbucket.inference.generate_options import GenerateOptions
-from lmbucket.inference.generation import draw_words, generated
+from lmbucket.inference.generating.generation import generations
+from lmbucket.inference.generating.options import GenerateOptions
+from lmbucket.inference.generating.sampling import draw_words
 from lmbucket.inference.loaded import LoadedModel
 from lmbucket.models.folder import Model, save_model
 from lmbucket.models.hub.loading import load_hf
@@ -163,9 +164,9 @@ def test_a_draw_from_many_words_is_that_of_a_plain_running_sum(options):
 @pytest.mark.parametrize("options", [{"count": 3}, {"count": 10**6}, {"beam": 2, "count": 2}])
 def test_texts_come_while_prompts_are_still_to_be_read(loaded, options):
     prompts = (WORDS[3 + number % 6] for number in range(10_000))
-    texts = generated(loaded.scorer(), prompts, GenerateOptions(max_length=4, **options))
+    texts = generations(loaded.scorer(), prompts, GenerateOptions(max_length=4, **options))
     tracemalloc.start()
-    first = list(itertools.islice(texts, 130))
+    first = [result.text for result in itertools.islice(texts, 130)]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2_000_000 and len(list(prompts)) > 9_800
@@ -271,5 +272,5 @@ def test_keys_that_outgrow_memory_are_refused_and_not_allocated(monkeypatch):
 def test_the_generator_works_in_numpy_mode_and_hands_it_back(loaded):
     expected = loaded.generate("a", count=70, max_length=3)
     with mx.util.np_shape(True), mx.util.np_array(True):
-        texts = generated(loaded.scorer(), ["a"], GenerateOptions(count=70, max_length=3))
-        assert [text for text in texts if mx.util.is_np_array()] == expected
+        texts = generations(loaded.scorer(), ["a"], GenerateOptions(count=70, max_length=3))
+        assert [result.text for result in texts if mx.util.is_np_array()] == expected

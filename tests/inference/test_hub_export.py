@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 from lmbucket import LmbucketError, LoadedModel, Model, load_model, pretrain, train
 from tests.bert_support import NAMES, ROOT, SAMPLES, TOKENIZER, TOPIC, tiny_network
+from tests.gpt_reference import ROTARY_FIXTURES
 from tests.hub_heads import make_embedder
 from tests.hub_variants import FIXTURES, make_variant
 from tests.inference.models import random_model
@@ -173,7 +174,11 @@ def test_transformers_loads_every_family_head_and_tokenizer_without_a_warning(tm
     decoders |= {
         "odd": {"init": FIXTURES / "odd-gpt2-hub"},
         "real": {"init": "hf:distilbert/distilgpt2"},
+        "fresh llama": decoders["bpe"] | {"model": "llama", "heads": 4, "kv_heads": 2},
+        "fresh qwen3": decoders["word"] | {"model": "llama", "network": {"qk_norm": True}},
+        "smol": {"init": "hf:HuggingFaceTB/SmolLM2-135M"},
     }
+    decoders |= {kind: {"init": FIXTURES / f"{kind}-hub"} for kind in ROTARY_FIXTURES}
     cases = []
 
     def add(model, name, task):

@@ -68,6 +68,7 @@ def assert_gradients(function, arrays, gradients, rng, floor=1e-6):
 
 
 ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
     "approx_gelu": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
@@ -84,20 +85,31 @@ class Functions:
 
 
 def transformer(spec, flow, weights):
-    """One sequence, without dropout. `weights` gives the pair of arrays for a (name, layer)."""
+    """One sequence, without dropout. `weights` gives the arrays for a (name, layer)."""
 
-    def dense(flow, weight, bias):
+    def dense(flow, weight, bias=0):
         return flow @ weight.astype(float).T + bias
 
-    def norm(flow, gamma, beta):
-        centred = flow - flow.mean(axis=1, keepdims=True)
-        return centred / np.sqrt(centred.var(axis=1, keepdims=True) + spec.epsilon) * gamma + beta
+    def norm(flow, gamma, beta=0, rms=spec.rms_norm):
+        centred = flow if rms else flow - flow.mean(axis=-1, keepdims=True)
+        squares = (centred**2).mean(axis=-1, keepdims=True)
+        return centred / np.sqrt(squares + spec.epsilon) * gamma + beta
+
+    def heads(flow, name, layer):
+        count = spec.heads if name == "query" else spec.heads // spec.group
+        split = np.stack(np.split(dense(flow, *weights((name, layer))), count, axis=1))
+        if spec.qk_norm and name != "value":
+            split = norm(split, *weights((f"{name}_norm", layer)), rms=True)
+        if name != "value":  # as complex numbers
+            pairs = len(spec.rotary_frequencies)
+            angles = np.outer(np.arange(len(flow)), spec.rotary_frequencies)
+            turned = split[..., :pairs] + 1j * split[..., pairs : 2 * pairs]
+            turned *= spec.rotary_scale * np.exp(1j * angles)
+            split = np.dstack([turned.real, turned.imag, split[..., 2 * pairs :]])
+        return split.repeat(spec.heads // count, axis=0)
 
     def attend(flow, layer):
-        queries, keys, values = (
-            np.stack(np.split(dense(flow, *weights((name, layer))), spec.heads, axis=1))
-            for name in ("query", "key", "value")
-        )
+        queries, keys, values = (heads(flow, name, layer) for name in ("query", "key", "value"))
         shares = np.exp(queries @ keys.swapaxes(1, 2) / queries.shape[2] ** 0.5)
         shares = np.tril(shares) if spec.causal else shares
         return dense(
@@ -106,16 +118,22 @@ def transformer(spec, flow, weights):
         )
 
     def feed(flow, layer):
-        inner = ACTIVATIONS[spec.activation](dense(flow, *weights(("up", layer))))
+        activation, up = ACTIVATIONS[spec.activation], dense(flow, *weights(("up", layer)))
+        if spec.gated:
+            inner = activation(dense(flow, *weights(("gate", layer)))) * up
+        else:
+            inner = activation(up)
         return dense(inner, *weights(("down", layer)))
 
     flow = flow.astype(float)
     if not spec.norm_first:
         flow = norm(flow, *weights(("embedding_norm", None)))
     for layer in range(spec.layers):
+        first = flow
         for branch, name in ((attend, "attention_norm"), (feed, "feed_forward_norm")):
             if spec.norm_first:
-                flow = flow + branch(norm(flow, *weights((name, layer))), layer)
+                source = first if spec.parallel_residual else flow
+                flow = flow + branch(norm(source, *weights((name, layer))), layer)
             else:
                 flow = norm(flow + branch(flow, layer), *weights((name, layer)))
     return norm(flow, *weights(("final_norm", None))) if spec.norm_first else flow

@@ -4,6 +4,7 @@ import pytest
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.candidates import CandidateSampler
 from lmbucket.kernels.fused_softmax import BLOCK_TOKENS, FusedSoftmax, token_blocks
+from lmbucket.kernels.rows import log_softmax
 from tests.kernels import reference
 
 
@@ -118,7 +119,7 @@ def test_losses_and_log_probabilities_are_those_of_the_rounded_factors(float_pre
     softmax = FusedSoftmax(precision).set_weights(weight, bias)
     factors = (reference.rounded(array, precision) for array in (features, weight))
     expected = reference.losses(*factors, bias, labels)
-    assert -softmax.log_probabilities(features)[np.arange(21), labels] == pytest.approx(
+    assert -log_softmax(softmax.logits(features))[np.arange(21), labels] == pytest.approx(
         expected, 1e-5
     )
     # A hopeless label's own logit is taken from the factors as they were.

@@ -11,12 +11,19 @@ from lmbucket.kernels.recording import Recording
 from lmbucket.models.transformer.activations import ACTIVATIONS
 from lmbucket.models.transformer.kv_cache import KVView
 from lmbucket.models.transformer.packed import PackedTransformer
-from lmbucket.models.transformer.spec import LINEARS, NORMS, PROJECTIONS, Part, TransformerSpec
+from lmbucket.models.transformer.spec import TransformerSpec
 from tests.kernels import reference
 
 BERT = TransformerSpec(layers=2, width=0, inner_width=0, heads=2, activation="gelu", epsilon=1e-5)
 GPT = replace(BERT, activation="approx_gelu", causal=True, norm_first=True)
+LLAMA = replace(GPT, heads=6, group=3, head_dim=4, rms_norm=True, gated=True, activation="silu")
+LLAMA = replace(LLAMA, rotary_frequencies=(1.0, 0.125), rotary_scale=1.25)
+# More pairs than any vector has lanes, and features that do not turn.
+QWEN = replace(LLAMA, heads=2, group=2, head_dim=37, qk_norm=True)
+QWEN = replace(QWEN, rotary_frequencies=tuple(0.5 ** np.arange(17)))
+NEOX = replace(GPT, parallel_residual=True, rotary_frequencies=(0.5,))
 SPECS = [BERT, GPT, replace(BERT, causal=True, heads=1), replace(GPT, causal=False, layers=1)]
+SPECS += [LLAMA, QWEN, NEOX]
 # Lengths, units, and the tokens that are read.
 CASES = [
     ([1], 4, None),
@@ -27,27 +34,34 @@ CASES = [
 ]
 
 
-def parts_of(spec):
-    names = *PROJECTIONS, *LINEARS, *NORMS
-    return [spec.outer_norm, *(Part(name, layer) for layer in range(spec.layers) for name in names)]
+def has_bias(spec, name):
+    """Beside RMSNorm, only some projections have one."""
+    return not spec.rms_norm or name == "value"
 
 
 def draw_arrays(spec, units, rng):
-    """Each part's two arrays, in one flat list."""
+    """Each part's arrays, in one flat list."""
+    spec, inner = replace(spec, width=units), units + 3
+    shapes = {"query": (spec.query_width, units), "attention_output": (units, spec.query_width)}
+    shapes |= dict.fromkeys(("key", "value"), (spec.key_width, units))
+    shapes |= {"gate": (inner, units), "up": (inner, units), "down": (units, inner)}
     arrays = []
-    for name, _ in parts_of(spec):
-        outputs = units + 3 if name == "up" else units
-        inputs = units + 3 if name == "down" else units
-        weight = rng.normal(0, inputs**-0.5, (outputs, inputs))
-        if name.endswith("norm"):
-            weight = rng.normal(1, 0.3, units)
-        arrays += [weight.astype(np.float32), rng.normal(0, 0.3, outputs).astype(np.float32)]
+    for name, _ in spec.parts():
+        if name in shapes:
+            weight = rng.normal(0, shapes[name][1] ** -0.5, shapes[name])
+        else:
+            weight = rng.normal(1, 0.3, spec.head_width if name in spec.head_norms else units)
+        arrays.append(weight.astype(np.float32))
+        if has_bias(spec, name):
+            arrays.append(rng.normal(0, 0.3, len(weight)).astype(np.float32))
     return arrays
 
 
 def by_part(spec, arrays):
-    pairs = zip(arrays[::2], arrays[1::2], strict=True)
-    return dict(zip(parts_of(spec), pairs, strict=True)).get
+    rest = iter(arrays)
+    return {
+        part: [next(rest) for _ in range(1 + has_bias(spec, part.name))] for part in spec.parts()
+    }.get
 
 
 def problem(spec, lengths, units, precision="float32", scratch=None):
@@ -92,7 +106,7 @@ def test_matches_plain_layers_and_their_finite_differences(variant, spec, length
 
 
 @pytest.mark.parametrize("rates", [(0.3, 0), (0, 0.3)])
-@pytest.mark.parametrize("spec", [BERT, GPT])
+@pytest.mark.parametrize("spec", [BERT, GPT, LLAMA, NEOX])
 def test_the_backward_pass_drops_what_the_forward_one_did(variant, spec, rates):
     lengths, read = np.array([60, 5]), np.arange(0, 65, 3)
     spec = replace(spec, dropout=rates[0], embedding_dropout=rates[0], attention_dropout=rates[1])
@@ -137,9 +151,10 @@ def test_activations_and_their_slopes_hold_far_into_the_tails(variant, activatio
     np.testing.assert_allclose(slopes, expected, atol=3e-6)
 
 
-def test_kept_keys_continue_a_sequence_and_may_be_shared(variant):
-    stack, arrays, embedded, _ = problem(GPT, [63], 8)
-    tables = [np.full((70, 16), np.nan, np.float32) for _ in range(GPT.layers)]
+@pytest.mark.parametrize("spec", [GPT, LLAMA, NEOX])
+def test_kept_keys_continue_a_sequence_and_may_be_shared(variant, spec):
+    stack, arrays, embedded, _ = problem(spec, [63], 8)
+    tables = [np.full((70, 16), np.nan, np.float32) for _ in range(spec.layers)]
     rows = np.random.default_rng(0).permutation(70)
     start, one, other = np.arange(58), np.arange(58, 62), np.array([62])
 
@@ -154,19 +169,20 @@ def test_kept_keys_continue_a_sequence_and_may_be_shared(variant):
 
     feed(([], start))
     wholes = [embedded[np.append(start, own)] for own in (one, other)]
-    expected = [plain(GPT, [len(whole)], whole, arrays)[-1] for whole in wholes]
+    expected = [plain(spec, [len(whole)], whole, arrays)[-1] for whole in wholes]
     np.testing.assert_allclose(feed((start, one), (start, other)), expected, atol=3e-5)
 
 
-def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
+@pytest.mark.parametrize("spec", [GPT, replace(LLAMA, qk_norm=True)])
+def test_replayed_steps_give_the_bits_of_plain_ones(variant, spec, monkeypatch):
     """Through all that ends a recording: more keys than it has room for, new tables, another
     number of sequences, a longer pass between two steps, and new weights."""
     replays, replay = [], Recording.replay
     monkeypatch.setattr(Recording, "replay", lambda self: replays.append(replay(self)))
 
     def features(replayed):
-        stack, arrays, embedded, rng = problem(GPT, [300], 8)
-        tables = [np.full((300, 16), np.nan, np.float32) for _ in range(GPT.layers)]
+        stack, arrays, embedded, rng = problem(spec, [300], 8)
+        tables = [np.full((300, 16), np.nan, np.float32) for _ in range(spec.layers)]
         free, histories, steps = iter(rng.permutation(300)), [[], [], []], []
         for step in range(100):
             if step == 70:
@@ -176,7 +192,7 @@ def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
             if step == 82:
                 stack.forward(embedded.copy(), np.array([300]))
             if step == 88:
-                stack.set_weights(by_part(GPT, [array * 2 for array in arrays]))
+                stack.set_weights(by_part(spec, [array * 2 for array in arrays]))
             if step == 94:
                 histories[0] = histories[1][:-3]  # as a beam's rows do
             new = np.array([next(free) for _ in histories])
@@ -196,21 +212,22 @@ def test_replayed_steps_give_the_bits_of_plain_ones(variant, monkeypatch):
     assert len(replays) == 100 - 6
 
 
-def learnt(precision, lengths=(70, 30, 9, 55) * 2):
-    spec = replace(BERT, dropout=0.1, embedding_dropout=0.1, attention_dropout=0.1)
+def learnt(spec, precision, lengths=(70, 30, 9, 55) * 2):
+    spec = replace(spec, dropout=0.1, embedding_dropout=0.1, attention_dropout=0.1)
     stack, arrays, embedded, _ = problem(spec, lengths, 64, precision)
     features = stack.forward(embedded.copy(), np.array(lengths), seed=3).copy()
     return np.concatenate(
-        [own.ravel() for own in [features, *gradients_of(BERT, stack, arrays, embedded)]]
+        [own.ravel() for own in [features, *gradients_of(spec, stack, arrays, embedded)]]
     )
 
 
-def test_the_number_of_threads_changes_no_bit(variant, precision, monkeypatch):
-    several = learnt(precision)
+@pytest.mark.parametrize("spec", [BERT, replace(LLAMA, qk_norm=True, head_dim=16)])
+def test_the_number_of_threads_changes_no_bit(variant, spec, precision, monkeypatch):
+    several = learnt(spec, precision)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    np.testing.assert_array_equal(learnt(precision), several)
+    np.testing.assert_array_equal(learnt(spec, precision), several)
     if precision != "float32":
-        exact, most = learnt("float32"), {"bf16": 2e-2, "int16": 1e-3}[precision]
+        exact, most = learnt(spec, "float32"), {"bf16": 2e-2, "int16": 1e-3}[precision]
         assert most / 200 < np.linalg.norm(several - exact) / np.linalg.norm(exact) < most
 
 

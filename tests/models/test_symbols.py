@@ -9,7 +9,7 @@ from lmbucket.models.weights import get_weights
 from tests.inference.models import random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cannot decide type")
-KINDS = ["lstm", "projected", "gru", "awd", "big_rnn", "gpt"]
+KINDS = ["lstm", "projected", "gru", "awd", "big_rnn", "gpt", "llama"]
 RNG = np.random.default_rng(0)
 IDS = mx.nd.array(RNG.integers(10, size=(5, 3)))
 SENTENCES = [RNG.integers(1, 10, length).tolist() for length in (3, 4, 5, 5, 2, 4, 3, 5)]
@@ -69,6 +69,10 @@ def test_the_module_trains_them_on_the_kernels_as_on_arrays(kind, with_states):
         return {swap.operator for swap in module.swaps if swap.swapped}, get_weights(block)
 
     swapped, weights = trained(kernels=True)
-    assert swapped == {"Embedding", "Transformer" if kind == "gpt" else "RNN", "FullyConnected"}
+    assert swapped == {
+        "Embedding",
+        "Transformer" if kind in ("gpt", "llama") else "RNN",
+        "FullyConnected",
+    }
     for name, expected in trained(kernels=False, hybridize=False)[1].items():
         np.testing.assert_allclose(weights[name], expected, atol=1e-4, err_msg=name)

@@ -32,12 +32,12 @@ def assert_same_run(folder, other, tolerance=0.0):
         assert found.keys() == expected.keys()
         for name, array in expected.items():
             np.testing.assert_allclose(found[name], array, rtol=0, atol=tolerance, err_msg=name)
-    # These start at zero, and two runs that had not moved would agree about anything.
+    # These start at zero, or at one, and two runs that had not moved would agree about anything.
     moved = [
         abs(array).max()
         for name, array in expected.items()
         if name.endswith(("2h_bias", "mix.bias"))
-    ]
+    ] or [abs(expected["last_norm.gamma"] - 1).max()]
     assert max(moved) > 10 * tolerance + 1e-6
 
 

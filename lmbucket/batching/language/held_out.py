@@ -20,7 +20,12 @@ _SLOTS_A_ROW = 256
 
 
 def held_out_stream(
-    store: Store, rule: str, batch_size: int = BATCH_SIZE, *, start_id: int | None = None
+    store: Store,
+    rule: str,
+    batch_size: int = BATCH_SIZE,
+    *,
+    start_id: int | None = None,
+    least_window: int = 0,
 ) -> Stream[Batch]:
     """Returns batches of whole sentences, shortest first, or under the rule "stream" of windows.
 
@@ -29,7 +34,7 @@ def held_out_stream(
     """
     delimiters = Delimiters.of(store, start=start_id)
     if rule == "stream":
-        return WindowStream(store, 1, STREAM_WINDOW, delimiters=delimiters)
+        return WindowStream(store, 1, max(STREAM_WINDOW, least_window), delimiters=delimiters)
     if not len(store):
         raise LmbucketError("there are no sentences to score; check that the text is not empty")
     rows = SentenceRows(store, delimiters)

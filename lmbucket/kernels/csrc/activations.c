@@ -32,6 +32,12 @@ static inline vec relu(vec x, vec *slope) {
     return vec_max(splat(0), x);
 }
 
+static inline vec silu(vec x, vec *slope) {
+    vec gate = sigmoid(x);
+    *slope = gate + x * gate * (1.0f - gate);
+    return x * gate;
+}
+
 /* One pass over a tile's results. With no `function`, they are multiplied by the slopes. */
 INLINE void apply(activation_function *function, const tile *done, float *slopes) {
     float *out = done->out;
@@ -54,5 +60,6 @@ void activate(const tile *done, float *slopes) {
     case ACTIVATION_GELU: return apply(gelu, done, slopes);
     case ACTIVATION_APPROX_GELU: return apply(approx_gelu, done, slopes);
     case ACTIVATION_RELU: return apply(relu, done, slopes);
+    case ACTIVATION_SILU: return apply(silu, done, slopes);
     }
 }

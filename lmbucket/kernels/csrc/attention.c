@@ -14,17 +14,18 @@
 typedef struct {
     float *weights, *d_weights; /* (BLOCK_QUERIES, stride) */
     count_t stride;
-    float *factors[4]; /* for packed matrices */
+    float *factors[4]; /* for packed matrices: the first three hold one head's keys and values */
+    count_t packed_offset, packed_sequence; /* which head's, and whose; -1 before the first */
 } buffers;
 
 /* Some queries of one head of one sequence. Offsets lead to their part of an array. */
 typedef struct {
     const attention *job;
     const buffers *scratch;
-    count_t head, first_query, queries, seen;
+    count_t head, first_query, queries;
+    count_t keys, seen; /* the sequence's, and how many of them these queries reach */
     count_t query_offset, key_offset, out_offset;
     const int32_t *key_rows;
-    int sees_more; /* than the block before it, whose packed keys and values otherwise serve */
 } query_block;
 
 /* An odd number of cache lines, so that rows fall in different sets. */
@@ -38,24 +39,51 @@ count_t attention_task_size(count_t longest, count_t head_width) {
     return 2 * BLOCK_QUERIES * weights_stride(longest) + 4 * factor_size(longest, head_width);
 }
 
-/* The keys or values that a block sees, as a right factor. */
-static packed_matrix seen_rows(const query_block *block, const float *all, int transposed,
-                               int slot) {
+/* All of a head's keys or values, as a right factor. */
+static packed_matrix factor_in(const query_block *block, int slot, int transposed) {
     count_t width = block->job->head_width;
-    packed_matrix matrix = {.depth = transposed ? width : block->seen,
-                            .columns = transposed ? block->seen : width,
-                            .format = FORMAT_FLOAT32, .cells = block->scratch->factors[slot]};
-    if (block->sees_more)
-        pack_serial(&matrix, all + block->key_offset, block->job->key_stride, transposed,
-                    block->key_rows);
-    return matrix;
+    return (packed_matrix){.depth = transposed ? width : block->keys,
+                           .columns = transposed ? block->keys : width,
+                           .format = FORMAT_FLOAT32, .cells = block->scratch->factors[slot]};
 }
 
-static void multiply_serial(count_t rows, const float *left, count_t left_stride,
-                            packed_matrix right, float *out, count_t out_stride) {
-    product work = {.rows = rows, .left = left, .left_stride = left_stride,
+static void pack_factor(const query_block *block, const float *all, int slot, int transposed) {
+    packed_matrix matrix = factor_in(block, slot, transposed);
+    pack_serial(&matrix, all + block->key_offset, block->job->key_stride, transposed,
+                block->key_rows);
+}
+
+/* Once for all of a head's blocks, and for the other heads of its group. */
+static void pack_head(const query_block *block, buffers *scratch, count_t sequence) {
+    const attention *job = block->job;
+    if (scratch->packed_sequence == sequence && scratch->packed_offset == block->key_offset) return;
+    scratch->packed_sequence = sequence;
+    scratch->packed_offset = block->key_offset;
+    pack_factor(block, job->keys, 0, 1);
+    pack_factor(block, job->values, 1, job->d_keys != NULL);
+    if (job->d_keys) pack_factor(block, job->keys, 2, 0);
+}
+
+/* Each row of `out` becomes that query's row of `left` times each seen row in the slot. */
+static void dot_with_seen(const query_block *block, const float *left, count_t left_stride,
+                          int slot, float *out) {
+    packed_matrix right = factor_in(block, slot, 1);
+    count_t panels = ceil_div(block->seen, TILE_COLUMNS);
+    while (panel_start(&right, panels) < block->seen) panels++; /* the last few are narrower */
+    product work = {.rows = block->queries, .left = left, .left_stride = left_stride,
+                    .right = &right, .out = out, .out_stride = block->scratch->stride};
+    multiply_part(&work, (span){0, block->queries}, (span){0, panels}, out);
+}
+
+/* Each row of `out` becomes the seen rows in the slot, summed with that query's `weights`. */
+static void sum_seen(const query_block *block, const float *weights, int slot, float *out,
+                     count_t out_stride) {
+    packed_matrix right = factor_in(block, slot, 0);
+    right.packed_depth = block->keys;
+    right.depth = block->seen;
+    product work = {.rows = block->queries, .left = weights, .left_stride = block->scratch->stride,
                     .right = &right, .out = out, .out_stride = out_stride};
-    multiply_part(&work, (span){0, rows}, (span){0, panel_count(&right)}, out);
+    multiply_part(&work, (span){0, block->queries}, (span){0, panel_count(&right)}, out);
 }
 
 /* Each key's row of `out` gains the block's `rows`, weighted by that key's column of `weights`. */
@@ -120,8 +148,8 @@ static void block_forward(const query_block *block) {
     const buffers *scratch = block->scratch;
     dropout_mask dropout = make_dropout_mask(job->rate, job->seed);
     float scale = 1 / sqrtf(job->head_width);
-    multiply_serial(block->queries, job->queries + block->query_offset, job->query_stride,
-                    seen_rows(block, job->keys, 1, 0), scratch->weights, scratch->stride);
+    const float *queries = job->queries + block->query_offset;
+    dot_with_seen(block, queries, job->query_stride, 0, scratch->weights);
     for (count_t query = 0; query < block->queries; query++) {
         float *row = scratch->weights + query * scratch->stride;
         float inverse_sum = exponentiate(block, query, row, scale);
@@ -130,9 +158,8 @@ static void block_forward(const query_block *block) {
             store(row + at, weight * weight_factor(block, dropout, query, at));
         }
     }
-    multiply_serial(block->queries, scratch->weights, scratch->stride,
-                    seen_rows(block, job->values, 0, 1), job->out + block->out_offset,
-                    job->heads * job->head_width);
+    sum_seen(block, scratch->weights, 1, job->out + block->out_offset,
+             job->heads * job->head_width);
 }
 
 /* One query reads each key once, so packing them would cost more than it saves. */
@@ -173,10 +200,8 @@ static void block_backward(const query_block *block) {
     count_t units = job->heads * job->head_width;
     dropout_mask dropout = make_dropout_mask(job->rate, job->seed);
     float scale = 1 / sqrtf(job->head_width);
-    multiply_serial(block->queries, queries, job->query_stride, seen_rows(block, job->keys, 1, 0),
-                    scratch->weights, scratch->stride);
-    multiply_serial(block->queries, d_out, units, seen_rows(block, job->values, 1, 1),
-                    scratch->d_weights, scratch->stride);
+    dot_with_seen(block, queries, job->query_stride, 0, scratch->weights);
+    dot_with_seen(block, d_out, units, 1, scratch->d_weights);
     for (count_t query = 0; query < block->queries; query++) {
         float *row = scratch->weights + query * scratch->stride;
         float *d_row = scratch->d_weights + query * scratch->stride;
@@ -195,43 +220,43 @@ static void block_backward(const query_block *block) {
             store(row + at, weight * weight_factor(block, dropout, query, at));
         }
     }
-    multiply_serial(block->queries, scratch->d_weights, scratch->stride,
-                    seen_rows(block, job->keys, 0, 2), job->d_queries + block->query_offset,
-                    job->query_stride);
+    sum_seen(block, scratch->d_weights, 2, job->d_queries + block->query_offset,
+             job->query_stride);
     add_to_keys(block, scratch->d_weights, queries, job->query_stride, job->d_keys);
     add_to_keys(block, scratch->weights, d_out, units, job->d_values);
 }
 
-static void attend_head(const attention *job, const buffers *scratch, count_t sequence,
-                        count_t head) {
+static void attend_head(const attention *job, buffers *scratch, count_t sequence, count_t head) {
     count_t first_key = job->key_starts[sequence], keys = job->key_starts[sequence + 1] - first_key;
     count_t first = job->query_starts[sequence], queries = job->query_starts[sequence + 1] - first;
     count_t column = head * job->head_width;
-    query_block block = {job, scratch, head, .key_offset = column};
+    query_block block = {job, scratch, head, .keys = keys,
+                         .key_offset = head / job->group * job->head_width};
     if (job->key_rows)
         block.key_rows = job->key_rows + first_key;
     else
         block.key_offset += first_key * job->key_stride;
-    for (count_t key = 0; job->d_keys && key < keys; key++)
+    int clears_gradients = job->d_keys && head % job->group == 0;
+    for (count_t key = 0; clears_gradients && key < keys; key++)
         for (count_t at = 0; at < job->head_width; at += LANES) {
             count_t place = block.key_offset + key * job->key_stride + at;
             store_up_to(job->d_keys + place, splat(0), job->head_width - at);
             store_up_to(job->d_values + place, splat(0), job->head_width - at);
         }
+    int is_lone_query = queries == 1 && !job->d_keys && !job->rate && !job->mask;
+    if (queries && !is_lone_query) pack_head(&block, scratch, sequence);
     for (count_t part = 0, parts = ceil_div(queries, BLOCK_QUERIES); part < parts; part++) {
         span rows = part_of(queries, TILE_ROWS, part, parts);
         block.first_query = first + rows.begin;
         block.queries = rows.end - rows.begin;
         block.query_offset = block.first_query * job->query_stride + column;
         block.out_offset = block.first_query * job->heads * job->head_width + column;
-        count_t before = block.seen;
         if (!job->visible) block.seen = keys;
         for (count_t query = 0; job->visible && query < block.queries; query++)
             block.seen = max(block.seen, keys_seen(&block, query));
-        block.sees_more = block.seen > before;
         if (job->d_keys)
             block_backward(&block);
-        else if (queries == 1 && !job->rate && !job->mask)
+        else if (is_lone_query)
             query_forward(&block);
         else
             block_forward(&block);
@@ -241,12 +266,15 @@ static void attend_head(const attention *job, const buffers *scratch, count_t se
 static void attend_task(const void *shared, count_t task) {
     const attention *job = shared;
     count_t task_size = attention_task_size(job->longest, job->head_width);
-    buffers scratch = {job->scratch + task * task_size, .stride = weights_stride(job->longest)};
+    buffers scratch = {job->scratch + task * task_size, .stride = weights_stride(job->longest),
+                       .packed_sequence = -1};
     scratch.d_weights = scratch.weights + BLOCK_QUERIES * scratch.stride;
     float *packed = scratch.d_weights + BLOCK_QUERIES * scratch.stride;
     for (int slot = 0; slot < 4; slot++)
         scratch.factors[slot] = packed + slot * factor_size(job->longest, job->head_width);
-    span items = part_of(job->sequences * job->heads, 1, task, job->tasks);
+    /* Going backward, a group's heads add to the same gradients, so one task takes them all. */
+    count_t grain = job->d_keys ? job->group : 1;
+    span items = part_of(job->sequences * job->heads, grain, task, job->tasks);
     for (count_t item = items.begin; item < items.end; item++)
         attend_head(job, &scratch, item / job->heads, item % job->heads);
 }

@@ -11,6 +11,7 @@ typedef struct {
     float inverse_temperature;
     const double *quantiles;
     int32_t *drawn;
+    float *log_sums;
 } score_rows;
 
 /* Lanes past the end are impossible words. */
@@ -55,11 +56,13 @@ static void normalize_rows(const void *shared, span rows) {
         float *scores = job->scores + row * words, peak = peak_of(scores, words);
         float log_sum = log(total_mass(scores, words, peak, 1));
         for (count_t at = 0; at < words; at++) scores[at] = scores[at] - peak - log_sum;
+        if (job->log_sums) job->log_sums[row] = peak + log_sum;
     }
 }
 
-void log_softmax(count_t threads, count_t rows, count_t words, float *scores) {
-    run_spans(threads, rows, words, normalize_rows, &(score_rows){words, scores});
+void log_softmax(count_t threads, count_t rows, count_t words, float *scores, float *log_sums) {
+    score_rows job = {words, scores, .log_sums = log_sums};
+    run_spans(threads, rows, words, normalize_rows, &job);
 }
 
 static count_t draw_word(const float *scores, count_t words, float inverse_temperature,

@@ -57,6 +57,7 @@ enum activation {
     ACTIVATION_GELU,
     ACTIVATION_APPROX_GELU,
     ACTIVATION_RELU,
+    ACTIVATION_SILU,
 };
 
 /* A product's right factor. Only the build that packed it can read it. */
@@ -66,6 +67,7 @@ typedef struct {
     /* Panel after panel, each (depth in cells, its vectors * LANES), and any scales. They begin on
        a cache line. */
     float *cells;
+    count_t packed_depth; /* unless 0, it was packed this deep, and only `depth` of that is used */
 } packed_matrix;
 
 /* The floats that `cells` must hold. */
@@ -145,6 +147,7 @@ void recurrent_gates(count_t threads, const recurrent_layer *layer);
 
 typedef struct {
     count_t sequences, heads, head_width;
+    count_t group;                            /* the heads that share each head of keys and values */
     count_t longest;                          /* the most keys in a sequence */
     const int32_t *query_starts, *key_starts; /* (sequences + 1) */
     const int32_t *key_rows; /* each key's and value's row; NULL, as learning needs, is in order */
@@ -163,25 +166,46 @@ typedef struct {
 count_t attention_task_size(count_t longest, count_t head_width);
 void attend(count_t threads, const attention *job);
 
+/* ---- Rotary positions (rotary.c) ---- */
+
+typedef struct {
+    count_t tokens, heads, head_width;
+    float *values;  /* (tokens, heads * head_width), in place; going backward, their gradient */
+    count_t stride; /* of `values` */
+    count_t backward;
+    count_t pairs;      /* a head's first 2 * pairs features are turned */
+    const float *turns; /* (tokens, 2 * pairs): the cosines, and then the sines */
+    const float *gamma; /* (head_width), or NULL for no RMSNorm */
+    float epsilon;
+    /* For learning with an RMSNorm, or NULL. Going backward, `normalised` becomes each head's term
+       of gamma's gradient. */
+    float *normalised;  /* (tokens * heads, head_width) */
+    float *inverse_rms; /* (tokens * heads) */
+} rotation;
+
+void rotate(count_t threads, const rotation *job);
+
 /* ---- Dropout, a residual sum and layer normalisation (layer_norm.c) ---- */
 
 typedef struct {
     count_t rows, width;
     float *branch;             /* comes in, and leaves as the sum: residual + dropout(branch) */
     const float *residual;     /* or NULL */
-    const float *gamma, *beta; /* (width) */
+    const float *gamma, *beta; /* (width); beta may be NULL */
     float *out;
     float *means, *inverse_stds; /* (rows): the sum's mean, and one over its deviation */
     count_t seed;
     float rate, epsilon;
+    count_t rms;         /* RMSNorm, which takes the mean to be 0 */
+    count_t of_residual; /* normalises the residual in place of the sum, for a parallel branch */
 } layer_norm;
 
 typedef struct {
     const float *d_out;
     const float *d_carried; /* what reached the sum past the normalisation, or NULL */
-    float *d_sum;           /* may be either of those */
+    float *d_residual;      /* may be either of those */
     float *d_branch;
-    float *d_gamma, *d_beta; /* added to */
+    float *d_gamma, *d_beta; /* added to; d_beta may be NULL */
     float *scratch;          /* layer_norm_scratch_size */
 } layer_norm_gradients;
 
@@ -230,8 +254,8 @@ void cache_probabilities(count_t threads, const cache_block *block);
 
 /* ---- Distributions over words (distributions.c) ---- */
 
-/* In place, on (rows, words) scores. */
-void log_softmax(count_t threads, count_t rows, count_t words, float *scores);
+/* In place, on (rows, words) scores. `log_sums`, unless NULL, gets what is taken off each row. */
+void log_softmax(count_t threads, count_t rows, count_t words, float *scores, float *log_sums);
 
 /* For each row, the word at which the running sum of exp(inverse_temperature * score) passes that
    quantile of its total, or -1 if the scores are no distribution. */
@@ -247,6 +271,11 @@ void dropout(count_t threads, count_t rows, count_t width, const int32_t *ids, c
 /* to[n] = from[n] . table[ids[n]] */
 void dot_rows(count_t threads, count_t rows, count_t width, const int32_t *ids, const float *from,
               const float *table, float *to);
+
+/* Both passes of a gate: values[n], second_out[n] = values[n] * first[n], values[n] * second[n].
+   `second_out` may be `second`. */
+void multiply_both(count_t threads, count_t count, float *values, const float *first,
+                   const float *second, float *second_out);
 
 /* table[ids[n]] += values[n], on one thread since ids repeat. */
 void add_rows(count_t rows, count_t width, const int32_t *ids, const float *values, float *table);

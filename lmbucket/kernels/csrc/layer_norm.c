@@ -1,4 +1,4 @@
-/* Dropout, the residual sum and layer normalisation, in one visit to each row. */
+/* Dropout, the residual sum and LayerNorm or RMSNorm, in one visit to each row. */
 #include <math.h>
 
 #include "dropout.h"
@@ -11,6 +11,10 @@
     for (count_t at = 0, remaining = norm.width; remaining > 0; at += LANES, remaining -= LANES)
 #define GET(array) load_up_to((array) + at, remaining)
 #define PUT(array, value) store_up_to((array) + at, value, remaining)
+
+INLINE const float *normalised_rows(const layer_norm *norm) {
+    return norm->of_residual ? norm->residual : norm->branch;
+}
 
 static void normalise_span(const void *shared, span rows) {
     layer_norm norm = *(const layer_norm *)shared;
@@ -25,17 +29,23 @@ static void normalise_span(const void *shared, span rows) {
             PUT(sum, value);
             total += value;
         }
-        float mean = lane_sum(total) / norm.width;
+        const float *input = normalised_rows(&norm) + start;
+        if (norm.of_residual) {
+            total = splat(0);
+            FOR_EACH_VECTOR total += GET(input);
+        }
+        float mean = norm.rms ? 0 : lane_sum(total) / norm.width;
         norm.means[row] = mean;
         FOR_EACH_VECTOR {
-            vec centred = where(first_lanes(remaining), GET(sum) - mean, splat(0));
+            vec centred = where(first_lanes(remaining), GET(input) - mean, splat(0));
             squares += centred * centred;
         }
         float inverse_std = 1 / sqrtf(lane_sum(squares) / norm.width + norm.epsilon);
         norm.inverse_stds[row] = inverse_std;
-        FOR_EACH_VECTOR
-            PUT(norm.out + start,
-                (GET(sum) - mean) * inverse_std * GET(norm.gamma) + GET(norm.beta));
+        FOR_EACH_VECTOR {
+            vec beta = norm.beta ? GET(norm.beta) : splat(0);
+            PUT(norm.out + start, (GET(input) - mean) * inverse_std * GET(norm.gamma) + beta);
+        }
     }
 }
 
@@ -63,22 +73,25 @@ static void group_backward(const void *shared, count_t group) {
     for (count_t row = rows.begin; row < rows.end; row++) {
         count_t start = row * norm.width;
         float mean = norm.means[row], inverse_std = norm.inverse_stds[row];
+        const float *input = normalised_rows(&norm) + start;
         vec total = {0}, dot = {0};
         FOR_EACH_VECTOR {
             vec d_out = GET(back.d_out + start);
-            vec normalised = (GET(norm.branch + start) - mean) * inverse_std;
+            vec normalised = (GET(input) - mean) * inverse_std;
             store(d_gamma + at, load(d_gamma + at) + d_out * normalised);
             store(d_beta + at, load(d_beta + at) + d_out);
             total += d_out * GET(norm.gamma);
             dot += d_out * GET(norm.gamma) * normalised;
         }
-        float shift = lane_sum(total) / norm.width;
+        float shift = norm.rms ? 0 : lane_sum(total) / norm.width;
         float scale = lane_sum(dot) / norm.width * inverse_std;
         FOR_EACH_VECTOR {
-            vec d_sum = GET(back.d_out + start) * GET(norm.gamma) - shift;
-            d_sum = (d_sum - (GET(norm.branch + start) - mean) * scale) * inverse_std;
-            if (back.d_carried) d_sum += GET(back.d_carried + start);
-            PUT(back.d_sum + start, d_sum);
+            vec d_input = GET(back.d_out + start) * GET(norm.gamma) - shift;
+            d_input = (d_input - (GET(input) - mean) * scale) * inverse_std;
+            vec d_carried = back.d_carried ? GET(back.d_carried + start) : splat(0);
+            if (back.d_carried) d_input += d_carried;
+            vec d_sum = norm.of_residual ? d_carried : d_input;
+            PUT(back.d_residual + start, d_input);
             PUT(back.d_branch + start, d_sum * mask_at(mask, start + at));
         }
     }
@@ -94,6 +107,7 @@ void layer_norm_backward(count_t threads, const layer_norm *forward,
     for (const float *group_sums = back->scratch; group_sums < end; group_sums += 2 * padded)
         FOR_EACH_VECTOR {
             add_up_to(back->d_gamma + at, load(group_sums + at), remaining);
-            add_up_to(back->d_beta + at, load(group_sums + padded + at), remaining);
+            if (back->d_beta)
+                add_up_to(back->d_beta + at, load(group_sums + padded + at), remaining);
         }
 }

@@ -69,7 +69,8 @@ static void sweep_panels(const block *part, tile *next, count_t row) {
         const softmax_rows *all = work->softmax;
         next->softmax = (softmax_rows){all->shifts + row, all->peaks + row, all->sums + row};
     }
-    count_t words = column_words(right->format, depth_cells(right));
+    count_t whole_depth = right->packed_depth ? right->packed_depth : right->depth;
+    count_t words = column_words(right->format, cells_of(right->format, whole_depth));
     count_t words_before = column_words(right->format, part->cells.begin);
     count_t start = panel_start(right, part->panels.begin);
     count_t panel = part->panels.begin, full = full_panels(right);

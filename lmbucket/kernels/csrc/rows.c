@@ -62,3 +62,24 @@ void put_rows(count_t threads, const row_copy *job) {
         memcpy(job->table + job->ids[row] * job->width, job->values + row * job->stride,
                job->width * sizeof(float));
 }
+
+typedef struct {
+    float *values;
+    const float *first, *second;
+    float *second_out;
+} two_products;
+
+static void multiply_span(const void *shared, span items) {
+    two_products job = *(const two_products *)shared;
+    for (count_t at = items.begin; at < items.end; at += LANES) {
+        count_t remaining = items.end - at;
+        vec value = load_up_to(job.values + at, remaining);
+        store_up_to(job.values + at, value * load_up_to(job.first + at, remaining), remaining);
+        store_up_to(job.second_out + at, value * load_up_to(job.second + at, remaining), remaining);
+    }
+}
+
+void multiply_both(count_t threads, count_t count, float *values, const float *first,
+                   const float *second, float *second_out) {
+    run_spans(threads, count, 1, multiply_span, &(two_products){values, first, second, second_out});
+}

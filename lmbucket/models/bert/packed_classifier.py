@@ -7,8 +7,8 @@ from lmbucket.kernels.rows import drop_out
 from lmbucket.models.bert.config import BertConfig
 from lmbucket.models.bert.runner import POOLER, dense_part, output_part
 from lmbucket.models.classifier import Classifier
-from lmbucket.models.transformer.packed_operations import ParameterLookup
 from lmbucket.models.transformer.spec import Part
+from lmbucket.models.transformer.tape import ParameterLookup
 from lmbucket.randomness import keyed_seed
 
 

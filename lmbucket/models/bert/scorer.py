@@ -14,6 +14,7 @@ from lmbucket.batching.pairs.labelled_pairs import encode_passage
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log, require_choice, require_integer
 from lmbucket.kernels.native import Precision
+from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.bert.runner import EncoderRunner, Rows, first_tokens
 from lmbucket.models.classifier import PAIR_HEADS, Classifier
 from lmbucket.models.encoder_scorer import EncoderScorer
@@ -115,7 +116,7 @@ class BertScorer(EncoderScorer):
         words = np.zeros(len(places), int), np.array(places)
         features = self._body.encode(self._framed([(ids, None)]), words).word_features
         # Some checkpoints round their vocabulary up with rows that stand for no token.
-        probabilities = np.exp(self._head.log_probabilities(features)[:, : len(tokens)])
+        probabilities = np.exp(log_softmax(self._head.logits(features))[:, : len(tokens)])
         return [
             [
                 {

@@ -42,7 +42,7 @@ class Saved:
 class HubForm(ABC):
     def stated_ids(self, path: Path) -> StatedIds | None:
         """Returns the start and end tokens that a left-to-right model's config.json gives. Its
-        Config then needs a `start_id`."""
+        Config then needs a `start_id` and `end_ids`."""
         return None
 
     def adjust_to_files(self, config: Any, fetch: Fetch) -> Any:

@@ -4,7 +4,7 @@ Its config.json gives ids, and its tokenizer gives names. The ids are often left
 vocabulary, because transformers needs them only to generate.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,11 +64,25 @@ def end_id(stated: StatedIds, declared: str | None, table: TokenTable, place: Pa
 def start_id(stated: StatedIds, declared: str | None, table: TokenTable, end: int) -> int:
     """Returns the id of the token that a text is read after.
 
-    That is the config's, unless it also ends a text; else the tokenizer's; else the end token's.
+    That is the config's, unless it also ends a text; else the tokenizer's; else the config's, if
+    that is right about the end; else the end token's.
     """
     if stated.start is not None and stated.start not in stated.ends:
         # A word piece is believed where it is no default, and the config is right about the end.
         is_meant = stated.start != END_OF_TEXT_ID and end in stated.ends
         if stated.start in table.special or (is_meant and stated.start in table.ids.values()):
             return stated.start
-    return table.ids.get(declared, end) if declared else end
+    if declared:
+        return table.ids.get(declared, end)
+    if stated.start is not None and stated.start in table.special and end in stated.ends:
+        return stated.start
+    return end
+
+
+def other_end_ids(ends: Collection[int], table: TokenTable, end: int) -> tuple[int, ...]:
+    """Returns the further tokens at which generating stops.
+
+    Word pieces among the stated `ends` are believed only where those are right about the end.
+    """
+    believed = set(table.ids.values()) if end in ends else table.special
+    return tuple(sorted(believed.intersection(ends) - {end}))

@@ -55,15 +55,13 @@ def _described(name_or_folder: str | Path) -> _Described:
     require_settings(path, _FIXED_SETTINGS)
     architecture, form = forms[model_type]
     config = form.adjust_to_files(form.config(path), checkpoint.fetch)
-    stated = form.stated_ids(path)
-    tokenizer, start_id = read_tokenizer(checkpoint, model_type, config.vocab_size, stated)
+    tokenizer, delimiters = read_tokenizer(checkpoint, model_type, config.vocab_size, form)
     if len(tokenizer.vocabulary) > config.vocab_size:
         raise LmbucketError(
             f"{folder}: the tokenizer has {len(tokenizer.vocabulary):,} tokens and the model "
             f"{config.vocab_size:,}; check that they belong together"
         )
-    if start_id is not None:
-        config = replace(config, start_id=start_id)
+    config = replace(config, **delimiters)
     return _Described(checkpoint, architecture, form, config, tokenizer)
 
 

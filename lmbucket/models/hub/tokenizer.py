@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lmbucket.errors import LmbucketError, require_choice
-from lmbucket.models.forms.hub import CONFIG, StatedIds, read_json, require_settings
-from lmbucket.models.hub.delimiters import END_OF_TEXT, TokenTable, end_id, start_id
+from lmbucket.models.forms.hub import CONFIG, HubForm, read_json, require_settings
+from lmbucket.models.hub.delimiters import END_OF_TEXT, TokenTable, end_id, other_end_ids, start_id
 from lmbucket.models.hub.files import Checkpoint
 from lmbucket.text.json_lines import decode_json
 from lmbucket.text.lines import read_text
@@ -19,12 +19,16 @@ from lmbucket.tokenization.vocabulary import listed_tokens
 
 _SETTINGS = "tokenizer_config.json"
 _ADDED = "added_tokens.json"
+_GENERATION = "generation_config.json"
 _OLDER_NAMES = "special_tokens_map.json"
 # Those that do nothing but what a tokenizer.json says. Any may end in "Fast".
-_FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "GPT2", "PreTrained")
+_FAMILIES: tuple[str, ...] = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "PreTrained")
+_FAMILIES += ("GPT2", "GPTNeoX", "Llama", "Qwen2")
 _CLASSES = (*(f"{name}Tokenizer" for name in _FAMILIES), "TokenizersBackend")
 _BYTE_LEVEL = {"gpt2": (END_OF_TEXT,), "roberta": ROBERTA_SPECIALS}  # with their special tokens
+_WITHOUT_OLDER_FILES = ("llama", "qwen2", "qwen3", "gptneox", "gpt_neox")
 _ONLY = {"do_basic_tokenize": True, "never_split": [], "split_special_tokens": False}
+_STEPS = ("normalizer", "pre_tokenizer")
 _ROLES = ("unk", "cls", "sep", "mask")
 
 
@@ -42,6 +46,7 @@ class _Settings:
     strip_accents: bool | None = None
     tokenize_chinese_chars: bool | None = None
     add_prefix_space: bool | None = None
+    legacy: bool | None = None  # Llama's: a space also comes after each special token
     added_tokens_decoder: dict[int, _Added] = field(default_factory=dict)
     unk_token: str | _Added | None = None
     cls_token: str | _Added | None = None
@@ -71,13 +76,11 @@ def _overrides(settings: _Settings) -> list[tuple[str, str, bool]]:
 
 
 def read_tokenizer(
-    checkpoint: Checkpoint, model_type: str, rows: int, stated: StatedIds | None
-) -> tuple[Tokenizer, int | None]:
-    """Returns the tokenizer for a model with so many `rows` in its embedding, and a start id.
-
-    A left-to-right model has `stated` ids. Its start id is the one that a text is read after. It is
-    None if that is the end token's, and for an encoder.
-    """
+    checkpoint: Checkpoint, model_type: str, rows: int, form: HubForm
+) -> tuple[Tokenizer, dict[str, Any]]:
+    """Returns the tokenizer for a model with so many `rows` in its embedding, and the `start_id`
+    and `end_ids` of a left-to-right model that has other such tokens than its one end token."""
+    stated = form.stated_ids(checkpoint.folder / CONFIG)
     files = checkpoint.fetch("tokenizer.json", _SETTINGS, _ADDED)
     folder = checkpoint.folder
     settings = _read_settings(checkpoint, files, stated is not None)
@@ -94,18 +97,38 @@ def read_tokenizer(
     document = decode_json(text, place)
     try:
         is_changed = _overrule(document, settings)
+        if named and family == "llama":
+            is_changed |= _set_llamas_spaces(document, settings)
+        has_two_readings = family != "llama" and _contradicts_nested_space(document, settings)
         is_changed |= _drop_added_tokens(document, rows)
         table = TokenTable.of(document) if stated else None
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise LmbucketError(f"{place} is not a usable tokenizer.json; check the file") from error
-    start = end = None
+    if has_two_readings:
+        raise LmbucketError(
+            f"{folder / _SETTINGS}: add_prefix_space is not that of {place.name}; leave it out"
+        )
+    end = None
+    delimiters: dict[str, Any] = {}
     if stated and table:
         end = end_id(stated, settings.declared.get("eos"), table, place)
         start = start_id(stated, settings.declared.get("bos"), table, end)
+        ends = _generation_ends(checkpoint, form) or stated.ends
+        delimiters = {
+            "start_id": None if start == end else start,
+            "end_ids": other_end_ids(ends, table, end) or None,
+        }
     rules = TextRules(lowercase, verbatim=stated is not None)
     tokenizer = subword_tokenizer(json.dumps(document) if is_changed else text, place, rules, end)
     _require_tokens(tokenizer, settings, added, place)
-    return tokenizer.reading_whole(), None if start == end else start
+    return tokenizer.reading_whole(), delimiters
+
+
+def _generation_ends(checkpoint: Checkpoint, form: HubForm) -> tuple[int, ...]:
+    """Where a file of settings for generating states the ends, transformers goes by that."""
+    files = checkpoint.fetch(_GENERATION)
+    stated = form.stated_ids(files[0]) if files else None
+    return stated.ends if stated else ()
 
 
 def _read_settings(checkpoint: Checkpoint, files: list[Path], needs_names: bool) -> _Settings:
@@ -129,6 +152,11 @@ def _find_document(
     place = checkpoint.folder / "tokenizer.json"
     if place.is_file():
         return place, read_text(place), False
+    if family in _WITHOUT_OLDER_FILES:
+        raise LmbucketError(
+            f"{checkpoint.folder} has no tokenizer.json; save the model's tokenizer there with "
+            "transformers' save_pretrained"
+        )
     older = ["vocab.json", "merges.txt"] if family in _BYTE_LEVEL else ["vocab.txt"]
     files = checkpoint.fetch(*older)
     if len(files) < len(older):
@@ -154,13 +182,40 @@ def _find_document(
 def _overrule(document: dict[str, Any], settings: _Settings) -> bool:
     """Applies the settings to the document, and returns whether that changed it."""
     is_changed = False
-    for name in ("normalizer", "pre_tokenizer"):
+    for name in _STEPS:
         part = document.get(name) or {}
         for kind, setting, value in _overrides(settings):
             if part.get("type") == kind and part.get(setting) != value:
                 part[setting] = value
                 is_changed = True
     return is_changed
+
+
+def _set_llamas_spaces(document: dict[str, Any], settings: _Settings) -> bool:
+    """Sets up a document in SentencePiece's style as transformers' LlamaTokenizer does, whatever
+    the file says. Returns whether it is one."""
+    if "▁" not in json.dumps([document.get(name) for name in _STEPS], ensure_ascii=False):
+        return False
+    decoders: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    scheme = "never"
+    if settings.add_prefix_space is not False:
+        scheme = "always" if settings.legacy else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    decoder = {"type": "Sequence", "decoders": decoders}
+    document.update(normalizer=None, pre_tokenizer=splitter, decoder=decoder)
+    return True
+
+
+def _contradicts_nested_space(document: dict[str, Any], settings: _Settings) -> bool:
+    """After another step, that space would come before each piece which the other step cut."""
+    steps = (document.get("pre_tokenizer") or {}).get("pretokenizers", ())
+    spaces = {step["add_prefix_space"] for step in steps if step["type"] == "ByteLevel"}
+    return settings.add_prefix_space is not None and bool(spaces - {settings.add_prefix_space})
 
 
 def _drop_added_tokens(document: dict[str, Any], rows: int) -> bool:

@@ -72,10 +72,13 @@ class RecurrentStates(StateKind):
 
     def step(self, ids: np.ndarray, states: States) -> tuple[np.ndarray, States]:
         features, _, states = self._body.encode_step(ids, states)
-        return self._head.log_probabilities(features), states
+        return self._head.logits(features), states
 
     def select(self, states: States, rows: np.ndarray) -> States:
         return [state[rows] for state in states]
+
+    def join(self, states: Sequence[States]) -> States:
+        return [np.concatenate(parts) for parts in zip(*states, strict=True)]
 
 
 def _grouped(keys: np.ndarray, count: int) -> list[np.ndarray]:

@@ -45,10 +45,13 @@ class Stepping(Protocol):
         """Returns the states after each list of ids."""
 
     def step(self, ids: np.ndarray, states: Any) -> tuple[np.ndarray, Any]:
-        """Reads one id a row. Returns (rows, vocabulary) log-probabilities, and new states."""
+        """Reads one id a row. Returns each row's logits in a new array, and new states."""
 
     def select(self, states: Any, rows: np.ndarray) -> Any:
         """Returns the states of these rows, which may repeat."""
+
+    def join(self, states: Sequence[Any]) -> Any:
+        """Returns one state with the rows of all of these, each of which has some."""
 
 
 class StateKind(Stepping, ABC):

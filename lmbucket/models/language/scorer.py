@@ -1,16 +1,18 @@
 """The scorer of every left-to-right model."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmbucket.batching.language.held_out import held_out_stream, sentence_rows
+from lmbucket.batching.stream import Batch
 from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
+from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.language.runner import Runner, Stepping
 from lmbucket.models.scorer import Losses, LossesWithFeatures, Scorer
 from lmbucket.models.weights import weights_of
@@ -21,6 +23,7 @@ class _State(NamedTuple):
     scorer: Scorer
     rows: int
     states: Any
+    log_sums: np.ndarray | None = None  # each row's logits less its log-probabilities, if stepped
 
 
 def start_id_of(config: Any) -> int | None:
@@ -38,7 +41,7 @@ def _whole_numbers(given: Any, what: str, stop: int) -> np.ndarray:
 
 
 class SteppingScorer(Scorer):
-    """Offers `read`, `step` and `select` to a caller, whose ids and states it checks."""
+    """Offers `read`, `step`, `select` and `join` to a caller, whose ids and states it checks."""
 
     scores_ending = True
 
@@ -49,6 +52,8 @@ class SteppingScorer(Scorer):
         self._stepping = stepping
         self._vocab_size = block.config.vocab_size
         self._start_id = start_id_of(block.config)
+        ends = tokenizer.vocabulary.eos_id, *(getattr(block.config, "end_ids", None) or ())
+        self.end_ids = frozenset(end for end in ends if end is not None)
 
     def read(self, prefixes: Sequence[Sequence[int]]) -> tuple[np.ndarray, Any]:
         vocabulary = self.tokenizer.vocabulary
@@ -61,7 +66,7 @@ class SteppingScorer(Scorer):
         empty_rows = [row for row, ids in enumerate(rows) if not len(ids)]
         if empty_rows:
             logprobs[empty_rows] = 0  # a first word that nothing precedes is given, at no cost
-            state = _State(self, len(rows), self._stepping.read(rows))
+            state = _State(self, len(rows), self._stepping.read(rows), state.log_sums)
         return logprobs, state
 
     def step(self, state: Any, ids: Any) -> tuple[np.ndarray, Any]:
@@ -71,13 +76,29 @@ class SteppingScorer(Scorer):
             raise LmbucketError(f"the state has {state.rows} rows; give an id each, not {len(ids)}")
         if not len(ids):
             return np.zeros((0, self._vocab_size), np.float32), state
-        logprobs, states = self._stepping.step(ids, state.states)
-        return logprobs, _State(self, len(ids), states)
+        logits, states = self._stepping.step(ids, state.states)
+        log_sums = np.empty(len(ids), np.float32)
+        # A block of the user's may have more outputs than the vocabulary has words, or fewer.
+        logprobs = np.ascontiguousarray(log_softmax(logits, log_sums)[:, : self._vocab_size])
+        if missing := self._vocab_size - logprobs.shape[1]:
+            logprobs = np.pad(logprobs, [(0, 0), (0, missing)], constant_values=-np.inf)
+        return logprobs, _State(self, len(ids), states, log_sums)
+
+    def log_sums(self, state: Any) -> np.ndarray:
+        return state.log_sums
 
     def select(self, state: Any, row_numbers: Any) -> Any:
         self._require_our_state(state)
         rows = _whole_numbers(row_numbers, "row numbers", state.rows)
         return _State(self, len(rows), self._stepping.select(state.states, rows))
+
+    def join(self, states: Iterable[Any]) -> Any:
+        states = [states] if isinstance(states, _State) else list(states)
+        for state in states:
+            self._require_our_state(state)
+        filled = [state.states for state in states if state.rows]
+        joined = self._stepping.join(filled) if filled else self._stepping.read([])
+        return _State(self, sum(state.rows for state in states), joined)
 
     def _require_our_state(self, state: Any) -> None:
         if not isinstance(state, _State) or state.scorer is not self:
@@ -107,9 +128,16 @@ class LanguageScorer(SteppingScorer):
     def state_bytes(self, prompt: int, added: int, rows: int, *, is_beam: bool) -> int:
         return self._runner.state_kind.state_bytes(prompt, added, rows, is_beam=is_beam)
 
+    def _batches(self, store: Store, rule: str, batch_size: int) -> Iterator[Batch]:
+        # Each batch of a stream reads its window anew, so it should hold at least one stride.
+        least = min(self.stride or 0, len(store.tokens) + len(store))
+        return held_out_stream(
+            store, rule, batch_size, start_id=self._start_id, least_window=least
+        ).epoch()
+
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         states = None
-        for batch in held_out_stream(store, rule, batch_size, start_id=self._start_id).epoch():
+        for batch in self._batches(store, rule, batch_size):
             labels, lengths = batch["labels"], batch["lengths"]
             first_states = states if rule == "stream" else None
             losses, states = self._runner.losses((batch["inputs"], labels, lengths), first_states)
@@ -118,7 +146,7 @@ class LanguageScorer(SteppingScorer):
 
     def losses_with_features(self, store: Store, rule: str) -> Iterator[LossesWithFeatures]:
         states = None
-        for batch in held_out_stream(store, "stream", start_id=self._start_id).epoch():
+        for batch in self._batches(store, "stream", 1):
             for part in self._runner.state_kind.encode(batch["inputs"], batch["lengths"], states):
                 states = part.states
                 labels = batch["labels"][part.places]

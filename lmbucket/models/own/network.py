@@ -29,6 +29,8 @@ class OwnConfig:
     # Where `graphs` have fused layers, which only the kernels run: the block's own graph for any
     # length, or "" if it has none.
     plain_graph: str | None = None
+    start_id: int | None = None  # these two are a pretrained decoder's
+    end_ids: tuple[int, ...] | None = None
 
 
 class OwnLM(Architecture):
@@ -53,6 +55,8 @@ class OwnLM(Architecture):
 
     @property
     def format_version(self) -> int:
+        if self.config.start_id is not None or self.config.end_ids:
+            return 3
         return 1 if self.config.plain_graph is None else 2
 
     def runs_packed(self, ctx: mx.Context, use_kernels: bool = True) -> bool:

@@ -19,7 +19,6 @@ from lmbucket.corpus.store import Store
 from lmbucket.errors import LmbucketError, log
 from lmbucket.iterators.arrays import to_ndarray
 from lmbucket.kernels.native import Precision
-from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import ArraySpec, specs_of
 from lmbucket.models.graphs.kept import Kept
 from lmbucket.models.graphs.report import require_products_on_kernels
@@ -208,10 +207,10 @@ class GraphScorer(SteppingScorer):
 
     def losses(self, store: Store, rule: str, batch_size: int) -> Iterator[Losses]:
         if rule == "stream":
-            labels, losses, _ = self._scored([_whole_text(store)], batch_size)
+            labels, losses, _ = self._scored([_whole_text(store, self._start_id)], batch_size)
             yield 0, labels, losses
             return
-        for batch in held_out_stream(store, rule, 16 * batch_size).epoch():
+        for batch in held_out_stream(store, rule, 16 * batch_size, start_id=self._start_id).epoch():
             rows = list(rows_of(batch))
             ends = np.cumsum([len(row.labels) for row in rows])
             _, losses, _ = self._scored(rows, batch_size)
@@ -219,32 +218,29 @@ class GraphScorer(SteppingScorer):
                 yield row.number, row.labels, row_losses
 
     def losses_with_features(self, store: Store, rule: str) -> Iterator[LossesWithFeatures]:
-        rows = [_whole_text(store)] if rule == "stream" else sorted(sentence_rows(store))
+        rows = (
+            [_whole_text(store, self._start_id)]
+            if rule == "stream"
+            else sorted(sentence_rows(store, self._start_id))
+        )
         return (self._scored(some, BATCH_SIZE, with_features=True) for some in chunked(rows, 1024))
 
-    def next_log_probabilities(self, texts: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns the (texts, vocabulary) log-probabilities of the token after each text."""
-        logprobs = np.empty((len(texts), self._vocab_size), np.float32)
+    def next_logits(self, texts: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the logits of the token after each text."""
+        by_number: dict[int, np.ndarray] = {}
         for result, numbers, _ in self._passes(texts, BATCH_SIZE, last_only=True):
-            logprobs[numbers] = self._log_probabilities(result)
-        return logprobs
+            by_number.update(zip(numbers, result.logits(), strict=True))
+        return np.stack([by_number[number] for number in range(len(texts))])
 
-    def log_probabilities_after(self, ids: np.ndarray, kept: Kept) -> np.ndarray:
+    def logits_after(self, ids: np.ndarray, kept: Kept) -> np.ndarray:
         """Returns the same for the texts in (rows, width) ids, whose layers keep their state."""
         wanted = np.arange(ids.shape[1]) == kept.ends[:, None] - 1
         result, (rows, _) = self._forward(ids, wanted, kept=kept)
-        return self._log_probabilities(result)[np.argsort(rows)]
-
-    def _log_probabilities(self, result: ForwardResult) -> np.ndarray:
-        """A block may have more outputs than the vocabulary has words, or fewer."""
-        scores = log_softmax(result.logits())[:, : self._vocab_size]
-        missing = self._vocab_size - scores.shape[1]
-        return (
-            np.pad(scores, [(0, 0), (0, missing)], constant_values=-np.inf) if missing else scores
-        )
+        return result.logits()[np.argsort(rows)]
 
 
-def _whole_text(store: Store) -> Row:
-    rows = [row for batch in held_out_stream(store, "stream").epoch() for row in rows_of(batch)]
+def _whole_text(store: Store, start_id: int | None) -> Row:
+    batches = held_out_stream(store, "stream", start_id=start_id).epoch()
+    rows = [row for batch in batches for row in rows_of(batch)]
     _, inputs, labels = zip(*rows, strict=True)
     return Row(0, np.concatenate(inputs), np.concatenate(labels))

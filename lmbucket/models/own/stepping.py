@@ -15,6 +15,7 @@ import numpy as np
 from more_itertools import chunked
 
 from lmbucket.batching.language.held_out import BATCH_SIZE
+from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.graphs.graph import VARIABLE, Entry, SymbolGraph
 from lmbucket.models.graphs.kept import CannotKeep, Kept, Memory
 from lmbucket.models.graphs.padding import KNOWN_OPERATORS
@@ -73,8 +74,11 @@ class KeptTexts:
     def select(self, states: Any, rows: np.ndarray) -> list[Text]:
         return [states[row] for row in rows]
 
+    def join(self, states: Sequence[Any]) -> list[Text]:
+        return [text for texts in states for text in texts]
+
     def _read_again(self, texts: Sequence[Text]) -> np.ndarray:
-        return self._scorer.next_log_probabilities([text.ids for text in texts])
+        return self._scorer.next_logits([text.ids for text in texts])
 
     def _piece(self, text: Text, way: Way) -> tuple[int, _Piece]:
         """Returns the width that the text is read at, and the piece that holds its end."""
@@ -88,21 +92,21 @@ class KeptTexts:
         return width, _Piece(text.ids[start:], text.remembered - start, text.memory)
 
     def _advance(self, texts: Sequence[Text], way: Way) -> tuple[np.ndarray, list[Text]]:
-        """Returns the log-probabilities of the token after each text, and the texts remembered."""
+        """Returns the logits of the token after each text, and the texts remembered."""
         by_width = defaultdict(list)
         for number, text in enumerate(texts):
             width, piece = self._piece(text, way)
             by_width[width].append((number, piece))
-        logprobs: list[Any] = [None] * len(texts)
+        logits: list[Any] = [None] * len(texts)
         remembered = list(texts)
         for width, members in by_width.items():
             for group in chunked(members, self._scorer.batch_rows(width, BATCH_SIZE)):
                 numbers, pieces = zip(*group, strict=True)
                 scores, memories = self._run(pieces, width)
                 for number, row_scores, memory in zip(numbers, scores, memories, strict=False):
-                    logprobs[number] = row_scores
+                    logits[number] = row_scores
                     remembered[number] = Text(texts[number].ids, len(texts[number].ids), memory)
-        return np.stack(logprobs), remembered
+        return np.stack(logits), remembered
 
     def _run(self, pieces: Sequence[_Piece], width: int) -> tuple[np.ndarray, Sequence[Memory]]:
         config = self._scorer.config
@@ -114,7 +118,7 @@ class KeptTexts:
         firsts = np.array([piece.first for piece in pieces])
         ends = np.array([len(piece.ids) for piece in pieces])
         kept = Kept(firsts, ends, [piece.memory for piece in pieces])
-        return self._scorer.log_probabilities_after(ids, kept), kept.after
+        return self._scorer.logits_after(ids, kept), kept.after
 
     def best_way(self, graphs: dict[int, SymbolGraph], window: int) -> Way:
         """Returns the cheapest way that passes the trial. Carried states go `window` at a time."""
@@ -152,9 +156,11 @@ class KeptTexts:
                 text._replace(ids=np.append(text.ids, generator.choice(words))) for text in texts
             ]
             try:
-                logprobs, texts = self._advance(texts, way)
+                logits, texts = self._advance(texts, way)
             except CannotKeep:
                 return False
-            if not np.allclose(logprobs, self._read_again(texts), 1e-5, 1e-4):
+            if not np.allclose(
+                log_softmax(logits), log_softmax(self._read_again(texts)), 1e-5, 1e-4
+            ):
                 return False
         return True

@@ -29,6 +29,7 @@ ACTIVATIONS = {
     "gelu": Activation(_gelu, ("gelu", "gelu_python")),
     "approx_gelu": Activation(_approx_gelu, ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")),
     "relu": Activation(lambda F, x: F.relu(x), ("relu",)),
+    "silu": Activation(lambda F, x: x * F.sigmoid(x), ("silu", "swish")),
 }
 
 

@@ -26,8 +26,8 @@ def prefixes_by_part(table: NameTable, layers: int) -> dict[Part, str]:
 
 
 class TransformerBlock(Architecture):
-    """Its config has a `spec`. Beside the parts of spec.py, `names` has "word_embedding",
-    "position_embedding" and "decoder", and may have "segment_embedding" and further heads."""
+    """Its config has a `spec`. Beside the parts of spec.py, `names` has "word_embedding" and
+    "decoder", and may have "position_embedding", "segment_embedding" and further heads."""
 
     @property
     def names(self) -> NameTable:
@@ -36,6 +36,13 @@ class TransformerBlock(Architecture):
     @property
     def spec(self) -> TransformerSpec:
         return self.config.spec
+
+    def child(self, part: Part) -> mx.gluon.Block:
+        """Returns the block that holds a part's parameters."""
+        block = self
+        for name in self.names[part.name].format(part.layer).rstrip(".").split("."):
+            block = block._children[name]
+        return block
 
     def parts(self) -> dict[Part, tuple[Parameter, ...]]:
         """Returns the parameters of each part that this block has."""

@@ -1,5 +1,6 @@
 """The keys and values of the sequences that are being generated, each token's stored once."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ _UNCHECKED_BYTES = 1 << 25  # for less, asking what is free would slow short tex
 class KVView(NamedTuple):
     """The part of a cache that one pass reads and writes. Sequences may share rows."""
 
-    tables: Sequence[Any]  # for each layer, (rows, 2 * width) keys and values
+    tables: Sequence[Any]  # for each layer, (rows, 2 * key width) keys and values
     new_rows: np.ndarray  # the row that each of this pass's tokens fills
     key_counts: np.ndarray  # each sequence's whole length
     key_rows: np.ndarray  # for each sequence, the rows of its earlier tokens and then of the new
@@ -94,3 +95,24 @@ class Sequences:
         ids = [self.ids[number] for number in numbers]
         rows = [self.rows[number] for number in numbers]
         return Sequences(self.cache, ids, rows)
+
+    def copied_to(self, cache: KVCache) -> "Sequences":
+        """Returns the same sequences in another cache. Rows that they share stay shared."""
+        old_rows = np.unique(np.concatenate(self.rows))
+        new_rows = cache.allocate(len(old_rows), len(self.rows))
+        if len(old_rows):
+            for table, old_table in zip(cache.tables, self.cache.tables, strict=True):
+                table[new_rows] = old_table[old_rows]
+        rows = [new_rows[np.searchsorted(old_rows, rows)] for rows in self.rows]
+        return Sequences(cache, self.ids, rows)
+
+
+def join_sequences(parts: Sequence[Sequences]) -> Sequences:
+    """Returns all the parts' sequences in one cache: the one from which most need not be copied."""
+    tokens: Counter[KVCache] = Counter()
+    for part in parts:
+        tokens[part.cache] += sum(map(len, part.rows))
+    cache = max(tokens, key=tokens.__getitem__)
+    moved = [part if part.cache is cache else part.copied_to(cache) for part in parts]
+    ids = [ids for part in moved for ids in part.ids]
+    return Sequences(cache, ids, [rows for part in moved for rows in part.rows])

@@ -1,4 +1,4 @@
-"""Which keys each of a pass's tokens attends to."""
+"""Where each of a pass's tokens stands, and which keys it attends to."""
 
 from typing import NamedTuple
 
@@ -18,11 +18,17 @@ class Sight(NamedTuple):
         return Sight(self.visible[tokens], None if self.mask is None else self.mask[tokens])
 
 
+def token_positions(lengths: np.ndarray, cache: KVView | None) -> np.ndarray:
+    """Returns each new token's position in its sequence."""
+    starts = starts_of(lengths)
+    whole_lengths = cache.key_counts if cache else lengths
+    offsets = np.repeat(starts[1:] - whole_lengths, lengths)
+    return (np.arange(starts[-1]) - offsets).astype(np.int32)
+
+
 def causal_sight(lengths: np.ndarray, cache: KVView | None) -> Sight:
     """Each token sees itself and those before it."""
-    key_counts = cache.key_counts if cache else lengths
-    ends = np.cumsum(lengths)
-    return Sight(np.arange(1, ends[-1] + 1) + np.repeat(key_counts - ends, lengths))
+    return Sight(token_positions(lengths, cache) + 1)
 
 
 def attention_layouts(

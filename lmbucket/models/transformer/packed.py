@@ -8,25 +8,31 @@ from lmbucket.kernels.attention import Attention
 from lmbucket.kernels.layer_norm import LayerNorm
 from lmbucket.kernels.native import Precision, Workspace
 from lmbucket.kernels.product import JointLinear, Linear, PackedMatrix
+from lmbucket.kernels.rotary import Rotation
 from lmbucket.models.transformer.kv_cache import KVView
-from lmbucket.models.transformer.layouts import Sight, attention_layouts, causal_sight
+from lmbucket.models.transformer.layouts import (
+    Sight,
+    attention_layouts,
+    causal_sight,
+    token_positions,
+)
 from lmbucket.models.transformer.packed_operations import (
     KEY_AND_VALUE,
     QUERY,
     Kernels,
     PackedOperations,
-    ParameterLookup,
-    Tensor,
+    Tokens,
 )
 from lmbucket.models.transformer.recorded_step import RecordedStep, StepInputs
 from lmbucket.models.transformer.spec import (
-    LINEARS,
+    HEAD_NORMS,
     NORMS,
     PROJECTIONS,
     Part,
     TransformerSpec,
     run_layers,
 )
+from lmbucket.models.transformer.tape import ParameterLookup, Tape, Tensor, gradient_of
 
 
 class PackedTransformer:
@@ -51,13 +57,16 @@ class PackedTransformer:
         layers, last = range(spec.layers), spec.layers - 1
         projections = [(layer, PROJECTIONS) for layer in layers]
         projections += [(last, QUERY), (last, KEY_AND_VALUE)]
-        workspace = workspace or Workspace()
+        is_rotated = spec.rotary_frequencies or spec.qk_norm
+        rotated = spec.parts(tuple(HEAD_NORMS)) if is_rotated else []
+        self._frequencies = np.array(spec.rotary_frequencies, np.float32)
+        self._workspace = workspace or Workspace()
         self._kernels = Kernels(
             projections={key: JointLinear(precision, scratch) for key in projections},
-            linears={part: Linear(precision, scratch) for part in spec.parts(LINEARS)},
-            norms={part: LayerNorm(spec.epsilon) for part in spec.parts(NORMS)},
-            attentions=[Attention(spec.heads, workspace) for _ in layers],
-            workspace=workspace,
+            linears={part: Linear(precision, scratch) for part in spec.parts(spec.linears)},
+            norms={part: LayerNorm(spec.epsilon, rms=spec.rms_norm) for part in spec.parts(NORMS)},
+            rotations={part: Rotation(spec.head_width, spec.epsilon) for part in rotated},
+            attentions=[Attention(spec.heads, self._workspace, spec.group) for _ in layers],
         )
 
     def set_weights(self, weights: ParameterLookup, *, drop_unpacked: bool = False) -> None:
@@ -65,7 +74,8 @@ class PackedTransformer:
         No backward pass can follow then."""
         self._recorded = None
         kernels = self._kernels
-        kernels.norm_weights = {part: weights(part) for part in kernels.norms}
+        norms = self._spec.parts((*NORMS, *self._spec.head_norms))
+        kernels.norm_weights = {part: weights(part) for part in norms}
         for (layer, names), projection in kernels.projections.items():
             projection.set_joint_weights([weights(Part(name, layer)) for name in names])
             if drop_unpacked:
@@ -108,31 +118,39 @@ class PackedTransformer:
         if sight is None and self._spec.causal:
             sight = causal_sight(lengths, cache)
         layouts = attention_layouts(lengths, output_tokens, cache, sight)
-        ops = PackedOperations(
-            self._spec, self._kernels, layouts, output_tokens, cache, seed, learns=learns
-        )
-        inputs = Tensor(embedded)
+        tokens = Tokens(*layouts, output_tokens, self._turns(lengths, cache), cache)
+        tape, inputs = Tape(self._workspace, learns=learns), Tensor(embedded)
+        ops = PackedOperations(self._spec, self._kernels, tokens, tape, seed)
         features = run_layers(ops, self._spec, inputs)
         if learns:
-            self._training_pass = ops, inputs, features
+            self._training_pass = tape, inputs, features
         return features.values
 
     def backward(self, d_features: np.ndarray, gradients: ParameterLookup) -> np.ndarray:
         """Adds to the parameters' `gradients`, and returns the gradient of `embedded`."""
-        ops, inputs, features = self._training_pass
-        ops.backward(features, d_features, gradients)
-        assert inputs.gradient is not None
-        return inputs.gradient
+        tape, inputs, features = self._training_pass
+        tape.backward(features, d_features, gradients)
+        return gradient_of(inputs)
+
+    def _turns(self, lengths: np.ndarray, cache: KVView | None) -> np.ndarray:
+        """Returns each token's rotary cosines and then sines. Angles are rounded to float32, as
+        they were when the checkpoints were trained."""
+        if not len(self._frequencies):
+            return np.zeros((lengths.sum(), 0), np.float32)
+        angles = token_positions(lengths, cache).astype(np.float32)[:, None] * self._frequencies
+        return np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self._spec.rotary_scale)
 
     def _step(self, embedded: np.ndarray, lengths: np.ndarray, cache: KVView) -> np.ndarray:
         """One new token for each sequence, where Python would otherwise be much of the time."""
         layouts = attention_layouts(lengths, None, cache, None)  # it sees every key anyway
-        inputs = StepInputs(embedded, layouts[0], cache.tables, cache.new_rows)
+        turns = self._turns(lengths, cache)
+        inputs = StepInputs(embedded, turns, layouts[0], cache.tables, cache.new_rows)
         if self._recorded and self._recorded.fits(inputs):
             self._recorded.replay(inputs)
         else:
             self._recorded = None  # also if the new one is interrupted
-            ops = PackedOperations(self._spec, self._kernels, layouts, None, cache)
+            tokens, tape = Tokens(*layouts, None, turns, cache), Tape(self._workspace, learns=False)
+            ops = PackedOperations(self._spec, self._kernels, tokens, tape)
             self._recorded = RecordedStep(partial(self._run, ops, embedded), inputs)
         return self._recorded.features
 

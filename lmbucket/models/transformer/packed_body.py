@@ -32,9 +32,10 @@ class PackedTransformerBody(PackedPart):
         super().__init__(block, ctx, trains=trains)
         self.head = PackedHead(block, ctx, precision, trains=trains, drops_unpacked=not trains)
         self._scratch = PackedMatrix(precision) if trains else None
-        self._layers = PackedTransformer(block.spec, precision, self._scratch)
+        self._spec = block.spec
+        self._layers = PackedTransformer(self._spec, precision, self._scratch)
         self._workspace = Workspace()
-        self._width = block.spec.width
+        self._width = self._spec.width
 
     def _load(self) -> None:
         self._parts = self._block.parts()

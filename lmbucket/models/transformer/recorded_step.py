@@ -14,6 +14,7 @@ _MORE_KEYS = 64  # that each sequence may gain before the step is recorded anew
 
 class StepInputs(NamedTuple):
     embedded: np.ndarray
+    turns: np.ndarray  # for rotary positions
     layout: AttentionLayout
     tables: Sequence[np.ndarray]  # each layer's keys and values
     new_rows: np.ndarray  # the rows of those tables that the new tokens fill
@@ -49,6 +50,7 @@ class RecordedStep:
         """Overwrites `features` with those of these inputs."""
         check_ids(inputs.new_rows, self._table_rows)
         self._inputs.embedded[:] = inputs.embedded
+        self._inputs.turns[:] = inputs.turns
         self._inputs.new_rows[:] = inputs.new_rows
         self._inputs.layout.take_keys(inputs.layout)
         self._recording.replay()

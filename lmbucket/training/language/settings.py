@@ -41,7 +41,7 @@ class ModelOptions:
     test: str | None = None
     """Held-out text, measured once on the best model."""
     model: str = "lstm"
-    """lstm, gru, rnn, rnn_relu, awd, gpt, a name from `lmbucket zoo list`, or one of your own."""
+    """lstm, gru, rnn, rnn_relu, awd, gpt, llama, a name from `lmbucket zoo list`, or your own."""
     samples: int | None = None
     """Train with a sampled softmax over this many drawn words. Measuring uses the full one."""
     context: Literal["sentence", "stream"] | None = None

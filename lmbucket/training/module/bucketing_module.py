@@ -25,6 +25,7 @@ from lmbucket.training.module.job import digests, fit_job
 from lmbucket.training.module.parameters import any_deferred
 from lmbucket.training.module.saved_numbers import settings_of
 from lmbucket.training.module.settings import FitSettings
+from lmbucket.training.module.start_token import require_start_token
 from lmbucket.training.module.stored_names import keep_stored_names
 from lmbucket.training.module.task import dropout_seed, require_tasks
 from lmbucket.training.module.update import is_outdated, new_trainer
@@ -171,6 +172,7 @@ class BucketingModule:
         require_epochs(
             "eval_data", held_out, num_epoch + 1 if eval_data is train_data else num_epoch
         )
+        require_start_token(self.block, train, held_out)
         for named in (self.loss, eval_metric):
             require_tasks(named, list(tasks_of(train)))
         if settings.out is not None:
@@ -228,6 +230,7 @@ class BucketingModule:
         of iterators, each task is read once, whatever the sampler, and reported under "tasks".
         """
         data = as_data_iter(eval_data, self.seed)
+        require_start_token(self.block, data)
         with using_begin_state(self._bucketed.caller, data):
             return self._evaluator().score(data, eval_metric, num_batch)[0]
 
@@ -268,6 +271,7 @@ class BucketingModule:
 
     def _data_to_predict(self, eval_data: Any, has_labels: bool | None) -> Any:
         data = as_data_iter(eval_data, self.seed)
+        require_start_token(self.block, data)
         for task, iterator in tasks_of(data).items():
             if isinstance(iterator, IterableIter):
                 iterator.resolve_labels(

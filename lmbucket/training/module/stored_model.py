@@ -101,6 +101,7 @@ def stored_model(
         "shapes": {name: kind.shape for name, kind in weights.items() if name in used},
         "graphs": {key: graph.text for key, graph in graphs.items()},
     }
+    config |= {"start_id": data.tokenizer.start_id, "end_ids": data.tokenizer.end_ids}
     if plain:
         config["plain_graph"] = plain.block.config.graphs.get(0, "")
     architecture = architecture_of("own", "the block")

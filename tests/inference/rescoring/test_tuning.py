@@ -18,7 +18,7 @@ TEXTS = [
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tree_gives_the_scores_of_each_text_alone(kind, monkeypatch):
-    monkeypatch.setattr("lmbucket.models.gpt.sliding_window._PASS_TOKENS", 30)
+    monkeypatch.setattr("lmbucket.models.decoders.sliding_window._PASS_TOKENS", 30)
     model = LoadedModel(random_model(kind))
     texts = [*TEXTS[0], *TEXTS[2], *TEXTS[2], "a", "a b", "a b <eos> c", "a b " * 20, "a b " * 21]
     (ranked,) = model.rescore({0: [(text, 0) for text in texts]}).lists
@@ -27,7 +27,7 @@ def test_a_tree_gives_the_scores_of_each_text_alone(kind, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gpt"])
+@pytest.mark.parametrize("kind", ["lstm", "gpt", "llama"])
 def test_a_shared_beginning_is_read_and_predicted_once(kind, monkeypatch):
     model, predicted = LoadedModel(random_model(kind)), []
     head = model.scorer()._runner.head

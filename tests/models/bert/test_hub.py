@@ -13,6 +13,7 @@ from lmbucket.backend import mx
 from lmbucket.batching.pairs.framing import encode_sequence
 from lmbucket.errors import LmbucketError
 from lmbucket.inference.loaded import LoadedModel
+from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.bert.runner import Rows
 from lmbucket.models.hub.loading import load_hf
 from tests import bert_reference
@@ -39,7 +40,7 @@ def largest_difference(model, reference, use_kernels=True):
     )
     logits = reference["prediction_logits" if head else "logits"][real > 0].astype(float)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    difference = np.abs(runner.head.log_probabilities(features) - expected).max()
+    difference = np.abs(log_softmax(runner.head.logits(features)) - expected).max()
     if not head:
         return difference
     rows = [encode_sequence(a, b, ids.shape[1], model.tokenizer) for a, b in bert_reference.PAIRS]

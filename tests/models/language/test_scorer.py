@@ -42,6 +42,29 @@ def test_states_and_answers_outlive_later_calls(kind):
     assert scorer.step(scorer.select(state, []), [])[0].shape == (0, 10)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "big_rnn", "gpt", "llama"])
+@pytest.mark.parametrize("use_kernels", [True, False])
+def test_states_of_any_calls_can_be_joined(kind, use_kernels, monkeypatch):
+    if not use_kernels:
+        monkeypatch.setattr("lmbucket.models.transformer.block.runs_kernels", lambda *_: False)
+    scorer, generator = LoadedModel(random_model(kind)).scorer(), np.random.default_rng(0)
+    pool = [([], scorer.start(0)[1])]
+    for _ in range(30):  # as a CTC decoder goes on from prefixes of any age
+        fresh = [
+            generator.integers(3, 10, length).tolist() for length in generator.integers(30, size=2)
+        ]
+        pool.append((fresh, scorer.read(fresh)[1]))
+        chosen = [pool[number] for number in generator.integers(len(pool), size=3)]
+        texts = [text for texts, _ in chosen for text in texts]
+        ids = generator.integers(3, 10, len(texts))
+        logprobs, state = scorer.step(scorer.join(state for _, state in chosen), ids)
+        texts = [[*text, word] for text, word in zip(texts, ids, strict=True)]
+        np.testing.assert_allclose(logprobs, scorer.read(texts)[0], atol=1e-4)
+        pool.append((texts[:2], scorer.select(state, range(len(texts[:2])))))
+    with pytest.raises(LmbucketError, match="not a state of this scorer"):
+        scorer.join([state, LoadedModel(random_model(kind)).scorer().start(1)[1]])
+
+
 def test_running_the_block_between_steps_changes_nothing(tmp_path):
     save_model(tmp_path, random_model(embed=64, hidden=64))
     loaded = load_model(tmp_path)

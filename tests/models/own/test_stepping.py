@@ -10,6 +10,7 @@ import pytest
 from lmbucket import BucketingModule, BucketSentenceIter, LmbucketError, WindowIter, load_model
 from lmbucket.backend import mx
 from lmbucket.kernels.recurrent import PackedRecurrent
+from lmbucket.kernels.rows import log_softmax
 from lmbucket.models.own.stepping import Way
 from lmbucket.models.registry import preset_block
 from lmbucket.models.transformer.packed import PackedTransformer
@@ -68,6 +69,7 @@ CASES = {
     "windows": (lambda: blocks.WordModel(WORDS), windows, Way.NEW_TOKENS),
     "big_rnn": (lambda: from_the_zoo("big_rnn"), sentences, Way.NEW_TOKENS),
     "gpt": (lambda: from_the_zoo("gpt"), sentences, Way.IN_PLACE),
+    "llama": (lambda: from_the_zoo("llama"), sentences, Way.IN_PLACE),
     "causal": (lambda: fused_blocks.causal(WORDS, 0.2), sentences, Way.IN_PLACE),
     "positions": (
         lambda: Hybrid(positioned, WORDS, rnn=rnn.LSTM(8), positions=nn.Embedding(20, 8)),
@@ -110,10 +112,11 @@ def test_steps_and_selections_give_what_reading_the_whole_texts_does(name, tmp_p
         rows, ids = rng.integers(3, size=3), rng.integers(1, WORDS, 3)
         texts = [[*texts[row], word] for row, word in zip(rows, ids, strict=True)]
         tokens.clear()
-        logprobs, state = scorer.step(scorer.select(state, rows), ids)
+        parts = [scorer.select(state, some) for some in (rows[:1], rows[1:])]
+        logprobs, state = scorer.step(scorer.join(parts), ids)
         assert (max(tokens) <= 3) == (name != "shifted")
         opened = [np.array([model.tokenizer.vocabulary.eos_id, *text]) for text in texts]
-        np.testing.assert_allclose(logprobs, scorer.next_log_probabilities(opened), atol=2e-5)
+        np.testing.assert_allclose(logprobs, log_softmax(scorer.next_logits(opened)), atol=2e-5)
 
 
 @pytest.mark.parametrize(("name", "length"), [("cells", 40), ("causal", 20), ("gpt", 20)])

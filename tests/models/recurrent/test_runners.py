@@ -6,7 +6,7 @@ import pytest
 from lmbucket.backend import mx
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.candidates import CandidateSampler
-from lmbucket.kernels.rows import drop_out
+from lmbucket.kernels.rows import drop_out, log_softmax
 from lmbucket.models.language import recurrent_states
 from lmbucket.models.recurrent.awd import DROP_RATES, AwdLM
 from lmbucket.models.recurrent.big_rnn import BigRnnLM
@@ -102,7 +102,7 @@ def test_a_step_after_a_prefix_gives_the_whole_rows_loss(name, use_kernels, monk
     expected = path.losses(ROWS)[0][rows, ends]
     monkeypatch.setattr(recurrent_states, "WINDOW_TOKENS", 8)
     states = path.state_kind.read([INPUTS[row, :end] for row, end in enumerate(ends)])
-    logprobs, _ = path.state_kind.step(INPUTS[rows, ends], states)
+    logprobs = log_softmax(path.state_kind.step(INPUTS[rows, ends], states)[0])
     np.testing.assert_allclose(-logprobs[rows, LABELS[rows, ends]], expected, atol=1e-5)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lmbucket.kernels.native import Pair, Precision, Workspace
+from lmbucket.kernels.native import Precision, Workspace
 from lmbucket.kernels.product import PackedMatrix
 from lmbucket.models.graphs.flow import Flow
 from lmbucket.models.graphs.graph import TRANSFORMER, Entry, own_operator
@@ -22,6 +22,7 @@ from lmbucket.models.transformer.kv_cache import KVView
 from lmbucket.models.transformer.layouts import Sight
 from lmbucket.models.transformer.packed import PackedTransformer
 from lmbucket.models.transformer.spec import Part, TransformerSpec
+from lmbucket.models.transformer.tape import ParameterLookup
 
 Layout = Literal["NTC", "TNC"]
 
@@ -65,8 +66,9 @@ class Transformer:
         node = site.node
         self._site = site
         self._output = site.number, 0
+        defaults = {field.name: field.default for field in fields(TransformerSpec)}
         self._spec = TransformerSpec(
-            **{field.name: node.setting(field.name) for field in fields(TransformerSpec)}
+            **{name: node.setting(name, default) for name, default in defaults.items()}
         )
         self._is_time_major = node.setting("layout") == "TNC"
         self.inputs = self.float_inputs = node.inputs
@@ -145,12 +147,8 @@ class Transformer:
         layers = self._site.kernel(_new_layers, self._spec, scratch, workspace)
         return give_weights(layers, flow, self._weights, self._lookup(flow.array))
 
-    def _lookup(self, array_of: Callable[[Entry], np.ndarray]) -> Callable[[Part], Pair]:
-        def pair(part: Part) -> Pair:
-            weight, *bias = map(array_of, self._pairs[part])
-            return weight, bias[0] if bias else np.zeros(len(weight), np.float32)
-
-        return pair
+    def _lookup(self, array_of: Callable[[Entry], np.ndarray]) -> ParameterLookup:
+        return lambda part: [array_of(entry) for entry in self._pairs[part]]
 
     def forward(self, flow: Flow) -> None:
         out = flow.values[self._output] = np.zeros(flow.shapes[self._data], np.float32)
@@ -187,7 +185,7 @@ class Transformer:
 
     def _cache(self, kept: Kept) -> KVView:
         """Returns each text's remembered keys and values, each followed by room for the new."""
-        shape = self._spec.layers, kept.ends.sum(), 2 * self._spec.width
+        shape = self._spec.layers, kept.ends.sum(), 2 * self._spec.key_width
         tables = np.empty(shape, np.float32)
         is_new = np.ones(shape[1], bool)
         starts = np.cumsum(kept.ends) - kept.ends

@@ -1,7 +1,6 @@
-"""A causal Transformer with learned positions, such as GPT-2, as a Gluon block."""
+"""A causal Transformer as a Gluon block."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,23 +8,22 @@ import numpy as np
 from lmbucket.backend import NDArray, mx
 from lmbucket.errors import LmbucketError
 from lmbucket.kernels.native import Precision
-from lmbucket.models.gpt.bodies import DecoderBody, PackedDecoderBody, StockDecoderBody
-from lmbucket.models.gpt.config import PRESETS, GptConfig
-from lmbucket.models.gpt.gpt2 import Gpt2Form
-from lmbucket.models.gpt.sliding_window import SlidingWindow
+from lmbucket.models.decoders.bodies import DecoderBody, PackedDecoderBody, StockDecoderBody
+from lmbucket.models.decoders.config import DecoderConfig
+from lmbucket.models.decoders.sliding_window import SlidingWindow
+from lmbucket.models.decoders.unigrams import start_without_bias
 from lmbucket.models.language.block import LanguageBlock
 from lmbucket.models.language.runner import Runner
 from lmbucket.models.onnx_graph import INT64, Graph
 from lmbucket.models.output_head import OutputHead, StockHead
 from lmbucket.models.symbols import is_symbol, operators_for, within_positions
 from lmbucket.models.transformer.block import NameTable, TransformerBlock
-from lmbucket.models.transformer.gluon import ExtendCache, GluonOperations
+from lmbucket.models.transformer.gluon import ExtendCache, GluonOperations, RMSNorm
 from lmbucket.models.transformer.initial_weights import draw_weights
 from lmbucket.models.transformer.onnx import OnnxOperations
-from lmbucket.models.transformer.spec import Part, TransformerSpec, run_layers
+from lmbucket.models.transformer.spec import TransformerSpec, run_layers
 
 nn = mx.gluon.nn
-_LAST_SHIFT = 0.5  # see `start_from_unigrams`; 0.1 and 0.25 learnt Penn Treebank more slowly
 _NAMES = {
     "word_embedding": "embedding.",
     "position_embedding": "positions.",
@@ -33,8 +31,11 @@ _NAMES = {
     "query": "layers.{}.query.",
     "key": "layers.{}.key.",
     "value": "layers.{}.value.",
+    "query_norm": "layers.{}.query_norm.",
+    "key_norm": "layers.{}.key_norm.",
     "attention_output": "layers.{}.mix.",
     "feed_forward_norm": "layers.{}.feed_norm.",
+    "gate": "layers.{}.gate.",
     "up": "layers.{}.expand.",
     "down": "layers.{}.contract.",
     "final_norm": "last_norm.",
@@ -46,45 +47,54 @@ def _dense(outputs: int, inputs: int, **options: Any) -> mx.gluon.nn.Dense:
     return nn.Dense(outputs, flatten=False, in_units=inputs, **options)
 
 
+def _norm(spec: TransformerSpec) -> mx.gluon.HybridBlock:
+    kind = RMSNorm if spec.rms_norm else nn.LayerNorm
+    return kind(epsilon=spec.epsilon, in_channels=spec.width)
+
+
 class _Layer(mx.gluon.Block):
     """Holds one layer's parts. Stored models name their weights by these attributes."""
 
-    def __init__(self, spec: TransformerSpec) -> None:
+    def __init__(self, config: DecoderConfig, spec: TransformerSpec) -> None:
         super().__init__()
-        norm = partial(nn.LayerNorm, epsilon=spec.epsilon, in_channels=spec.width)
+
+        def linear(part: str, outputs: int, inputs: int = spec.width) -> mx.gluon.nn.Dense:
+            return _dense(outputs, inputs, use_bias=config.has_bias(part))
+
         with self.name_scope():
-            self.attention_norm = norm()
-            self.query = _dense(spec.width, spec.width)
-            self.key = _dense(spec.width, spec.width)
-            self.value = _dense(spec.width, spec.width)
-            self.mix = _dense(spec.width, spec.width)
-            self.feed_norm = norm()
-            self.expand = _dense(spec.inner_width, spec.width)
-            self.contract = _dense(spec.width, spec.inner_width)
+            self.attention_norm = _norm(spec)
+            self.query = linear("query", spec.query_width)
+            self.key = linear("key", spec.key_width)
+            self.value = linear("value", spec.key_width)
+            if spec.qk_norm:
+                self.query_norm = RMSNorm(spec.epsilon, spec.head_width)
+                self.key_norm = RMSNorm(spec.epsilon, spec.head_width)
+            self.mix = linear("attention_output", spec.width, spec.query_width)
+            self.feed_norm = _norm(spec)
+            if spec.gated:
+                self.gate = linear("gate", spec.inner_width)
+            self.expand = linear("up", spec.inner_width)
+            self.contract = linear("down", spec.width, spec.inner_width)
 
 
-class GptLM(TransformerBlock, LanguageBlock):
-    """Its states are each layer's (batch, time so far, 2 * hidden) keys and values, or none."""
+class DecoderLM(TransformerBlock, LanguageBlock):
+    """Its states are each layer's (batch, time so far, 2 * key width) keys and values, or none."""
 
-    kind = "gpt"
-    Config = GptConfig
-    presets = PRESETS
-    hub: ClassVar = {"gpt2": Gpt2Form()}
     synonyms: ClassVar = {"embed": "hidden", "units": "hidden"}
     drop_rates = ("dropout", "attention_dropout", "embedding_dropout")
     length_setting = "max_length"
-    kept_on_resume = ("output_bias",)
 
-    def __init__(self, config: GptConfig) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
         spec = config.spec
         with self.name_scope():
             self.embedding = nn.Embedding(config.vocab_size, spec.width)
-            self.positions = nn.Embedding(config.max_length, spec.width)
+            if not spec.rotary_frequencies:
+                self.positions = nn.Embedding(config.max_length, spec.width)
             self.layers = nn.Sequential()
             for _ in range(spec.layers):
-                self.layers.add(_Layer(spec))
-            self.last_norm = nn.LayerNorm(epsilon=spec.epsilon, in_channels=spec.width)
+                self.layers.add(_Layer(config, spec))
+            self.last_norm = _norm(spec)
             tied = self.embedding.params if config.tie else None
             self.decoder = _dense(
                 config.vocab_size, spec.width, params=tied, use_bias=config.has_output_bias
@@ -95,26 +105,19 @@ class GptLM(TransformerBlock, LanguageBlock):
         return _NAMES
 
     @property
-    def format_version(self) -> int:
-        return 1 if self.config.has_output_bias else 3
-
-    @property
     def state_widths(self) -> list[int]:
         return []
 
-    def child(self, part: Part) -> mx.gluon.Block:
-        block = self
-        for name in self.names[part.name].format(part.layer).rstrip(".").split("."):
-            block = block._children[name]
-        return block
-
     def embed(self, ids: Any, positions: Any) -> Any:
-        return operators_for(ids).broadcast_add(self.embedding(ids), self.positions(positions))
+        return self.embedding(ids)
 
-    def transform(self, ids: Any, positions: Any, extend_cache: ExtendCache) -> Any:
+    def transform(
+        self, ids: Any, positions: Any, extend_cache: ExtendCache, query_block: int | None = None
+    ) -> Any:
         """Returns (batch, time, hidden) features of (batch, time) ids and positions."""
-        ops = GluonOperations(self.spec, self.child, positions, extend_cache)
-        return run_layers(ops, self.spec, self.embed(ids, positions))
+        spec = self.spec
+        ops = GluonOperations(spec, self.child, positions, extend_cache, query_block)
+        return run_layers(ops, spec, self.embed(ids, positions))
 
     def positions_after(self, ids: Any, states: Sequence[Any]) -> Any:
         """Returns the (1, time) positions of (time, batch) ids that follow the states' tokens."""
@@ -173,19 +176,10 @@ class GptLM(TransformerBlock, LanguageBlock):
         return weights
 
     def start_from_unigrams(self, log_frequencies: np.ndarray) -> None:
-        """Without a bias, the mean of each word's row of weights stands in for one.
-
-        The last LayerNorm's shift reads that mean. Its normalised features sum to zero and do not,
-        and nor do the layers, since each begins with a LayerNorm.
-        """
         if self.config.has_output_bias:
             super().start_from_unigrams(log_frequencies)
-            return
-        weight, width = self.decoder.weight.list_data()[0].asnumpy(), self.config.hidden
-        means = (log_frequencies - np.median(log_frequencies)) / (width * _LAST_SHIFT)
-        weight += (means - weight.mean(axis=1))[:, None]
-        self.decoder.weight.set_data(mx.nd.array(weight))
-        self.last_norm.beta.set_data(mx.nd.full((width,), _LAST_SHIFT))
+        else:
+            start_without_bias(self, log_frequencies)
 
     def symbol(self) -> tuple[list[str], mx.sym.Symbol]:
         return ["ids"], self(mx.sym.var("ids"))[0]
@@ -208,7 +202,7 @@ def _symbol_positions(ids: mx.sym.Symbol, states: Sequence[mx.sym.Symbol]) -> mx
 
 def _array_positions(ids: NDArray, states: Sequence[NDArray], max_length: int) -> NDArray:
     earlier = states[0].shape[1] if states else 0
-    if earlier + len(ids) > max_length:  # Embedding would clip the positions
+    if earlier + len(ids) > max_length:  # a table of positions would clip them
         raise LmbucketError(
             f"{earlier + len(ids)} tokens are more than the model's {max_length} "
             "positions; shorten the text, or use load_model, whose window slides"

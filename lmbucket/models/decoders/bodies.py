@@ -11,7 +11,10 @@ from lmbucket.kernels.native import check_ids
 from lmbucket.models.language.runner import Body, Encoded, States
 from lmbucket.models.language.stock_body import StockBody
 from lmbucket.models.transformer.kv_cache import KVView
+from lmbucket.models.transformer.layouts import token_positions
 from lmbucket.models.transformer.packed_body import POSITIONS, WORDS, PackedTransformerBody
+
+_QUERY_BLOCK = 256  # so that attention's weights grow with a text's length, not its square
 
 
 class DecoderBody(Body, Protocol):
@@ -30,14 +33,6 @@ class DecoderBody(Body, Protocol):
         """Returns an empty table for one layer's keys and values."""
 
 
-def _positions(lengths: np.ndarray, cache: KVView | None) -> np.ndarray:
-    """Returns each new token's position in its sequence."""
-    starts = starts_of(lengths)
-    whole_lengths = cache.key_counts if cache else lengths
-    offsets = np.repeat(starts[1:] - whole_lengths, lengths)
-    return (np.arange(starts[-1]) - offsets).astype(np.int32)
-
-
 class PackedDecoderBody(PackedTransformerBody):
     pads = False
 
@@ -48,13 +43,13 @@ class PackedDecoderBody(PackedTransformerBody):
         output_tokens: np.ndarray,
         cache: KVView | None = None,
     ) -> np.ndarray:
-        lookups = {WORDS: ids, POSITIONS: _positions(lengths, cache)}
+        lookups = {WORDS: ids, POSITIONS: token_positions(lengths, cache)}
         return self._forward(
             lookups, lengths, None if len(output_tokens) == len(ids) else output_tokens, cache=cache
         )
 
     def new_table(self, rows: int) -> np.ndarray:
-        return np.empty((rows, 2 * self._width), np.float32)
+        return np.empty((rows, 2 * self._spec.key_width), np.float32)
 
     def forward(
         self, inputs: np.ndarray, lengths: np.ndarray, states: States | None, seed: int
@@ -62,7 +57,7 @@ class PackedDecoderBody(PackedTransformerBody):
         places = np.nonzero(np.arange(inputs.shape[1]) < lengths[:, None])
         lengths = lengths[lengths > 0]
         ids = inputs[places].astype(np.int32, copy=False)
-        lookups = {WORDS: ids, POSITIONS: _positions(lengths, None)}
+        lookups = {WORDS: ids, POSITIONS: token_positions(lengths, None)}
         return Encoded(self._forward(lookups, lengths, seed=seed), places, [])
 
     def backward(self, d_features: np.ndarray, scale: float) -> None:
@@ -93,12 +88,12 @@ class StockDecoderBody(StockBody):
             return cache.tables[layer].take(key_rows)
 
         padded_ids = self._upload(_padded(ids, lengths))
-        positions = self._upload(_padded(_positions(lengths, cache), lengths))
-        features = self._block.transform(padded_ids, positions, extend_cache)
+        positions = self._upload(_padded(token_positions(lengths, cache), lengths))
+        features = self._block.transform(padded_ids, positions, extend_cache, _QUERY_BLOCK)
         return features.reshape((-3, 0)).take(self._upload(real_slots[output_tokens]))
 
     def new_table(self, rows: int) -> NDArray:
-        return mx.nd.empty((rows, 2 * self._block.config.hidden), self._ctx)
+        return mx.nd.empty((rows, 2 * self._block.spec.key_width), self._ctx)
 
     def _upload(self, numbers: np.ndarray) -> NDArray:
         return upload(numbers, self._ctx, "int32")

@@ -16,11 +16,11 @@ from lmbucket.batching.language.prefix_tree import PrefixTree
 from lmbucket.devices import is_host
 from lmbucket.errors import LmbucketError, require_integer
 from lmbucket.kernels.attention import starts_of
-from lmbucket.models.gpt.bodies import DecoderBody
-from lmbucket.models.gpt.config import GptConfig
+from lmbucket.models.decoders.bodies import DecoderBody
+from lmbucket.models.decoders.config import DecoderConfig
 from lmbucket.models.language.runner import Encoded, StateKind, States
 from lmbucket.models.output_head import OutputHead
-from lmbucket.models.transformer.kv_cache import KVCache, KVView, Sequences
+from lmbucket.models.transformer.kv_cache import KVCache, KVView, Sequences, join_sequences
 from lmbucket.rounding import ceil_div
 
 _PASS_TOKENS = 1536  # enough to spread the reading of the weights over
@@ -45,7 +45,7 @@ class SlidingWindow(StateKind):
     stride: int
 
     def __init__(
-        self, body: DecoderBody, head: OutputHead, config: GptConfig, ctx: mx.Context
+        self, body: DecoderBody, head: OutputHead, config: DecoderConfig, ctx: mx.Context
     ) -> None:
         self._body = body
         self._head = head
@@ -53,7 +53,7 @@ class SlidingWindow(StateKind):
         self.window = config.max_length
         self.stride = (self.window + 1) // 2
         # A token's keys and values in float32. A GPU reports its own want of memory.
-        self._token_bytes = 8 * config.layers * config.hidden if is_host(ctx) else 0
+        self._token_bytes = 8 * config.layers * config.spec.key_width if is_host(ctx) else 0
 
     def with_stride(self, stride: int) -> "SlidingWindow":
         if require_integer("stride", stride) > self.window:
@@ -106,7 +106,7 @@ class SlidingWindow(StateKind):
         self, inputs: np.ndarray, lengths: np.ndarray, states: States | None
     ) -> Iterator[Encoded]:
         windows: list[_Window] = []
-        last_windows = np.zeros((len(inputs), self.window), np.int32)
+        last_windows = []
         for row, length in enumerate(lengths):
             known = _NO_IDS
             if states:
@@ -114,9 +114,11 @@ class SlidingWindow(StateKind):
                 known = carried[carried > 0].astype(np.int32) - 1
             text = np.append(known, inputs[row, :length])
             windows += self._windows(row, text, len(known))
-            last_window = text[self._window_start(len(text)) :]
-            last_windows[row, : len(last_window)] = last_window + 1
-        return self._encode_windows(windows, [last_windows])
+            last_windows.append(text[self._window_start(len(text)) :])
+        last_lengths = _lengths(last_windows)
+        state = np.zeros((len(inputs), last_lengths.max()), np.int32)
+        state[np.arange(state.shape[1]) < last_lengths[:, None]] = np.concatenate(last_windows) + 1
+        return self._encode_windows(windows, [state])
 
     def shared_losses(
         self, inputs: Sequence[np.ndarray], labels: Sequence[np.ndarray]
@@ -164,7 +166,7 @@ class SlidingWindow(StateKind):
     ) -> tuple[list[np.ndarray], Sequences]:
         """Adds at least one id to each sequence. One whose window moves is read again as a whole.
 
-        Returns the next token's log-probabilities in parts, if it `predicts`, and the sequences.
+        Returns the next token's logits in parts, if it `predicts`, and the sequences.
         """
         windows, cached_rows, new_ids = [], [], []
         for ids, rows, addition in zip(sequences.ids, sequences.rows, additions, strict=True):
@@ -180,7 +182,7 @@ class SlidingWindow(StateKind):
             np.concatenate([rows, new_rows[start:stop]])
             for rows, (start, stop) in zip(cached_rows, pairwise(starts.tolist()), strict=True)
         ]
-        logprobs = []
+        logits = []
         for group in self._passes(lengths.tolist(), key_counts.tolist()):
             tokens = slice(starts[group.start], starts[group.stop])
             seen_rows = np.concatenate(key_rows[group])
@@ -188,8 +190,8 @@ class SlidingWindow(StateKind):
             last_tokens = np.cumsum(lengths[group]) - 1
             features = self._body.features(flat_ids[tokens], lengths[group], last_tokens, cache)
             if predicts:
-                logprobs.append(self._head.log_probabilities(features))
-        return logprobs, Sequences(sequences.cache, windows, key_rows)
+                logits.append(self._head.logits(features))
+        return logits, Sequences(sequences.cache, windows, key_rows)
 
     def read(self, prefixes: Sequence[np.ndarray]) -> Sequences:
         """Equal prefixes are read once, and share their keys."""
@@ -205,11 +207,14 @@ class SlidingWindow(StateKind):
 
     def step(self, ids: np.ndarray, states: Sequences) -> tuple[np.ndarray, Sequences]:
         parts, sequences = self._extend(states, list(ids[:, None]), predicts=True)
-        logprobs = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return logprobs, sequences
+        logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return logits, sequences
 
     def select(self, states: Sequences, rows: np.ndarray) -> Sequences:
         return states.select(rows.tolist())
+
+    def join(self, states: Sequence[Sequences]) -> Sequences:
+        return join_sequences(states)
 
     def state_bytes(self, prompt: int, added: int, rows: int, *, is_beam: bool) -> int:
         return self._most_cached_tokens(prompt, added, rows, is_beam) * self._token_bytes

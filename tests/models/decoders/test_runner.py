@@ -3,7 +3,8 @@ import pytest
 
 from lmbucket import LmbucketError, LoadedModel, Store, load_model, train
 from lmbucket.backend import mx
-from lmbucket.models.gpt import sliding_window
+from lmbucket.models.decoders import sliding_window
+from lmbucket.models.registry import preset_block
 from lmbucket.models.weights import named_parameters
 from tests.inference.models import random_model, time_major
 from tests.training.support import TINY, TRAIN, VALID, assert_same_run, unigram_perplexity
@@ -12,12 +13,14 @@ EOS, WINDOW = 2, 6
 SENTENCES = [np.random.default_rng(n).integers(3, 10, n).tolist() for n in (1, 5, 6, 7, 19, 12)]
 
 
-@pytest.fixture(params=["packed", "stock"])
+@pytest.fixture(params=["packed gpt", "stock gpt", "packed llama", "stock llama"])
 def model(request, monkeypatch):
     monkeypatch.setattr(sliding_window, "_PASS_TOKENS", 14)
-    if request.param == "stock":
+    monkeypatch.setattr("lmbucket.models.decoders.bodies._QUERY_BLOCK", 4)
+    form, kind = request.param.split()
+    if form == "stock":
         monkeypatch.setattr("lmbucket.models.transformer.block.runs_kernels", lambda *_: False)
-    return random_model("gpt", max_length=WINDOW)
+    return random_model(kind, max_length=WINDOW)
 
 
 def next_logprobs(model, text, stride=3):
@@ -90,12 +93,21 @@ def test_the_block_goes_on_from_its_states_up_to_its_positions():
         block(ids[:2], states)
 
 
-@pytest.mark.parametrize("settings", [{}, {"tie": False, "activation": "relu", "inner": 5}])
-def test_the_kernels_give_the_gradients_of_autograd(settings):
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt", {}),
+        ("gpt", {"tie": False, "activation": "relu", "inner": 5}),
+        ("llama", {"heads": 4, "kv_heads": 2, "head_dim": 6, "qk_norm": True, "qkv_bias": True}),
+        ("llama", {"parallel_residual": True, "rms_norm": False, "mlp_bias": True}),
+        ("llama", {"gated": False, "rope": {"partial_rotary_factor": 0.5}}),
+    ],
+)
+def test_the_kernels_give_the_gradients_of_autograd(kind, settings):
     inputs, labels = np.random.default_rng(0).integers(10, size=(2, 4, 7), dtype=np.int32)
     found = []
     for use_kernels in (True, False):
-        block = random_model("gpt", dropout=0, **settings).block
+        block = random_model(kind, dropout=0, **settings).block
         block.collect_params().setattr("grad_req", "add")
         rows = inputs, labels, np.array([3, 7, 1, 0], np.int32)
         loss, _ = block.runner(mx.cpu(), use_kernels).learn(rows, None, 0.5, 0, None)
@@ -118,7 +130,12 @@ def test_each_dropout_rate_acts_in_training(rate, use_kernels):
 
 @pytest.mark.parametrize(
     ("more", "positions"),
-    [({}, 16), ({"max_length": 5}, 5), ({"context": "stream", "window": 9, "batch_size": 8}, 9)],
+    [
+        ({}, 16),
+        ({"model": "llama", "kv_heads": 2}, 16),
+        ({"max_length": 5}, 5),
+        ({"context": "stream", "window": 9, "batch_size": 8}, 9),
+    ],
 )
 def test_a_fresh_model_learns_resumes_and_has_the_positions_that_it_trained(
     tmp_path, no_report, more, positions
@@ -155,3 +172,18 @@ def test_the_defaults_learn_penn_treebank(corpora, tmp_path, no_report):
     texts = {"train": tmp_path / "part.txt", "valid": corpora / "ptb.valid.txt"}
     result = train(**texts, model="gpt", hidden=128, layers=2, epochs=3, out=tmp_path / "run")
     assert result["valid_perplexity"] < 300
+
+
+@pytest.mark.parametrize("settings", [{}, {"tie": False}, {"rms_norm": False}])
+def test_a_new_llama_starts_near_the_words_frequencies(settings):
+    block = preset_block("llama", 500, hidden=128, **settings)
+    block.initialize_weights(0, [mx.cpu()])
+    shares = 1 / np.arange(1, 501) / np.sum(1 / np.arange(1, 501))
+    ids = np.random.default_rng(0).choice(500, (20, 8), p=shares)
+
+    def loss():
+        return -(block(mx.nd.array(ids))[0].log_softmax().asnumpy() @ shares).mean()
+
+    before, entropy = loss(), -shares @ np.log(shares)
+    block.start_from_unigrams(np.log(shares))
+    assert loss() - entropy < (before - entropy) / 2

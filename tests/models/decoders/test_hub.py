@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from lmbucket import LmbucketError, load_model, train
 from lmbucket.backend import mx
 from lmbucket.models.weights import named_parameters
 from tests import gpt_reference
-from tests.gpt_reference import NEW_TOKENS, PROMPTS, TEXTS
+from tests.gpt_reference import NEW_TOKENS, PENALTY, PROMPTS, ROTARY_FIXTURES, TEXTS
 from tests.training.support import ROOT, TRAIN, VALID, assert_same_run
 
 TINY = ROOT / "tests" / "fixtures" / "gpt2-hub"
@@ -25,15 +26,27 @@ def normalised(logits):
 def assert_agrees(model, expected, folder, tolerance):
     """On the kernels, on stock operators and as ONNX."""
     end = model.tokenizer.vocabulary.eos_id
-    greedy = [str(expected[f"greedy {n}"]) for n in range(len(PROMPTS))]
+
+    def texts(name):
+        """GPT-2's fixtures hold texts, and the others ids."""
+        answers = (expected[f"{name} {number}"] for number in range(len(PROMPTS)))
+        return [model.tokenizer.decode(ids) if ids.ndim else str(ids) for ids in answers]
+
+    if "end" in expected:
+        assert end == expected["end"]
+        penalised = texts("penalised")
+        options = {"temperature": 0, "repetition_penalty": PENALTY}
+        assert model.generate(PROMPTS, max_length=NEW_TOKENS, **options) == penalised
+    greedy = texts("greedy")
     for options in ({"temperature": 0}, {"beam": 1}):
         assert model.generate(PROMPTS, max_length=NEW_TOKENS, **options) == greedy
     assert [model.generate(p, max_length=NEW_TOKENS, temperature=0)[0] for p in PROMPTS] == greedy
     session = pytest.importorskip("onnxruntime").InferenceSession(model.export(folder)[0])
     for number, score in enumerate(model.score(TEXTS, per_token=True)):
         ids, logits = expected[f"ids {number}"], expected[f"logits {number}"]
-        assert [end, *model.tokenizer.encode(score.text)] == ids.tolist()
-        assert model.tokenizer.decode(ids[1:]) == score.text
+        assert model.tokenizer.encode(score.text) == ids[1:].tolist()
+        forms = score.text, unicodedata.normalize("NFC", score.text)
+        assert model.tokenizer.decode(ids[1:]) in forms
         costs = -normalised(logits)[np.arange(len(ids)), [*ids[1:], end]]
         assert [cost for _, cost in score.per_token] == pytest.approx(costs, abs=tolerance)
         stepped = model.scorer().read([ids[1:]])[0][0]
@@ -43,12 +56,28 @@ def assert_agrees(model, expected, folder, tolerance):
             np.testing.assert_allclose(found[:, 0], logits, atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", gpt_reference.FIXTURES)
+@pytest.mark.parametrize("kind", [*gpt_reference.FIXTURES, *ROTARY_FIXTURES])
 def test_a_folder_gives_the_answers_of_transformers(kind, tmp_path):
     folder = TINY.with_name(f"{kind}-hub")
     model = load_model(folder)
-    assert model.tokenizer.vocabulary.eos == "<|endoftext|>"
+    assert model.tokenizer.vocabulary.eos == ("</s>" if kind == "llama" else "<|endoftext|>")
     assert_agrees(model, np.load(folder / "expected.npz"), tmp_path, 1e-4)
+
+
+def assert_learns_alike(start, expected, folder):
+    (folder / "text").write_text(TEXTS[0])
+    run = {"optimizer": "adam", "lr": gpt_reference.RATE, "epochs": gpt_reference.STEPS}
+    run |= {"schedule": "constant", "warmup": 0, "clip": 0, "dropout": 0}
+    train(init=start, train=folder / "text", out=folder / "run", **run)
+    before, after = (-load_model(name).score(TEXTS[0]).logprob for name in (start, folder / "run"))
+    print(f"{start}: from {before:.4f} to {after:.4f}; transformers to {expected['learnt']:.4f}")
+    assert before - after == pytest.approx(before - expected["learnt"], rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ROTARY_FIXTURES)
+def test_fine_tuning_learns_as_transformers_does(kind, tmp_path, no_report):
+    folder = TINY.with_name(f"{kind}-hub")
+    assert_learns_alike(folder, np.load(folder / "expected.npz"), tmp_path)
 
 
 @pytest.fixture
@@ -105,12 +134,15 @@ def test_half_precision_weights_under_bare_names_load(copy):
     assert found == pytest.approx(exact, abs=0.1) and found != exact
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-def test_fine_tuning_resumes_exactly_and_keeps_the_tokenizer(tmp_path, no_report, kernels):
+@pytest.mark.parametrize(
+    ("kind", "kernels"), [("gpt2", True), ("gpt2", False), ("qwen3", True), ("llama", False)]
+)
+def test_fine_tuning_resumes_exactly_and_keeps_the_tokenizer(tmp_path, no_report, kind, kernels):
+    start = TINY.with_name(f"{kind}-hub")
     run = {
         "train": TRAIN,
         "valid": VALID,
-        "init": TINY,
+        "init": start,
         "epochs": 2,
         "kernels": kernels,
         "lr": 0.02,
@@ -119,20 +151,46 @@ def test_fine_tuning_resumes_exactly_and_keeps_the_tokenizer(tmp_path, no_report
     train(**run, out=tmp_path / "paused", max_steps=3)
     train(**run, out=tmp_path / "paused")
     assert_same_run(tmp_path / "whole", tmp_path / "paused")
-    before, after = load_model(TINY), load_model(tmp_path / "whole")
+    before, after = load_model(start), load_model(tmp_path / "whole")
     assert after.evaluate(VALID)["perplexity"] == pytest.approx(result["valid_perplexity"], 1e-4)
     assert result["valid_perplexity"] < before.evaluate(VALID)["perplexity"] / 2
     assert after.tokenizer.vocabulary == before.tokenizer.vocabulary
     assert after.tokenizer.encode_batch(TEXTS) == before.tokenizer.encode_batch(TEXTS)
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
-def test_real_weights_match_transformers(name, tmp_path):
-    command = [sys.executable, gpt_reference.__file__, "answers", name, tmp_path / "out.npz"]
+def ask_transformers(*arguments):
     path = os.environ.get("LMBUCKET_TRANSFORMERS") or pytest.skip("run `make test-hub`")
+    command = [sys.executable, gpt_reference.__file__, *arguments]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=True)
-    assert_agrees(load_model(f"hf:{name}"), np.load(command[-1]), tmp_path, 1e-3)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilbert/distilgpt2",
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M",
+        "EleutherAI/pythia-70m",
+    ],
+)
+def test_real_weights_match_transformers(name, tmp_path):
+    ask_transformers("answers", name, tmp_path / "out.npz")
+    expected = np.load(tmp_path / "out.npz")
+    print(f"{name}: transformers' own rounding reaches {expected['rounding']:.1e}")
+    assert_agrees(load_model(f"hf:{name}"), expected, tmp_path, 4 * float(expected["rounding"]))
+    assert_learns_alike(f"hf:{name}", expected, tmp_path)
+
+
+@pytest.mark.hub
+def test_checkpoints_with_drawn_settings_match_transformers(tmp_path):
+    ask_transformers("drawn", tmp_path, "32")
+    for number in range(32):
+        folder = tmp_path / str(number)
+        model, expected = load_model(folder), np.load(folder / "expected.npz")
+        model.export(folder / "again", "hf")
+        for loaded in (model, load_model(folder / "again")):
+            assert_agrees(loaded, expected, folder, 2e-3)
 
 
 @pytest.mark.hub

@@ -1,0 +1,1 @@
+"""Writing text with a left-to-right model: sampling, beam search and streaming."""

@@ -1,0 +1,1 @@
+"""Causal Transformers: their blocks, bodies and window, and each family of checkpoints."""
