@@ -1,4 +1,4 @@
-"""The model and the text that all GPT contestants share."""
+"""The models and the text that all decoder contestants share."""
 
 import json
 import time
@@ -9,18 +9,25 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks import encoder_work
 
-MODEL, END = "distilbert/distilgpt2", 50256
-WEIGHT_BYTES = 4 * 81_126_144  # that a step reads: all but the positions
-NEW_TOKENS = 40  # no greedy text ends before that
+MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
+END = "<|endoftext|>"  # which also starts a text
+# That a step reads as they are stored: all but any table of positions.
+WEIGHT_BYTES = {"distilgpt2": 4 * 81_126_144, "smollm2": 2 * 134_515_008}
+BATCH_SIZE, RATE = 16, 5e-5  # in fine-tuning
+NEW_TOKENS = 40
 
 
 def sentences(corpora: str) -> list[str]:
     return encoder_work.sentences(corpora, 96)
 
 
-def prompts(corpora: str, count: int) -> list[str]:
+def file_of(model: str, name: str) -> str:
+    return hf_hub_download(MODELS[model], name)
+
+
+def prompts(corpora: str, model: str, count: int) -> list[str]:
     """Of five words that are a token each, so that no contestant has padding."""
-    known = json.loads(Path(hf_hub_download(MODEL, "vocab.json")).read_bytes())
+    known = json.loads(Path(file_of(model, "vocab.json")).read_bytes())
     starts = (line.split()[:5] for line in encoder_work.sentences(corpora, 400))
     whole = (w for w in starts if len(w) == 5 and {w[0], *(f"Ġ{n}" for n in w[1:])} <= known.keys())
     return [" ".join(words) for words in whole][:count]

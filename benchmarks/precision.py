@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import encoder_work, encoders, gpt, harness, own_block, training
+from benchmarks.gpt_work import MODELS
 from lmbucket.kernels.native import library, uses_amx
 
 Contestants = dict[str, harness.Contestant]
@@ -18,7 +19,7 @@ OURS = ("lmbucket", "BucketingModule")
 SCORING = ("scoring", "pll", "generating-1")
 
 
-def in_float32(work: str, corpora: str, folder: str) -> Contestants:
+def in_float32(work: str, corpora: str, folder: str, model: str) -> Contestants:
     """As the work's own benchmark sets them up."""
     if work in ("bert", "pll"):
         return encoders.contestants("4x256" if work == "bert" else work, corpora, folder)
@@ -26,7 +27,7 @@ def in_float32(work: str, corpora: str, folder: str) -> Contestants:
         return training.contestants(work, corpora)
     if work == "own-block":
         return own_block.contestants(corpora)
-    return gpt.contestants("training" if work == "gpt" else work, corpora, folder)
+    return gpt.contestants("training" if work == "gpt" else work, corpora, folder, model)
 
 
 def other_precisions(name: str, work: str) -> list[str]:
@@ -60,10 +61,10 @@ def _own_files(options: Mapping[str, Any], folder: str, label: str) -> dict[str,
     return {key: f"{folder}/{label}.npy" for key in ("answers", "scores") if key in options}
 
 
-def contestants(work: str, corpora: str, folder: str) -> Contestants:
+def contestants(work: str, corpora: str, folder: str, model: str) -> Contestants:
     wanted = (*OURS, "PyTorch", "transformers", "CTranslate2", "llama.cpp")
     variants: Contestants = {}
-    for name, (function, options) in in_float32(work, corpora, folder).items():
+    for name, (function, options) in in_float32(work, corpora, folder, model).items():
         if not name.startswith(wanted):
             continue
         for precision in ("float32", *other_precisions(name, work)):
@@ -102,10 +103,13 @@ def main() -> None:
     parser = harness.parser(__doc__, rounds=10)
     works = [*TRAINING, *SCORING]
     parser.add_argument("--works", nargs="+", choices=works, default=works)
+    parser.add_argument(
+        "--model", choices=MODELS, default="distilgpt2", help="that scores and generates"
+    )
     arguments = parser.parse_args()
     for work in arguments.works:
         with tempfile.TemporaryDirectory() as folder:
-            runners = contestants(work, arguments.corpora, folder)
+            runners = contestants(work, arguments.corpora, folder, arguments.model)
             figures = harness.steady_rates(runners, arguments.rounds, warm_up=3)
             errors = {name: token_error(folder, name) for name in figures if work == "scoring"}
         base, rows = next(iter(figures.values()))["rate"], []

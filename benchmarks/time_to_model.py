@@ -9,11 +9,12 @@ from pathlib import Path
 from benchmarks import harness
 
 ROOT = Path(__file__).parent.parent
+RECIPES = "ptb-fast", "ptb-best", "ptb-gpt", "ptb-llama"
 
 
 def main() -> None:
     parser = harness.parser(__doc__, rounds=1)
-    parser.add_argument("--recipe", choices=["ptb-fast", "ptb-best", "ptb-gpt"], default="ptb-fast")
+    parser.add_argument("--recipe", choices=RECIPES, default=RECIPES[0])
     parser.add_argument("--precision", help="if not the recipe's")
     parser.add_argument("--out", required=True, help="a new folder for the model")
     arguments = parser.parse_args()

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from benchmarks.gpt_work import NEW_TOKENS, at_best_batch_size, prompts, sentences
+from benchmarks.gpt_work import END, NEW_TOKENS, at_best_batch_size, prompts, sentences
 from lmbucket.threads import thread_count
-
-_END = "<|endoftext|>"
 
 
 def _load(folder: str, mkl: bool, precision: str = "float32") -> tuple[Any, Any]:
@@ -21,24 +19,24 @@ def _load(folder: str, mkl: bool, precision: str = "float32") -> tuple[Any, Any]
     return model, Tokenizer.from_file(f"{folder}/tokenizer.json")
 
 
-def scoring(corpora: str, answers: str, **options: Any) -> Iterator[int]:
-    model, tokenizer = _load(**options)
-    rows = [[_END, *tokenizer.encode(text).tokens, _END] for text in sentences(corpora)]
+def scoring(corpora: str, answers: str, model: str, **options: Any) -> Iterator[int]:
+    generator, tokenizer = _load(**options)
+    rows = [[END, *tokenizer.encode(text).tokens, END] for text in sentences(corpora)]
 
     def score(size: int) -> int:
-        found = model.score_batch(rows, max_batch_size=size)  # which sorts them by length
+        found = generator.score_batch(rows, max_batch_size=size)  # which sorts them by length
         np.save(answers, -np.concatenate([each.log_probs for each in found]))
         return sum(len(each.log_probs) for each in found)
 
     return at_best_batch_size(score)
 
 
-def generating(corpora: str, answers: str, count: int, **options: Any) -> Iterator[int]:
-    model, tokenizer = _load(**options)
-    given = prompts(corpora, count)
-    rows = [[_END, *tokenizer.encode(text).tokens] for text in given]
-    while found := model.generate_batch(
-        rows, max_length=NEW_TOKENS, include_prompt_in_result=False
+def generating(corpora: str, answers: str, model: str, count: int, **options: Any) -> Iterator[int]:
+    generator, tokenizer = _load(**options)
+    given = prompts(corpora, model, count)
+    rows = [[END, *tokenizer.encode(text).tokens] for text in given]
+    while found := generator.generate_batch(
+        rows, min_length=NEW_TOKENS, max_length=NEW_TOKENS, include_prompt_in_result=False
     ):
         added = [each.sequences_ids[0] for each in found]
         np.save(answers, [a + tokenizer.decode(b) for a, b in zip(given, added, strict=True)])
