@@ -26,6 +26,8 @@ def normalised(logits):
 def assert_agrees(model, expected, folder, tolerance):
     """On the kernels, on stock operators and as ONNX."""
     end = model.tokenizer.vocabulary.eos_id
+    start = end if model.tokenizer.start_id is None else model.tokenizer.start_id
+    is_nfc = '"NFC"' in json.dumps(json.loads(model.tokenizer.document).get("normalizer"))
 
     def texts(name):
         """GPT-2's fixtures hold texts, and the others ids."""
@@ -44,9 +46,9 @@ def assert_agrees(model, expected, folder, tolerance):
     session = pytest.importorskip("onnxruntime").InferenceSession(model.export(folder)[0])
     for number, score in enumerate(model.score(TEXTS, per_token=True)):
         ids, logits = expected[f"ids {number}"], expected[f"logits {number}"]
-        assert model.tokenizer.encode(score.text) == ids[1:].tolist()
-        forms = score.text, unicodedata.normalize("NFC", score.text)
-        assert model.tokenizer.decode(ids[1:]) in forms
+        assert [start, *model.tokenizer.encode(score.text)] == ids.tolist()
+        text = unicodedata.normalize("NFC", score.text) if is_nfc else score.text
+        assert model.tokenizer.decode(ids[1:]) == text
         costs = -normalised(logits)[np.arange(len(ids)), [*ids[1:], end]]
         assert [cost for _, cost in score.per_token] == pytest.approx(costs, abs=tolerance)
         stepped = model.scorer().read([ids[1:]])[0][0]
