@@ -10,7 +10,7 @@ import tyro
 from more_itertools import peekable
 
 from lmbucket.cli.model_flags import ModelFlags
-from lmbucket.cli.output import cell, visible, visible_json
+from lmbucket.cli.output import cell, figures_cell, visible, visible_json
 from lmbucket.inference.generating.options import GenerateOptions
 from lmbucket.text.reader import read_texts
 
@@ -65,8 +65,8 @@ def _as_object(result: "Generation") -> dict[str, Any]:
 
 
 def _as_row(result: "Generation") -> str:
-    per_token = " ".join(f"{token}:{logprob:.3f}" for token, logprob in result.per_token)
-    return "\t".join([f"{result.logprob:.4f}", result.ending, cell(result.text), cell(per_token)])
+    per_token = figures_cell(result.per_token)
+    return "\t".join([f"{result.logprob:.4f}", result.ending, cell(result.text), per_token])
 
 
 def _print_as_it_comes(pieces: Iterator[str]) -> None:

@@ -32,6 +32,11 @@ def cell(text: str) -> str:
     return f" {text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
+def figures_cell(figures: Iterable[tuple[str, float]]) -> str:
+    """Returns one column that holds each token or word with its figure."""
+    return cell(" ".join(f"{name}:{figure:.3f}" for name, figure in figures))
+
+
 def print_record(text: str, flush: bool = False) -> None:
     """Prints the text exactly as it is, unless a terminal would obey it."""
     print(visible_lines(text) if sys.stdout.isatty() else text, flush=flush)

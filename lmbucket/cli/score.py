@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import tyro
 
 from lmbucket.cli.model_flags import ScoringFlags, values_of
-from lmbucket.cli.output import cell, print_json, print_record
+from lmbucket.cli.output import cell, figures_cell, print_json, print_record
 from lmbucket.errors import LmbucketError, refuse_settings
 from lmbucket.inference.score_options import ContextOptions, InputOptions, ScoreOptions
 from lmbucket.models.perplexity import perplexity
@@ -90,18 +90,14 @@ def _figures(score: "Score", tokenizer: Tokenizer) -> dict[str, Any]:
     return figures
 
 
-def _surprisals_cell(surprisals: Iterable[tuple[str, float]]) -> str:
-    return cell(" ".join(f"{name}:{surprisal:.3f}" for name, surprisal in surprisals))
-
-
 def _as_row(score: "Score") -> str:
     shown = "-" if score.perplexity is None else f"{score.perplexity:.2f}"
     columns = [f"{score.logprob:.4f}", str(score.tokens), shown, cell(score.text)]
     if score.per_token is not None:
-        columns.append(_surprisals_cell(score.per_token))
+        columns.append(figures_cell(score.per_token))
     if score.per_word is not None:
         words = [(word.word or EOS, word.surprisal) for word in score.per_word]
-        columns.append(_surprisals_cell(words))
+        columns.append(figures_cell(words))
     return "\t".join(columns)
 
 

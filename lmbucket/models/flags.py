@@ -15,7 +15,7 @@ def _flags_of(*configs: Any) -> Any:
 
     They default to None, which leaves the choice to the model. A switch keeps its own default.
     """
-    flags = []
+    flags = {}  # by name, since two Configs may inherit one setting
     for config in configs:
         for declared in fields(config):
             help_text = declared.metadata.get("flag")
@@ -27,8 +27,8 @@ def _flags_of(*configs: Any) -> Any:
                 kind, default = declared.type | None, None  # type: ignore[operator]
             annotation = Annotated[kind, tyro.conf.arg(help=help_text)]  # type: ignore[valid-type]
             flag = field(default=default, metadata=declared.metadata)
-            flags.append((declared.name, annotation, flag))
-    return make_dataclass("NetworkFlags", flags, frozen=True, kw_only=True)
+            flags[declared.name] = (declared.name, annotation, flag)
+    return make_dataclass("NetworkFlags", flags.values(), frozen=True, kw_only=True)
 
 
 TrainFlags = _flags_of(RecurrentConfig, GptConfig, RotaryConfig, AwdConfig, BigRnnConfig)

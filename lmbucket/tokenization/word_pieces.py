@@ -11,7 +11,7 @@ from lmbucket.tokenization.documents import BEGINS, CONTINUES
 from lmbucket.tokenization.special_tokens import NEVER_SPLIT, token_ids
 
 _BYTE_LEVEL = "Ġ"
-_PART_OF_A_CHARACTER = "\ufffd"
+PART_OF_A_CHARACTER = "\ufffd"  # what some of a character's bytes decode to
 
 
 def _marked(tokenizer: Any) -> tuple[str, set[int]]:
@@ -48,7 +48,7 @@ def later_pieces(tokenizer: Any) -> np.ndarray:
 
 
 def _kind(character: str) -> tuple[bool, bool, bool]:
-    is_letter = character.isalpha() or character == _PART_OF_A_CHARACTER
+    is_letter = character.isalpha() or character == PART_OF_A_CHARACTER
     return is_letter, character.isnumeric(), character.isspace()
 
 

@@ -10,9 +10,9 @@ from lmbucket.inference.generating.options import GenerateOptions
 from lmbucket.inference.generating.prompts import Prompt
 from lmbucket.models.scorer import Scorer
 from lmbucket.tokenization.prose import is_prose_joined, prose_decoder
+from lmbucket.tokenization.word_pieces import PART_OF_A_CHARACTER
 
 Ending = Literal["end", "stop", "length"]  # an end token, a stop string, or `max_length`
-_PART_OF_A_CHARACTER = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Rules:
         self.ends = scorer.end_ids
         self.stops = options.stop
         self.max_length = options.max_length
-        self.decode = tokenizer.decode if options.raw else prose_decoder(tokenizer)
         self.decodes_each_step = streams or bool(options.stop)
         # Whether a quotation mark opens or closes depends on all the text before it.
         self.needs_whole_text = not options.raw and is_prose_joined(tokenizer)
+        self.decode = prose_decoder(tokenizer) if self.needs_whole_text else tokenizer.decode
 
 
 class Draft:
@@ -79,7 +79,7 @@ class Draft:
     def _decode(self) -> None:
         rules, whole = self._rules, self._context + self._undecoded
         new = _after(rules.decode(whole), rules.decode(self._context))
-        if not self.ending and (not new or new.endswith(_PART_OF_A_CHARACTER)):
+        if not self.ending and (not new or new.endswith(PART_OF_A_CHARACTER)):
             return
         self._context = whole if rules.needs_whole_text else self._undecoded
         self._undecoded = []

@@ -95,7 +95,6 @@ class GptConfig(DecoderConfig):
 class RotaryConfig(DecoderConfig):
     """The defaults are Llama's structure. The fields are explained in TransformerSpec."""
 
-    heads: int = size(12)
     kv_heads: int | None = size(
         None, flag="llama: heads of keys and values, each shared by several (default: --heads)."
     )

@@ -1,5 +1,6 @@
 """GPT-2 as transformers stores it: a mapping of its config, and a table of its names."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from lmbucket.models.decoders.config import GptConfig
 from lmbucket.models.decoders.hub_form import DecoderForm
 from lmbucket.models.forms.hub import CONFIG, read_json
 from lmbucket.models.transformer.activations import activation_from_hub, activation_to_hub
+from lmbucket.models.transformer.checkpoint import Source
 from lmbucket.models.transformer.spec import PROJECTIONS, Part, TransformerSpec
 
 _NAMES = {
@@ -111,10 +113,15 @@ class Gpt2Form(DecoderForm):
     def in_their_layout(self, tensor: np.ndarray, name: str, spec: TransformerSpec) -> np.ndarray:
         return tensor.T if name.startswith("h.") else tensor
 
-    def folded(self, tensor: StoredArray, part: Part, folder: Path) -> StoredArray:
-        if part.name != "query" or part.layer is None:
-            return tensor
-        factor = read_json(folder / CONFIG, _HubConfig, _ALIASES).query_factor(part.layer)
-        return StoredArray(
-            tensor.shape, lambda: np.multiply(tensor.read(), factor, dtype=np.float32)
-        )
+    def fold_settings(
+        self, weights: dict[str, Any], sources: Mapping[str, Source], folder: Path
+    ) -> None:
+        theirs = read_json(folder / CONFIG, _HubConfig, _ALIASES)
+        for name, tensor in weights.items():
+            part = sources[name].part
+            if part.name == "query" and part.layer is not None:
+                weights[name] = _scaled(tensor, theirs.query_factor(part.layer))
+
+
+def _scaled(tensor: StoredArray, factor: float) -> StoredArray:
+    return StoredArray(tensor.shape, lambda: np.multiply(tensor.read(), factor, dtype=np.float32))

@@ -21,6 +21,7 @@ from lmbucket.models.forms.hub import (
 )
 from lmbucket.models.transformer.block import NameTable
 from lmbucket.models.transformer.checkpoint import (
+    Source,
     require_no_more_layers,
     require_shapes,
     sources_of,
@@ -59,9 +60,10 @@ class DecoderForm(HubForm):
         """The parts that share a tensor come one after the other along its first axis."""
         return tensor
 
-    def folded(self, tensor: StoredArray, part: Part, folder: Path) -> StoredArray:
-        """Returns a part's tensor with any setting in it that our config does not have."""
-        return tensor
+    def fold_settings(
+        self, weights: dict[str, Any], sources: Mapping[str, Source], folder: Path
+    ) -> None:
+        """Puts into the weights any setting of the folder's that our config does not have."""
 
     def stated_ids(self, path: Path) -> StatedIds:
         ids = read_json(path, _Ids)
@@ -99,10 +101,11 @@ class DecoderForm(HubForm):
         require_no_more_layers(tensors, self.names, config.layers, folder)
         sources = sources_of(block, self.names)
         weights: dict[str, Any] = {
-            name: self.folded(self.in_our_layout(tensors[tensor], part, spec), part, folder)
+            name: self.in_our_layout(tensors[tensor], part, spec)
             for name, (part, tensor) in sources.items()
             if tensor in tensors
         }
+        self.fold_settings(weights, sources, folder)
         if config.has_output_bias:  # which the caller has asked for
             weights["decoder.bias"] = np.zeros(config.vocab_size, np.float32)
         require_shapes(block, weights, sources, folder)
@@ -113,7 +116,7 @@ class DecoderForm(HubForm):
             log.warning(message, folder / CONFIG, len(unused), unused[0])
 
     def save(self, block: Any, tokenizer: Tokenizer) -> Saved:
-        config, decoder = block.config, self.names["decoder"]
+        config, spec, decoder = block.config, block.spec, self.names["decoder"]
         tensors = their_tensors(block, self.names)
         if tensors.pop(f"{decoder}bias", np.zeros(1)).any():
             raise LmbucketError(
@@ -132,5 +135,5 @@ class DecoderForm(HubForm):
         stored = {}
         for name, tensor in tensors.items():
             full_name = name if name.startswith(decoder) else self.body + name
-            stored[full_name] = self.in_their_layout(tensor, name, block.spec)
+            stored[full_name] = self.in_their_layout(tensor, name, spec)
         return Saved({CONFIG: settings}, stored, start_id=start_id)

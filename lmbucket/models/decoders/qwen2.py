@@ -1,14 +1,11 @@
 """Qwen2 and Qwen2.5 as transformers stores them: Llama with biases on queries, keys and values."""
 
 import json
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from lmbucket.errors import LmbucketError
-from lmbucket.models.decoders.config import RotaryConfig
-from lmbucket.models.decoders.llama import LlamaForm
-from lmbucket.models.forms.hub import Saved, read_json
+from lmbucket.models.decoders.qwen import QwenForm
+from lmbucket.models.forms.hub import Saved
 from lmbucket.tokenization.tokenizer import Tokenizer
 
 _PIECES = (  # into which Qwen's tokenizer first cuts a text
@@ -17,30 +14,14 @@ _PIECES = (  # into which Qwen's tokenizer first cuts a text
 )
 
 
-@dataclass(frozen=True)
-class _Windows:
-    use_sliding_window: bool = False
-    sliding_window: int | None = 4096
-    max_window_layers: int = 28  # the first layer that slides
-    layer_types: list[str] | None = None
-
-
-class Qwen2Form(LlamaForm):
+class Qwen2Form(QwenForm):
     model_type = "qwen2"
     class_name = "Qwen2ForCausalLM"
-    keys: ClassVar = {name: key for name, key in LlamaForm.keys.items() if "bias" not in name}
-    structure: ClassVar = {**LlamaForm.structure, "qkv_bias": True}
-    defaults: ClassVar = {**LlamaForm.defaults, "max_position_embeddings": 32768}
-
-    def window(self, config: RotaryConfig, path: Path) -> int | None:
-        theirs = read_json(path, _Windows)
-        slides = theirs.max_window_layers < config.layers
-        if theirs.layer_types is not None:
-            slides = set(theirs.layer_types) != {"full_attention"}
-        return theirs.sliding_window if theirs.use_sliding_window and slides else None
+    keys: ClassVar = {name: key for name, key in QwenForm.keys.items() if "bias" not in name}
+    structure: ClassVar = {**QwenForm.structure, "qkv_bias": True}
 
     def save(self, block: Any, tokenizer: Tokenizer) -> Saved:
-        if self.model_type == "qwen2" and not _is_qwens(tokenizer):
+        if not _is_qwens(tokenizer):
             raise LmbucketError(
                 "with qkv_bias alone this is a qwen2, whose text transformers always cuts as Qwen "
                 "does, and it has another tokenizer; export as onnx"

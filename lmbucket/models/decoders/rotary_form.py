@@ -108,16 +108,15 @@ class RotaryForm(DecoderForm):
         values = vars(config) | explicit
         settings = {key: values[setting] for setting, key in self.keys.items()}
         settings |= {key: getattr(config.rope, name) for name, key in self.rope_keys.items()}
-        apart = ["rope_theta", "partial_rotary_factor"]
-        if config.rope.rope_type == "dynamic":
-            apart.append("original_max_position_embeddings")
-        scaling = {
-            name: value
-            for name, value in msgspec.to_builtins(config.rope).items()
-            if name not in apart
-        }
         if config.rope.rope_type != "default":
-            settings["rope_scaling"] = scaling
+            apart = ["rope_theta", "partial_rotary_factor"]
+            if config.rope.rope_type == "dynamic":
+                apart.append("original_max_position_embeddings")
+            settings["rope_scaling"] = {
+                name: value
+                for name, value in msgspec.to_builtins(config.rope).items()
+                if name not in apart
+            }
         return settings
 
     def unstated(self, config: RotaryConfig) -> list[str]:
